@@ -1,0 +1,305 @@
+"""Finds the C++ compiler, chooses its flags and runs it.
+
+Everything that goes into a cache key is found without starting a process.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from subgraph_lower.errors import BuildError, InternalError, SubgraphLowerError
+from subgraph_lower.runtime import cache
+
+__all__ = [
+    "TRIVIAL_SOURCE",
+    "Compiler",
+    "Rejected",
+    "assembly",
+    "cpu_features",
+    "describe",
+    "find",
+    "vector_lanes",
+]
+
+TRIVIAL_SOURCE = 'extern "C" int probe() { return 0; }\n'
+_OPENMP_BRIDGE = Path(__file__).parent / "include" / "clang_openmp.h"
+_INSTALL_ADVICE = (
+    "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++` or "
+    "`conda install cxx-compiler`), and unset CXX or set it to that compiler's path."
+)
+_CODE_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-fwrapv",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fno-semantic-interposition",
+    "-fPIC",
+    "-pipe",
+    "-Wno-psabi",
+)
+_OUT_OF_RESOURCES = re.compile(
+    "Killed|Terminated|No space left|quota exceeded|out of memory|memory exhausted"
+)
+_AVX512_TARGETS = re.compile(
+    r"x86-64-v4|skylake-avx512|znver[4-9]|kn[lm]|\w+rapids(-d)?"
+    r"|(cannon|cascade|cooper|ice|rocket|tiger)lake(-\w+)?"
+)
+_AVX2_TARGETS = re.compile(
+    r"x86-64-v3|core-avx2|haswell|broadwell|bdver4|znver[1-3]|\w+lake(-s)?|\w+forest"
+)
+# Lines of /proc/cpuinfo that decide what "native" means, on x86-64 and aarch64.
+_CPU_FIELDS = {"vendor_id", "cpu family", "model", "model name", "flags"}
+_CPU_FIELDS |= {"CPU implementer", "CPU part", "Features"}
+
+
+class Rejected(Exception):
+    """A build failed, and it is not yet known whether the source or the compiler is at fault."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    flags: tuple[str, ...]
+    link_flags: tuple[str, ...]
+
+    def identity(self) -> str:
+        """A digest of all that decides the machine code, besides the source and its headers."""
+        programs = [shutil.which(word) for word in self.command]
+        return cache.key(
+            *(_file_identity(program) for program in programs if program),
+            *self.command[1:],
+            *self.flags,
+            *map(os.path.basename, self.link_flags),
+            *(f"{field}: {value}" for field, value in _cpu_info().items()),
+            *platform.libc_ver(),
+            _OPENMP_BRIDGE.read_bytes(),
+        )
+
+    def build(self, source: str, include_dir: Path) -> bytes:
+        """The shared library that `source` compiles to."""
+        return self._compile(source, include_dir, ("-shared", *self.link_flags))
+
+    def blame(self, source: str, include_dir: Path, failure: Rejected) -> SubgraphLowerError:
+        """The error for a failed build: ours if the compiler can build a trivial library."""
+        try:
+            self.build(TRIVIAL_SOURCE, include_dir)
+        except Rejected as probe_failure:
+            return self.broken(str(probe_failure))
+        return self.bug(source, str(failure))
+
+    def bug(self, source: str, detail: str) -> InternalError:
+        saved = cache.folder() / f"rejected-{cache.key(source)}.cpp"
+        saved.write_text(source, encoding="utf-8", errors="backslashreplace")
+        return InternalError(
+            f"The C++ that subgraph_lower generated does not build with {self.command[0]}. This is "
+            f"a bug in subgraph_lower: please report it with the source, saved as {saved}\n"
+            f"{detail}"
+        )
+
+    def broken(self, detail: str) -> BuildError:
+        extra = os.environ.get("SUBGRAPH_LOWER_CXXFLAGS")
+        flags = f" with SUBGRAPH_LOWER_CXXFLAGS={extra!r}" if extra else ""
+        return BuildError(
+            f"The C++ compiler {shlex.join(self.command)} does not work{flags}. "
+            f"{_INSTALL_ADVICE}\n{detail}"
+        )
+
+    def _compile(self, source: str, include_dir: Path, last_flags: tuple[str, ...]) -> bytes:
+        with cache.scratch() as scratch:
+            output = scratch / "output"
+            arguments = [f"-I{include_dir}", "-include", str(_OPENMP_BRIDGE), "-o", str(output)]
+            arguments += ["-x", "c++", "-", "-x", "none", *self.flags, *last_flags]
+            # Temporary files of a compiler that is killed stay where the cache will sweep them.
+            self._run(arguments, source, TMPDIR=str(scratch))
+            try:
+                return output.read_bytes()
+            except FileNotFoundError:
+                raise Rejected("It reported success, but wrote no output.") from None
+
+    def _run(self, arguments: list[str], source: str = "", **environment: str) -> str:
+        try:
+            result = subprocess.run(
+                [*self.command, *arguments],
+                input=source.encode(errors="backslashreplace"),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, "LC_ALL": "C", **environment},
+            )
+        except OSError as error:
+            raise self.broken(str(error)) from None
+        printed = result.stdout.decode(errors="replace")
+        if result.returncode == 0:
+            return printed
+        detail = f"Exit status {result.returncode}.\n{printed[:4000]}".rstrip()
+        if result.returncode < 0 or _OUT_OF_RESOURCES.search(printed):
+            raise BuildError(
+                f"The C++ compiler {shlex.join(self.command)} was killed, or ran out of memory or "
+                f"disk space. {detail}"
+            )
+        raise Rejected(detail)
+
+
+def find() -> Compiler:
+    """The compiler that `CXX` names, or else the first usual one on `PATH`."""
+    command = _find_command()
+    is_clang = any("clang" in Path(word).resolve().name for word in command)
+    extra = _split_variable("SUBGRAPH_LOWER_CXXFLAGS")
+    flags = [*_CODE_FLAGS, *_target_flags(extra)]
+    if sys.platform == "darwin":
+        flags += ["-Xpreprocessor", "-fopenmp"]
+        return Compiler(command, (*flags, *extra), ("-undefined", "dynamic_lookup"))
+    # The default libraries are slow to link and include the compiler's own OpenMP runtime, whose
+    # threads would compete with torch's. Only g++'s sanitizers need them.
+    link_flags = [_loaded_openmp(), "-lm", "-lc", "-lgcc"]
+    if is_clang or not any(flag.startswith("-fsanitize") for flag in extra):
+        link_flags.append("-nodefaultlibs")
+    return Compiler(command, (*flags, "-fopenmp", *extra), tuple(link_flags))
+
+
+def assembly(source: str, include_dir: Path) -> str:
+    """The assembly that `source` compiles to, under the flags of a real build."""
+    compiler = find()
+    try:
+        listing = compiler._compile(source, include_dir, ("-S", "-fno-asynchronous-unwind-tables"))
+    except Rejected as failure:
+        raise compiler.blame(source, include_dir, failure) from None
+    return listing.decode(errors="replace")
+
+
+def vector_lanes() -> int:
+    """How many float32 values fill a vector register under the current flags: 16, 8 or 4."""
+    extra = _split_variable("SUBGRAPH_LOWER_CXXFLAGS")
+    target = _chosen_target(extra) or "native"
+    if target == "native":
+        features = cpu_features()
+        lanes = 16 if "avx512f" in features else 8 if "avx2" in features else 4
+    elif _AVX512_TARGETS.fullmatch(target):
+        lanes = 16
+    else:
+        lanes = 8 if _AVX2_TARGETS.fullmatch(target) else 4
+    for flag in extra:  # Single features override the target, wherever they stand.
+        if flag.startswith("-mavx512"):
+            lanes = 16
+        elif flag == "-mavx2":
+            lanes = max(lanes, 8)
+        elif flag == "-mno-avx512f":
+            lanes = min(lanes, 8)
+        elif flag in ("-mno-avx2", "-mno-avx"):
+            lanes = 4
+    return lanes
+
+
+def cpu_features() -> frozenset[str]:
+    info = _cpu_info()
+    return frozenset((info.get("flags") or info.get("Features", "")).split())
+
+
+def describe() -> dict[str, str]:
+    """Facts about the compiler and the CPU, for people. Raises `BuildError` without a compiler."""
+    compiler = find()
+    try:
+        version = compiler._run(["--version"]).partition("\n")[0]
+    except Rejected as failure:
+        raise compiler.broken(str(failure)) from None
+    prefixes = ("sse4", "avx", "fma", "f16c", "amx", "asimd", "sve", "bf16")
+    return {
+        "compiler": shlex.join(compiler.command),
+        "version": version,
+        "flags": shlex.join(compiler.flags),
+        "openmp": _loaded_openmp(),
+        "cpu": _cpu_info().get("model name", platform.machine()),
+        "cpu features": " ".join(sorted(f for f in cpu_features() if f.startswith(prefixes))),
+        "vector lanes": str(vector_lanes()),
+    }
+
+
+def _find_command() -> tuple[str, ...]:
+    named = os.environ.get("CXX", "").strip()
+    if not named:
+        for name in ("g++", "clang++", "c++"):
+            if path := shutil.which(name):
+                return (path,)
+        raise BuildError(f"No C++ compiler is on PATH, and CXX is not set. {_INSTALL_ADVICE}")
+    # CXX is either one path, which may hold spaces, or a command such as "ccache g++".
+    program, *arguments = [named] if shutil.which(named) else _split_variable("CXX")
+    if path := shutil.which(program):
+        return (os.path.abspath(path), *arguments)
+    raise BuildError(f"CXX names {named!r}, which is not an executable file. {_INSTALL_ADVICE}")
+
+
+def _split_variable(name: str) -> list[str]:
+    text = os.environ.get(name, "")
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BuildError(f"{name}={text!r} cannot be split into words: {error}.") from None
+
+
+def _chosen_target(flags: list[str]) -> str | None:
+    targets = [flag.partition("=")[2] for flag in flags if flag.startswith(("-march=", "-mcpu="))]
+    return targets[-1] if targets else None
+
+
+def _target_flags(extra: list[str]) -> list[str]:
+    flags = []
+    if _chosen_target(extra) is None:
+        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+        flags.append("-march=native" if is_x86 else "-mcpu=native")
+    if vector_lanes() == 16:
+        flags.append("-mprefer-vector-width=512")  # Else clang splits each vector in two.
+    return flags
+
+
+def _file_identity(path: str) -> str:
+    status = os.stat(path)
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    info = {"machine": platform.machine()}
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                field, _, value = (part.strip() for part in line.partition(":"))
+                if not field:
+                    break  # The first processor stands for all.
+                if field in _CPU_FIELDS:
+                    info[field] = value
+    except OSError:
+        capability = torch.backends.cpu.get_cpu_capability()
+        info["flags"] = {"AVX512": "avx2 avx512f", "AVX2": "avx2"}.get(capability, "")
+        info["host"] = platform.node()  # The full features are unknown, so share with no other.
+    return info
+
+
+@functools.cache
+def _loaded_openmp() -> str:
+    """The linker argument for the OpenMP runtime that torch has loaded."""
+    try:
+        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    except OSError:
+        maps = ""
+    paths = re.findall(r" (/.*/lib(?:gomp|iomp5|omp)\b[^/\n]*)$", maps, re.MULTILINE)
+    paths = [path for path in paths if os.path.exists(path)]
+    # Other packages bundle runtimes too. Torch's is in its own folder, or in one beside it.
+    torch_folder = os.path.realpath(os.path.dirname(torch.__file__))
+    bundled = [path for path in paths if path.startswith(torch_folder)]
+    shared = [path for path in paths if ".libs" not in path]
+    return (bundled or shared or paths or ["-lgomp"])[0]
