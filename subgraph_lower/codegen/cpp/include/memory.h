@@ -1,0 +1,285 @@
+// Loads and stores of every storage type.
+//
+// A vector access covers the first n of N lanes, and may take a mask as well. Other lanes touch no
+// memory and load as zero.
+#pragma once
+
+#include "simd.h"
+
+namespace sl {
+
+// Stands for an absent mask.
+struct Unmasked {};
+
+namespace native {
+
+template <class S> constexpr int kPackedLanes = kCount<Packed<S>>;
+template <class S> using PackedLanes = Upto<kPackedLanes<S>>;
+template <class S> using Word = typename Sized<sizeof(S)>::Unsigned;
+
+// The live lanes of an access: the first n, less those that a mask turns off.
+template <int N, class Mask> struct Live {
+  i64 n;
+  Mask mask;
+  SL_INLINE bool full() const { return n == N && sl::all(mask); }
+  SL_INLINE Vec<bool, N> lanes() const { return first_lanes<N>(n) & mask; }
+  SL_INLINE u64 bits() const { return sl::mask_bits(lanes()); }
+  SL_INLINE bool empty() const { return !sl::any(mask); }
+};
+template <int N> struct Live<N, Unmasked> {
+  i64 n;
+  Unmasked mask;
+  SL_INLINE bool full() const { return n == N; }
+  SL_INLINE Vec<bool, N> lanes() const { return first_lanes<N>(n); }
+  SL_INLINE u64 bits() const { return N == 64 && n == 64 ? ~u64(0) : (u64(1) << n) - 1; }
+  SL_INLINE bool empty() const { return false; }
+};
+
+// The slow paths go lane by lane, to or from a buffer that holds the vector as memory would.
+template <class W> SL_OUTLINE void copy_lanes(W* to, i64 to_stride, const W* from, i64 from_stride,
+                                              u64 live) {
+  for (; live; live &= live - 1) {
+    i64 i = __builtin_ctzll(live);
+    to[i * to_stride] = from[i * from_stride];
+  }
+}
+template <class W, class O>
+SL_OUTLINE void gather_lanes(W* to, const W* from, const O* offsets, u64 live) {
+  for (; live; live &= live - 1) to[__builtin_ctzll(live)] = from[offsets[__builtin_ctzll(live)]];
+}
+template <class W, class O>
+SL_OUTLINE void scatter_lanes(W* to, const W* from, const O* offsets, u64 live) {
+  for (; live; live &= live - 1) to[offsets[__builtin_ctzll(live)]] = from[__builtin_ctzll(live)];
+}
+
+template <class S> SL_INLINE Packed<S> read(const S* p) {
+  Packed<S> x;
+  __builtin_memcpy(&x, p, sizeof x);
+  return x;
+}
+template <class S> SL_INLINE void write(S* p, Packed<S> x) { __builtin_memcpy(p, &x, sizeof x); }
+
+#if SL_AVX512
+template <class S> constexpr bool kHasMaskedMove = true;
+#define SL_BY_SIZE(statement)                         \
+  if constexpr (sizeof(S) == 1) statement("vmovdqu8");  \
+  if constexpr (sizeof(S) == 2) statement("vmovdqu16"); \
+  if constexpr (sizeof(S) == 4) statement("vmovdqu32"); \
+  if constexpr (sizeof(S) == 8) statement("vmovdqu64")
+template <int K, class S, class L> SL_INLINE Packed<S> read_masked(const S* p, L live) {
+  Packed<S> x;
+  u16 bits = live.bits() >> K * kPackedLanes<S>;
+  auto* bytes = reinterpret_cast<const char(*)[sizeof x]>(p);
+#define SL_READ(name) asm(name " %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*bytes), "Yk"(bits))
+  SL_BY_SIZE(SL_READ);
+#undef SL_READ
+  return x;
+}
+template <int K, class S, class L> SL_INLINE void write_masked(S* p, Packed<S> x, L live) {
+  u16 bits = live.bits() >> K * kPackedLanes<S>;
+  auto* bytes = reinterpret_cast<char(*)[sizeof x]>(p);
+#define SL_WRITE(name) asm(name " %1, %0%{%2%}" : "+m"(*bytes) : "v"(x), "Yk"(bits))
+  SL_BY_SIZE(SL_WRITE);
+#undef SL_WRITE
+}
+#undef SL_BY_SIZE
+#elif SL_AVX2
+template <class S> constexpr bool kHasMaskedMove = sizeof(S) >= 4;
+template <int K, class S, class L> SL_INLINE Packed<S> read_masked(const S* p, L live) {
+  I32 mask = I32(mask_part<S, K>(live.lanes()));
+  return Packed<S>(__builtin_ia32_maskloadd256(reinterpret_cast<const I32*>(p), mask));
+}
+template <int K, class S, class L> SL_INLINE void write_masked(S* p, Packed<S> x, L live) {
+  I32 mask = I32(mask_part<S, K>(live.lanes()));
+  __builtin_ia32_maskstored256(reinterpret_cast<I32*>(p), mask, I32(x));
+}
+#else
+template <class S> constexpr bool kHasMaskedMove = false;
+template <int K, class S, class L> Packed<S> read_masked(const S* p, L live);
+template <int K, class S, class L> void write_masked(S* p, Packed<S> x, L live);
+#endif
+
+// The second register ends at the last lane's element, so nothing past it is read.
+constexpr int every_other(int i, int lanes, int) { return 2 * i < lanes ? 2 * i : 2 * i + 1; }
+constexpr int every_other_in_block(int i, int lanes, int) {
+  int block = block_lanes(lanes), at = i % block * 2;
+  return i / block * block + (at < block ? at : lanes + at - block + 1);
+}
+
+template <class S, int... I> SL_INLINE Packed<S> read_strided(const S* p, i64 stride, Seq<I...>) {
+  constexpr int lanes = sizeof...(I);
+  if (__builtin_constant_p(stride) && stride == 1) return read(p);
+  if (__builtin_constant_p(stride) && stride == 2) {
+    Packed<S> low = read(p), high = read(p + lanes - 1);
+#if SL_AVX2
+    if constexpr (sizeof(S) >= 4) {
+      F64 mixed = sizeof(S) == 4 ? F64(permute<every_other_in_block>(F32(low), F32(high)))
+                                 : permute<every_other_in_block>(F64(low), F64(high));
+      return Packed<S>(permute<evens_then_odds>(mixed, mixed));
+    }
+#endif
+    return permute<every_other>(low, high);
+  }
+  return Packed<S>{reinterpret_cast<const Stored<S>*>(p)[I * stride]...};
+}
+template <class S, int... I> SL_INLINE void write_strided(S* p, i64 stride, Packed<S> x, Seq<I...>) {
+  ((reinterpret_cast<Stored<S>*>(p)[I * stride] = x[I]), ...);
+}
+template <class S, class O, int... I>
+SL_INLINE Packed<S> read_gathered(const S* p, const O* offsets, Seq<I...>) {
+  return Packed<S>{reinterpret_cast<const Stored<S>*>(p)[offsets[I]]...};
+}
+
+// Accesses to N lanes of storage type S, held in registers K.
+template <class S, int N, class = Parts<Wide<S>, N>> struct Access;
+template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
+  using V = Vec<Wide<S>, N>;
+  using W = Word<S>;
+  static constexpr int kStep = kPackedLanes<S>;
+  struct Buffer {
+    Packed<S> part[sizeof...(K)];
+    SL_INLINE W* words() { return reinterpret_cast<W*>(part); }
+  };
+
+  static SL_INLINE V unpacked(Buffer x) { SL_BY_PART(V, unpack<S>(x.part[K])); }
+  static SL_INLINE Buffer packed(V x) { SL_BY_PART(Buffer, pack<S>(x.part[K])); }
+
+  static SL_INLINE Buffer read_lanes(const S* p, i64 stride, u64 live) {
+    Buffer x{};
+    copy_lanes(x.words(), 1, reinterpret_cast<const W*>(p), stride, live);
+    return {{x.part[K]...}};
+  }
+  static SL_INLINE void write_lanes(S* p, i64 stride, Buffer x, u64 live) {
+    Buffer copy{{x.part[K]...}};
+    copy_lanes(reinterpret_cast<W*>(p), stride, copy.words(), 1, live);
+  }
+
+  template <class L> static SL_INLINE Buffer read_run(const S* p, L live) {
+    if (SL_LIKELY(live.full())) return {{read(p + K * kStep)...}};
+    if (live.empty()) return {};
+    if constexpr (kHasMaskedMove<S>) return {{read_masked<K>(p + K * kStep, live)...}};
+    else return read_lanes(p, 1, live.bits());
+  }
+  template <class L> static SL_INLINE void write_run(S* p, Buffer x, L live) {
+    if (SL_LIKELY(live.full())) (write(p + K * kStep, x.part[K]), ...);
+    else if (live.empty()) return;
+    else if constexpr (kHasMaskedMove<S>) (write_masked<K>(p + K * kStep, x.part[K], live), ...);
+    else write_lanes(p, 1, x, live.bits());
+  }
+
+  template <class L> static SL_INLINE V load_reversed(const S* p, L live) {
+    if (SL_LIKELY(live.full())) return sl::reversed(unpacked({{read(p - (N - 1) + K * kStep)...}}));
+    return unpacked(read_lanes(p, -1, live.bits()));
+  }
+  template <class L> static SL_INLINE void store_reversed(S* p, V x, L live) {
+    if (SL_LIKELY(live.full())) write_run(p - (N - 1), packed(sl::reversed(x)), Live<N, Unmasked>{N, {}});
+    else write_lanes(p, -1, packed(x), live.bits());
+  }
+
+  template <class L> static SL_INLINE Buffer read_apart(const S* p, i64 stride, L live) {
+    if (SL_LIKELY(live.full()))
+      return {{read_strided(p + K * kStep * stride, stride, PackedLanes<S>{})...}};
+    if (live.empty()) return {};
+    return read_lanes(p, stride, live.bits());
+  }
+  template <class L> static SL_INLINE void write_apart(S* p, i64 stride, Buffer x, L live) {
+    if (SL_LIKELY(live.full()))
+      (write_strided(p + K * kStep * stride, stride, x.part[K], PackedLanes<S>{}), ...);
+    else write_lanes(p, stride, x, live.bits());
+  }
+
+  template <class O, int... J> static SL_INLINE bool consecutive(Vec<O, N, Seq<J...>> offsets) {
+    Vec<O, N> start = offsets - sl::iota<O, N>();
+    O first = offsets[0];
+    // An i32 that wraps around is not consecutive, but no buffer has elements at both ends.
+    return all(((start.part[J] == first) & ...));
+  }
+  template <class O, class L> static SL_INLINE Buffer gather(const S* p, Vec<O, N> offsets, L live) {
+    if (live.empty()) return {};
+    if (SL_LIKELY(live.full())) {
+      if (consecutive(offsets)) return {{read(p + offsets[0] + K * kStep)...}};
+      Vec<O, N> copy = offsets;
+      auto* at = reinterpret_cast<const O*>(copy.part);
+      return {{read_gathered(p, at + K * kStep, PackedLanes<S>{})...}};
+    }
+    Buffer x{};
+    Vec<O, N> copy = offsets;
+    gather_lanes(x.words(), reinterpret_cast<const W*>(p), reinterpret_cast<const O*>(copy.part),
+                 live.bits());
+    return {{x.part[K]...}};
+  }
+  template <class O, class L> static SL_INLINE void scatter(S* p, Vec<O, N> offsets, Buffer x, L live) {
+    if (live.full() && consecutive(offsets)) return (write(p + offsets[0] + K * kStep, x.part[K]), ...);
+    Buffer values{{x.part[K]...}};
+    Vec<O, N> copy = offsets;
+    scatter_lanes(reinterpret_cast<W*>(p), values.words(), reinterpret_cast<const O*>(copy.part),
+                  live.bits());
+  }
+};
+
+}  // namespace native
+
+template <class S> SL_INLINE Wide<S> load(const S* p) {
+  if constexpr (kSame<S, bool>) return *reinterpret_cast<const u8*>(p) != 0;
+  else if constexpr (kSame<S, bf16>) return reinterpret<f32>(u32(p->bits) << 16);
+  else if constexpr (kSame<S, f16>) return native::from_f16(native::Packed<f16>{p->bits})[0];
+  else return *p;
+}
+template <class S> SL_INLINE Wide<S> load(const S* p, bool mask) {
+  return mask ? load(p) : Wide<S>(0);
+}
+template <class S> SL_INLINE void store(S* p, Wide<S> x, bool mask = true) {
+  if (!mask) return;
+  if constexpr (kSame<S, bf16>) p->bits = reinterpret<u32>(cast<bf16>(x)) >> 16;
+  else if constexpr (kSame<S, f16>) p->bits = native::to_f16(native::splat<native::F32>(x))[0];
+  else *p = S(x);
+}
+
+#define SL_LOAD template <int N, class S, class Mask = Unmasked> SL_INLINE Vec<Wide<S>, N>
+#define SL_STORE template <int N, class S, class Mask = Unmasked> SL_INLINE void
+#define SL_LIVE native::Live<N, Mask>{n, mask}
+
+SL_LOAD load(const S* p, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  return A::unpacked(A::read_run(p, SL_LIVE));
+}
+SL_STORE store(S* p, Vec<Wide<S>, N> x, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  A::write_run(p, A::packed(x), SL_LIVE);
+}
+
+// Lane i is p[-i].
+SL_LOAD load_reversed(const S* p, i64 n, Mask mask = {}) {
+  return native::Access<S, N>::load_reversed(p, SL_LIVE);
+}
+SL_STORE store_reversed(S* p, Vec<Wide<S>, N> x, i64 n, Mask mask = {}) {
+  native::Access<S, N>::store_reversed(p, x, SL_LIVE);
+}
+
+// Lane i is p[i * stride].
+SL_LOAD load_strided(const S* p, i64 stride, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  return A::unpacked(A::read_apart(p, stride, SL_LIVE));
+}
+SL_STORE store_strided(S* p, i64 stride, Vec<Wide<S>, N> x, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  A::write_apart(p, stride, A::packed(x), SL_LIVE);
+}
+
+// Lane i is p[offsets[i]]. Where offsets repeat, the highest lane is stored last.
+template <int N, class S, class O, class Mask = Unmasked>
+SL_INLINE Vec<Wide<S>, N> gather(const S* p, Vec<O, N> offsets, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  return A::unpacked(A::gather(p, offsets, SL_LIVE));
+}
+template <int N, class S, class O, class Mask = Unmasked>
+SL_INLINE void scatter(S* p, Vec<O, N> offsets, Vec<Wide<S>, N> x, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  A::scatter(p, offsets, A::packed(x), SL_LIVE);
+}
+
+#undef SL_LOAD
+#undef SL_STORE
+#undef SL_LIVE
+
+}  // namespace sl
