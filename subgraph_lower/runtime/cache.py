@@ -28,7 +28,6 @@ __all__ = [
     "limit",
     "read",
     "read_text",
-    "scratch",
     "size",
     "text_file",
     "write",
@@ -38,7 +37,7 @@ __all__ = [
 _DEFAULT_LIMIT_MB = 256
 _LOCK_PATIENCE_SECONDS = 300
 _ABANDONED_AFTER_SECONDS = 3600
-_ENTRY_NAME = re.compile(r"\w[\w.-]*", re.ASCII)  # Locks and scratch folders start with a dot.
+_ENTRY_NAME = re.compile(r"\w[\w.-]*", re.ASCII)  # Locks and drafts start with a dot.
 
 _substitutes: dict[Path, Path] = {}  # A folder that failed -> the temporary one used instead.
 _room: dict[tuple[Path, int], int] = {}  # Bytes to write before a folder is measured again.
@@ -133,16 +132,6 @@ def text_file(name: str, text: str) -> Path:
     The checksum is a last line that starts with `#`, so a Python file can be imported from there.
     """
     return folder() / name if read_text(name) == text else write_text(name, text)
-
-
-@contextlib.contextmanager
-def scratch() -> Iterator[Path]:
-    """An empty private folder beside the entries, removed on exit."""
-    path = tempfile.mkdtemp(prefix=".scratch-", dir=folder())
-    try:
-        yield Path(path)
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,7 +94,8 @@ class Compiler:
 
     def build(self, source: str, include_dir: Path) -> bytes:
         """The shared library that `source` compiles to."""
-        return self._compile(source, include_dir, ("-shared", *self.link_flags))
+        linking = ("-include", str(_OPENMP_BRIDGE), "-shared", *self.link_flags)
+        return self._compile(source, include_dir, linking)
 
     def blame(self, source: str, include_dir: Path, failure: Rejected) -> SubgraphLowerError:
         """The error for a failed build: ours if the compiler can build a trivial library."""
@@ -121,25 +123,24 @@ class Compiler:
         )
 
     def _compile(self, source: str, include_dir: Path, last_flags: tuple[str, ...]) -> bytes:
-        with cache.scratch() as scratch:
-            output = scratch / "output"
-            arguments = [f"-I{include_dir}", "-include", str(_OPENMP_BRIDGE), "-o", str(output)]
-            arguments += ["-x", "c++", "-", "-x", "none", *self.flags, *last_flags]
-            # Temporary files of a compiler that is killed stay where the cache will sweep them.
-            self._run(arguments, source, TMPDIR=str(scratch))
+        # Not in the cache, which may be full or be deleted meanwhile.
+        with tempfile.TemporaryDirectory(prefix="subgraph_lower-build-") as scratch:
+            output = Path(scratch, "output")
+            arguments = [f"-I{include_dir}", "-o", str(output), "-x", "c++", "-", "-x", "none"]
+            self._run([*arguments, *self.flags, *last_flags], source)
             try:
                 return output.read_bytes()
             except FileNotFoundError:
                 raise Rejected("It reported success, but wrote no output.") from None
 
-    def _run(self, arguments: list[str], source: str = "", **environment: str) -> str:
+    def _run(self, arguments: list[str], source: str = "") -> str:
         try:
             result = subprocess.run(
                 [*self.command, *arguments],
                 input=source.encode(errors="backslashreplace"),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, "LC_ALL": "C", **environment},
+                env={**os.environ, "LC_ALL": "C"},
             )
         except OSError as error:
             raise self.broken(str(error)) from None
