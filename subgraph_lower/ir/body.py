@@ -1,0 +1,220 @@
+"""Straight-line code over scalars, as plain immutable data."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import sympy
+import torch
+
+from ..index import Expr, Variable, substitute, symbols, variables
+from .buffer import Element
+from .dtypes import Number
+from .handler import OpsHandler
+from .primitives import PRIMITIVES
+
+T = TypeVar("T")
+EFFECTS = frozenset({"store", "reduce", "check"})
+
+
+class Origin(NamedTuple):
+    """The FX node that something was lowered from, and the user's line behind that node."""
+
+    node: str
+    operator: str
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+    @property
+    def source(self) -> str:
+        name = self.file.replace("\\", "/").rpartition("/")[2]
+        return f"{name}:{self.line}: {self.code}" if self.file else ""
+
+
+class Instruction(NamedTuple):
+    """One operation. `args` are value numbers; `attrs` is whatever else the handler is given.
+
+    op           args                    attrs
+    constant                             value, its repr (which tells 0.0 from -0.0)
+    cast         value                   dtype
+    bitcast      value                   dtype, source dtype
+    index_value                          index
+    nonnegative                          index
+    as_index     value                   size
+    load         [mask]                  Element
+    store        value, [mask]           Element
+    check        holds                   Fault
+    reduce       values                  Combiner, an Element or None per value
+    scan         values, captures        Combiner, axis
+    part         scan                    which of its results
+    """
+
+    op: str
+    dtype: torch.dtype | None
+    args: tuple[int, ...] = ()
+    attrs: tuple[Any, ...] = ()
+
+    @property
+    def elements(self) -> tuple[Element, ...]:
+        """The memory that is read or written."""
+        if self.op in ("load", "store", "reduce"):
+            return tuple(attr for attr in self.attrs if isinstance(attr, Element))
+        return ()
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        if self.op in ("index_value", "nonnegative", "as_index"):
+            return self.attrs
+        if self.op == "scan":
+            return self.attrs[1:]
+        return tuple(element.offset for element in self.elements)
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The values needed, counting those that reach an index through `as_index`."""
+        read = [v for index in self.indices for v in variables(index) if v.name[0] == "j"]
+        return self.args + tuple(sorted(int(variable.name[1:]) for variable in read))
+
+
+def indirect_variable(number: int) -> Variable:
+    """What the `as_index` with this value number is called in later indices."""
+    return Variable(f"j{number}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """Typed SSA code. The parameters are values 0, 1, ...; each instruction is the next value."""
+
+    params: tuple[torch.dtype, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...] = ()
+    origins: tuple[Origin | None, ...] = dataclasses.field(default=(), compare=False, repr=False)
+
+    def numbered(self) -> Iterator[tuple[int, Instruction]]:
+        return enumerate(self.instructions, len(self.params))
+
+    def definition(self, number: int) -> Instruction | None:
+        return self.instructions[number - len(self.params)] if number >= len(self.params) else None
+
+    def origin(self, number: int) -> Origin | None:
+        return self.origins[number - len(self.params)] if self.origins else None
+
+    @property
+    def result_dtypes(self) -> tuple[Any, ...]:
+        dtypes = self.params + tuple(instruction.dtype for instruction in self.instructions)
+        return tuple(dtypes[number] for number in self.results)
+
+    def having(self, *ops: str) -> list[Instruction]:
+        return [instruction for instruction in self.instructions if instruction.op in ops]
+
+    @functools.cached_property
+    def reads(self) -> tuple[Element, ...]:
+        return tuple(load.attrs[0] for load in self.having("load"))
+
+    @functools.cached_property
+    def writes(self) -> tuple[Element, ...]:
+        return tuple(e for write in self.having("store", "reduce") for e in write.elements)
+
+    @functools.cached_property
+    def indices(self) -> tuple[Expr, ...]:
+        return tuple(index for instruction in self.instructions for index in instruction.indices)
+
+    @property
+    def sizes(self) -> frozenset[sympy.Symbol]:
+        """The symbolic sizes that the indices mention."""
+        return frozenset(s for index in self.indices for s in symbols(index) - variables(index))
+
+    @property
+    def indirect(self) -> list[tuple[Variable, Expr]]:
+        """Each index that is read from a tensor, with the size that it stays below."""
+        found = ((n, each) for n, each in self.numbered() if each.op == "as_index")
+        return [(indirect_variable(number), each.attrs[0]) for number, each in found]
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """Roughly the arithmetic of one run, in vector instructions."""
+        folds = sum(each.attrs[0].body.cost for each in self.having("reduce", "scan"))
+        return folds + sum(PRIMITIVES[i.op].cost for i in self.instructions if i.op in PRIMITIVES)
+
+    def replay(
+        self, handler: OpsHandler[T], *args: T, indices: Mapping[Any, Expr] | None = None
+    ) -> tuple[T, ...]:
+        """Runs the body in `handler`. `indices` replaces loop variables and sizes on the way."""
+        if len(args) != len(self.params):
+            raise TypeError(f"the body takes {len(self.params)} values, but got {len(args)}")
+        replay = Replay(self, handler, args, indices)
+        for number, _ in self.numbered():
+            replay.run(number)
+        return tuple(replay.values[number] for number in self.results)
+
+    def __str__(self) -> str:
+        from .printer import format_body  # the printer is built on this class
+
+        return format_body(self)
+
+
+class Replay:
+    """A replay in progress, for callers that skip instructions or choose their order."""
+
+    def __init__(
+        self,
+        body: Body,
+        handler: OpsHandler[Any],
+        args: Sequence[Any] = (),
+        indices: Mapping[Any, Expr] | None = None,
+    ) -> None:
+        self.body, self.handler = body, handler
+        self.values: dict[int, Any] = dict(enumerate(args))
+        self.indices = dict(indices or {})
+
+    def run(self, number: int) -> None:
+        if locate := getattr(self.handler, "locate", None):
+            locate(self.body.origin(number))
+        instruction = self.body.instructions[number - len(self.body.params)]
+        self.values[number] = self._dispatch(instruction)
+        if instruction.op == "as_index":
+            self.indices[indirect_variable(number)] = self.values[number]
+
+    def element(self, element: Element) -> Element:
+        return Element(element.buffer, substitute(element.offset, self.indices))
+
+    def _dispatch(self, instruction: Instruction) -> Any:
+        op, dtype, numbers, attrs = instruction
+        args = [self.values[number] for number in numbers]
+        if op == "part":
+            return args[0][attrs[0]]
+        method = getattr(self.handler, op)
+        match op:
+            case "constant":
+                return method(attrs[0], dtype)
+            case "index_value":
+                return method(substitute(attrs[0], self.indices), dtype)
+            case "nonnegative" | "as_index":
+                return method(*args, substitute(attrs[0], self.indices))
+            case "load" | "store":
+                return method(*self.element(attrs[0]), *args)
+            case "reduce":
+                return method(attrs[0], args, [t and self.element(t) for t in attrs[1:]])
+            case "scan":
+                width = len(attrs[0].dtypes)
+                axis = substitute(attrs[1], self.indices)
+                return method(attrs[0], axis, args[:width], args[width:])
+        return method(*args, *attrs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Combiner:
+    """An associative function of two states. Its body takes left, right, then any captures."""
+
+    name: str = dataclasses.field(compare=False)
+    body: Body
+    identity: tuple[Number, ...] | None = None
+    commutes: bool = False
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return self.body.params[: len(self.body.results)]

@@ -1,0 +1,100 @@
+"""Drivers for control flow. Each takes nested programs as functions from a list to a list."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Run = Callable[[list[Any]], Sequence[Any]]
+
+
+def conform(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """`tensor` with the layout that the kernels were compiled for, copied if it has another."""
+    if tensor.shape != tuple(sizes):
+        raise RuntimeError(
+            f"an operator returned sizes {tuple(tensor.shape)} where its fake implementation "
+            f"promised {tuple(sizes)}"
+        )
+    if tensor.is_neg() or tensor.is_conj():
+        tensor = tensor.resolve_neg().resolve_conj()
+    if not tensor.numel() or all(
+        size == 1 or have == want for size, have, want in zip(sizes, tensor.stride(), strides)
+    ):
+        return tensor
+    distinct = [size if stride else 1 for size, stride in zip(sizes, strides)]
+    copy = torch.empty_strided(distinct, strides, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor[tuple(map(slice, distinct))]).expand(sizes)
+
+
+def invoke(body: Run, operands: Sequence[Any]) -> Sequence[Any]:
+    return body(list(operands))
+
+
+def cond(predicate: Any, if_true: Run, if_false: Run, operands: Sequence[Any]) -> Sequence[Any]:
+    return (if_true if predicate else if_false)(list(operands))
+
+
+def switch(index: Any, branches: Sequence[Run], operands: Sequence[Any]) -> Sequence[Any]:
+    return branches[int(index)](list(operands))
+
+
+def _trips(test: Run, body: Run, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+    while _only(test([*carried, *extra])):
+        carried = body([*carried, *extra])
+        yield carried
+
+
+def _only(result: Any) -> Any:
+    return result[0] if isinstance(result, (list, tuple)) else result
+
+
+def _copies(values: Sequence[Any]) -> list[Any]:
+    return [value.clone() if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def while_loop(test: Run, body: Run, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+    last = None
+    for last in _trips(test, body, carried, extra):  # noqa: B007
+        pass
+    return _copies(carried) if last is None else last
+
+
+def while_loop_stacked(test: Run, body: Run, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+    """The carries after each trip, or with no trips the initial ones, as torch defines it."""
+    return _stack(list(_trips(test, body, carried, extra)) or [carried])
+
+
+def scan(body: Run, carried: Sequence[Any], xs: Sequence[Any], extra: Sequence[Any]) -> Any:
+    count, rows = len(carried), []
+    for slices in zip(*(x.unbind() for x in xs)):
+        results = body([*carried, *slices, *extra])
+        carried = results[:count]
+        rows.append(results[count:])
+    return [*carried, *_stack(rows)]
+
+
+def map_rows(body: Run, xs: Sequence[Any], extra: Sequence[Any]) -> Any:
+    return scan(body, (), xs, extra)
+
+
+def sequential_scan(combine: Run, xs: Sequence[Any], extra: Sequence[Any]) -> Any:
+    """An associative scan by any combiner, one slice at a time."""
+    rows: list[Sequence[Any]] = []
+    for slices in zip(*(x.unbind() for x in xs)):
+        rows.append(combine([*rows[-1], *slices, *extra]) if rows else slices)
+    return _stack(rows) if rows else _copies(xs)
+
+
+def _stack(rows: Sequence[Sequence[Any]]) -> list[Any]:
+    stacked: list[Any] = []
+    for column in zip(*rows):
+        if column[0] is None:
+            stacked.append(None)
+            continue
+        first = torch.as_tensor(column[0]) if isinstance(column[0], int) else column[0]
+        stacked.append(first.new_empty((len(column), *first.shape)))
+        for destination, item in zip(stacked[-1].unbind(), column):
+            destination.copy_(item)
+    return stacked

@@ -1,0 +1,113 @@
+"""The reference evaluator: runs a `Program` from any stage with plain torch operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from ..index import Expr, substitute
+from .buffer import Buffer, View
+from .control import conform
+from .evaluate_body import Evaluator
+from .faults import raise_fault
+from .loops import Kernel, Loop, Nest
+from .program import Binding, Call, HostValue, Program, map_leaves
+
+
+class Machine:
+    """The tensors, Python objects and sizes of one run."""
+
+    def __init__(self, sizes: Mapping[sympy.Symbol, int] | None = None) -> None:
+        self.memory: dict[Any, Any] = {}
+        self.sizes = dict(sizes or {})
+
+    def size(self, expr: Expr) -> int:
+        return int(substitute(expr, self.sizes))
+
+    def layout(self, of: Buffer | View) -> tuple[list[int], list[int]]:
+        return [self.size(n) for n in of.sizes], [self.size(n) for n in of.strides]
+
+    def allocate(self, buffer: Buffer) -> None:
+        if buffer not in self.memory:
+            tensor = torch.empty_strided(
+                *self.layout(buffer), dtype=buffer.dtype, device=buffer.device
+            )
+            # An element that nothing stores should show, and be the same on every run.
+            self.memory[buffer] = tensor.fill_(torch.nan if buffer.dtype.is_floating_point else 1)
+
+    def read(self, tree: Any) -> Any:
+        """The Python values of a call's arguments."""
+        return map_leaves(self._read_leaf, tree)
+
+    def receive(self, holders: Any, values: Any, bindings: Sequence[Binding]) -> None:
+        """Takes in a program's inputs or a call's results."""
+        received = _pair_up(holders, values)
+        self.memory.update(received)
+        for symbol, holder, method, args in bindings:
+            held = self.memory[holder]
+            self.sizes[symbol] = int(getattr(held, method)(*args) if method else held)
+        for holder, value in received.items():
+            if isinstance(holder, Buffer):
+                self.memory[holder] = conform(value.detach(), *self.layout(holder))
+
+    def run(self, step: Any) -> None:
+        if isinstance(step, Call):
+            results = step.target(*self.read(step.args), **self.read(step.kwargs))
+            self.receive(step.results, results, step.bindings)
+        elif isinstance(step, (Kernel, Nest)):
+            for part in step.nests if isinstance(step, Kernel) else step.stages:
+                self.run(part)
+        else:
+            for buffer in step.writes:
+                self.allocate(buffer)
+            self._run_loop(step) if isinstance(step, Loop) else step.evaluate(self)
+
+    def _run_loop(self, loop: Loop) -> None:
+        axes = [(axis.variable, self.size(axis.size)) for axis in loop.axes]
+        if all(size for _, size in axes) or loop.body.having("reduce"):
+            evaluator = Evaluator(axes, self.memory, self.sizes, loop.writes[0].device)
+            loop.body.replay(evaluator)
+            if evaluator.faults:
+                raise_fault(evaluator.faults, f"the loop that computes {loop.writes[0].name}")
+
+    def _read_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, View):
+            tensor = self.memory[leaf.buffer]
+            if leaf == leaf.buffer.whole:
+                return tensor
+            offset = tensor.storage_offset() + self.size(leaf.offset)
+            return tensor.as_strided(*self.layout(leaf), offset)
+        if isinstance(leaf, Program):
+            return lambda args: evaluate(leaf, args, self.sizes)
+        if isinstance(leaf, HostValue):
+            return self.memory[leaf]
+        return self.size(leaf) if isinstance(leaf, sympy.Expr) else leaf
+
+
+def _pair_up(holders: Any, values: Any) -> dict[Any, Any]:
+    if isinstance(holders, (list, tuple)):
+        return {k: v for pair in zip(holders, values) for k, v in _pair_up(*pair).items()}
+    return {} if holders is None else {holders: values}
+
+
+def evaluate(
+    program: Program,
+    args: Sequence[Any],
+    sizes: Mapping[sympy.Symbol, int] | None = None,
+    watch: Callable[[Any, Machine], None] | None = None,
+) -> Any:
+    """The program's outputs. `sizes` are an enclosing program's; `watch` sees each finished step."""
+    machine = Machine(sizes)
+    with torch.no_grad():
+        machine.memory.update(program.constants)
+        machine.receive(program.inputs, args, program.bindings)
+        for step in program.steps:
+            machine.run(step)
+            if watch:
+                watch(step, machine)
+        for target, value in program.updates:
+            machine.memory[target].copy_(machine.memory[value])
+        return machine.read(program.outputs)

@@ -1,0 +1,32 @@
+"""What can go wrong while a kernel runs. Kernels return flags; the host raises."""
+
+from __future__ import annotations
+
+import enum
+from typing import NoReturn
+
+
+class Fault(enum.IntFlag):
+    BAD_INDEX = 1
+    ZERO_DIVISION = 2
+    OUT_OF_MEMORY = 4
+
+
+class IndexOutOfRange(IndexError, RuntimeError):
+    """Eager raises one or the other, depending on the operator."""
+
+
+class IntegerDivisionByZero(ZeroDivisionError, RuntimeError):
+    """Eager raises a RuntimeError that says "ZeroDivisionError"."""
+
+
+class ScratchExhausted(MemoryError, RuntimeError):
+    """Eager's allocator raises a RuntimeError."""
+
+
+def raise_fault(flags: int, where: str) -> NoReturn:
+    if flags & Fault.OUT_OF_MEMORY:
+        raise ScratchExhausted(f"not enough memory for the scratch space of {where}")
+    if flags & Fault.BAD_INDEX:
+        raise IndexOutOfRange(f"index out of range in {where}")
+    raise IntegerDivisionByZero(f"ZeroDivisionError: integer division by zero in {where}")

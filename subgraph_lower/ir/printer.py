@@ -1,0 +1,230 @@
+"""The IR as text. It is typed, and the same from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+
+from ..index import spell
+from .body import Body, Combiner, Instruction, Origin
+from .buffer import Buffer, Element, View
+from .dtypes import dtype_name
+from .loops import Axis, Kernel, Loop, Nest, unique
+from .program import Binding, Call, HostValue, Program
+
+
+class Line(NamedTuple):
+    text: str
+    origin: Origin | None = None
+
+
+def indented(lines: Iterable[Line]) -> Iterator[Line]:
+    return (Line("  " + line.text, line.origin) for line in lines)
+
+
+def as_text(lines: Iterable[Line]) -> str:
+    return "\n".join(line.text for line in lines)
+
+
+def format_body(body: Body, marked: int | None = None) -> str:
+    header = Line(f"body({_params(body, range(len(body.params)))})")
+    return as_text([header, *indented(body_lines(body, marked))])
+
+
+def format_program(program: Program) -> str:
+    return as_text(program_lines(program))
+
+
+def format_step(step: Any) -> str:
+    return as_text(step_lines(step))
+
+
+def format_buffer(buffer: Buffer | HostValue) -> str:
+    if isinstance(buffer, HostValue):
+        return buffer.name
+    layout = f"[{_list(buffer.sizes)}]" + (f"{{{_list(buffer.strides)}}}" if buffer.sizes else "")
+    device = "" if buffer.device.type == "cpu" else f"@{buffer.device}"
+    return f"{buffer.name}: {dtype_name(buffer.dtype)}{layout}{device}"
+
+
+def format_argument(value: Any) -> str:
+    """An argument of a call, or an output."""
+    if isinstance(value, View):
+        window = f"[{_list(value.sizes)}]{{{_list(value.strides)}}}"
+        offset = "" if value.offset == 0 else f" + {spell.tight(value.offset)}"
+        return value.buffer.name + ("" if value == value.buffer.whole else window + offset)
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(format_argument, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{k}: {format_argument(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, (HostValue, Program)):
+        return value.name
+    if isinstance(value, sympy.Expr):
+        return spell(value)
+    if callable(value) or " at 0x" in repr(value):
+        return target_name(value)
+    return repr(value)
+
+
+def target_name(target: Any) -> str:
+    if hasattr(target, "_schema"):
+        return str(target)
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def body_lines(body: Body, marked: int | None = None) -> Iterator[Line]:
+    for number, instruction in body.numbered():
+        mark = "  <<< here" if number == marked else ""
+        yield Line(_instruction(number, instruction) + mark, body.origin(number))
+    if body.results:
+        yield Line("yield " + _values(body.results))
+
+
+def combiner_lines(combiner: Combiner) -> Iterator[Line]:
+    width, body = len(combiner.dtypes), combiner.body
+    groups = {
+        "left": range(width),
+        "right": range(width, 2 * width),
+        "captures": range(2 * width, len(body.params)),
+    }
+    params = ", ".join(
+        f"{name}=({_params(body, group)})" for name, group in groups.items() if group
+    )
+    identity = "no identity" if combiner.identity is None else f"identity {list(combiner.identity)}"
+    order = "commutes" if combiner.commutes else "ordered"
+    yield Line(f"combiner {combiner.name}({params})  # {order}, {identity}")
+    yield from indented(body_lines(body))
+
+
+def step_lines(step: Any) -> Iterator[Line]:
+    if isinstance(step, Loop):
+        yield from _loop_lines(step, "loop", ())
+    elif isinstance(step, Nest):
+        yield from _nest_lines(step)
+    elif isinstance(step, Kernel):
+        yield Line(f"kernel {step.name}")
+        for nest in step.nests:
+            yield from indented(_nest_lines(nest))
+    elif isinstance(step, Call):
+        yield from _call_lines(step)
+    else:
+        yield from step.lines()
+
+
+def program_lines(program: Program) -> Iterator[Line]:
+    programs = list(program.walk())
+    bodies = [loop.body for each in programs for step in each.steps for loop in loops_in(step)]
+    folds = [fold.attrs[0] for body in bodies for fold in body.having("reduce", "scan")]
+    for combiner in unique(folds):
+        yield from combiner_lines(combiner)
+    for each in programs:
+        yield Line(f"program {each.name}({', '.join(map(format_buffer, each.inputs))})")
+        yield from indented(_program_body(each))
+
+
+def loops_in(step: Any) -> Sequence[Loop]:
+    if isinstance(step, Kernel):
+        return [stage for nest in step.nests for stage in nest.stages]
+    return step.stages if isinstance(step, Nest) else [step] * isinstance(step, Loop)
+
+
+def _program_body(program: Program) -> Iterator[Line]:
+    yield from map(_binding, program.bindings)
+    yield from (Line(f"constant {format_buffer(buffer)}") for buffer in program.constants)
+    declared = set(program.inputs)
+    for number, step in enumerate(program.steps):
+        fresh = [] if isinstance(step, Call) else [b for b in step.writes if b not in declared]
+        declared.update(step.writes)
+        yield from (Line(f"buffer {format_buffer(buffer)}") for buffer in fresh)
+        yield from step_lines(step)
+        if released := program.releases.get(number):
+            yield Line("release " + ", ".join(buffer.name for buffer in released))
+    yield from (
+        Line(f"update {target.name} from {value.name}") for target, value in program.updates
+    )
+    yield Line(f"return {format_argument(program.outputs)}")
+
+
+def _call_lines(call: Call) -> Iterator[Line]:
+    arguments = [format_argument(arg) for arg in call.args]
+    arguments += [f"{name}={format_argument(arg)}" for name, arg in call.kwargs.items()]
+    results = "" if call.results is None else f"{_results(call.results)} = "
+    reason = f"  # {call.reason.splitlines()[0]}" if call.reason else ""
+    text = f"{results}call {target_name(call.target)}({', '.join(arguments)}){reason}"
+    yield Line(text, call.origin)
+    yield from map(_binding, call.bindings)
+
+
+def _results(results: Any) -> str:
+    if isinstance(results, (list, tuple)):
+        return f"({', '.join(map(_results, results))})"
+    return "_" if results is None else format_buffer(results)
+
+
+def _binding(binding: Binding) -> Line:
+    method = f".{binding.method}({', '.join(map(str, binding.args))})" if binding.method else ""
+    return Line(f"size {spell(binding.symbol)} = {binding.holder.name}{method}")
+
+
+def _nest_lines(nest: Nest) -> Iterator[Line]:
+    yield Line(f"nest {_axes(nest.shared)}".rstrip())
+    if nest.plan is not None:
+        yield from (Line(f"  plan {text}") for text in str(nest.plan).splitlines())
+    yield from (Line(f"  local {format_buffer(buffer)}") for buffer in nest.locals)
+    for stage in nest.stages:
+        yield from indented(_loop_lines(stage, "stage", nest.shared))
+
+
+def _loop_lines(loop: Loop, word: str, shared: Sequence[Axis]) -> Iterator[Line]:
+    own = _axes([axis for axis in loop.axes if axis not in shared])
+    yield Line(f"{word} {own}".rstrip() + " overwrites" * loop.overwrites)
+    yield from indented(body_lines(loop.body))
+
+
+def _instruction(number: int, instruction: Instruction) -> str:
+    op, dtype, args, attrs = instruction
+    mask = f" if {_values(args[-1:])}"
+    match op:
+        case "constant":
+            text = attrs[1]
+        case "cast" | "bitcast":
+            text = ", ".join([_values(args), *map(dtype_name, attrs)])
+        case "index_value" | "nonnegative":
+            text = spell(attrs[0])
+        case "as_index":
+            return f"j{number} = as_index {_values(args)} < {spell(attrs[0])}"
+        case "load":
+            text = _element(attrs[0]) + mask * len(args)
+        case "store":
+            text = f"{_element(attrs[0])}, {_values(args[:1])}" + mask * (len(args) - 1)
+        case "check":
+            text = f"{_values(args)} else {attrs[0].name.lower()}"
+        case "reduce":
+            text = f"{attrs[0].name}({_values(args)}) into {', '.join(map(_element, attrs[1:]))}"
+        case "scan":
+            return f"%{number} = scan {attrs[0].name}({_values(args)}) along {attrs[1]}"
+        case _:
+            text = ", ".join([_values(args), *map(str, attrs)])
+    return f"{op} {text}" if dtype is None else f"%{number}: {dtype_name(dtype)} = {op} {text}"
+
+
+def _element(element: Element | None) -> str:
+    return f"{element.buffer.name}[{spell(element.offset)}]" if element else "_"
+
+
+def _values(numbers: Iterable[int]) -> str:
+    return ", ".join(f"%{number}" for number in numbers)
+
+
+def _params(body: Body, numbers: Iterable[int]) -> str:
+    return ", ".join(f"%{number}: {dtype_name(body.params[number])}" for number in numbers)
+
+
+def _axes(axes: Iterable[Axis]) -> str:
+    return ", ".join(f"{variable} < {spell(size)}" for variable, size in axes)
+
+
+def _list(sizes: Iterable[sympy.Expr]) -> str:
+    return ", ".join(map(spell, sizes))

@@ -1,0 +1,131 @@
+"""A whole graph: its inputs, the steps that run in order, and its outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import sympy
+import torch
+
+from ..index import Expr, estimate
+from .body import Origin
+from .buffer import Buffer, View
+from .loops import unique
+
+
+@dataclasses.dataclass(frozen=True)
+class HostValue:
+    """A Python object that only calls use: a float, a bool, a sparse tensor, a generator."""
+
+    name: str
+
+
+class Binding(NamedTuple):
+    """Gives a symbolic size its value: `holder.<method>(*args)`, or the holder if no method."""
+
+    symbol: sympy.Symbol
+    holder: Buffer | HostValue
+    method: str = ""
+    args: tuple[int, ...] = ()
+
+
+class Step(Protocol):
+    """A `Loop`, `Nest`, `Kernel`, `Attention` or `Call`."""
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]: ...
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """Python that the host runs: an ATen operator, or a driver of nested programs.
+
+    The arguments are nested lists and dicts of `View`, `HostValue`, sympy integers, `Program`
+    and constants. `results` mirrors what the target returns, with a `Buffer`, a `HostValue` or
+    None at each leaf. A tensor that comes back with other strides than its buffer's is copied.
+    """
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: Any
+    origin: Origin
+    reason: str | None = None  # why it was not fused; None for bookkeeping and control flow
+    expected: bool = True  # False where a fusing compiler should have done better
+    bindings: tuple[Binding, ...] = ()
+    aliases: bool = False  # a result may share memory with an argument, or an argument change
+    fills: bool = False  # the host allocates the one result and passes it as `out=`
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return unique(x.buffer for x in leaves((self.args, self.kwargs)) if isinstance(x, View))
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(x for x in leaves(self.results) if isinstance(x, Buffer))
+
+    @property
+    def programs(self) -> list[Program]:
+        return [x for x in leaves((self.args, self.kwargs)) if isinstance(x, Program)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """Buffers are values: the steps leave inputs alone, and `updates` then overwrites some.
+
+    Each update pairs an input with a buffer of the same sizes and strides that holds its new
+    value. A pass turns the updates into steps, in place where that is safe.
+    """
+
+    name: str
+    inputs: tuple[Buffer | HostValue, ...]
+    bindings: tuple[Binding, ...]
+    constants: Mapping[Buffer, torch.Tensor]
+    steps: tuple[Any, ...]
+    outputs: Any  # nested like a call's arguments
+    updates: tuple[tuple[Buffer, Buffer], ...] = ()
+    hints: Mapping[sympy.Symbol, int] = dataclasses.field(default_factory=dict)
+    releases: Mapping[int, tuple[Buffer, ...]] = dataclasses.field(default_factory=dict)  # by step
+
+    @property
+    def output_buffers(self) -> frozenset[Buffer]:
+        return frozenset(x.buffer for x in leaves(self.outputs) if isinstance(x, View))
+
+    @property
+    def kept_buffers(self) -> frozenset[Buffer]:
+        """What must be in memory when the last step has run."""
+        return self.output_buffers.union(*self.updates)
+
+    def estimate(self, size: Expr | int) -> int:
+        """A typical value of `size`, for decisions that affect speed only."""
+        return estimate(size, self.hints)
+
+    def with_steps(self, steps: Any) -> Program:
+        return dataclasses.replace(self, steps=tuple(steps))
+
+    def walk(self) -> Iterator[Program]:
+        """This program and all that are nested in it, each once."""
+        nested = (p for step in self.steps if isinstance(step, Call) for p in step.programs)
+        return iter(unique([self, *(inner for p in unique(nested) for inner in p.walk())]))
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, (list, tuple, Mapping)):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        items = [map_leaves(function, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return function(tree)
