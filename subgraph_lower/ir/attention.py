@@ -1,37 +1,122 @@
-"""Flex attention as one step of a program."""
+"""Flex attention, forward or backward, as one step of a program."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import sympy
 import torch
 
-from ..index import Expr, symbols
+from ..index import Expr, Variable, spell, symbols
 from .body import Body, Origin
 from .buffer import Buffer, View
-from .loops import origins_of, unique
-from .printer import Line, body_lines, format_argument, indented
+from .loops import Axis, origins_of, unique
+from .printer import Line, body_lines, format_argument, format_body, indented
 
 if TYPE_CHECKING:
     from .evaluate import Machine
+
+# The position of a score. HEAD counts the heads of the query.
+BATCH, HEAD, QUERY, KEY = POSITION = tuple(map(Variable, ("b", "h", "q_idx", "kv_idx")))
+
+
+class BlockList(NamedTuple):
+    """For each row of blocks, how many blocks of keys are listed, and which.
+
+    A size of one broadcasts over batches or heads. Kernels check the lists as they read them.
+    """
+
+    counts: View  # int32 [batches, heads, rows]
+    indices: View  # int32 [batches, heads, rows, capacity]
+
+
+class Blocks(NamedTuple):
+    """A score exists if its block is full, or if its block is partial and the mask keeps it."""
+
+    query_block: Expr
+    key_block: Expr
+    partial: BlockList
+    full: BlockList | None
+
+
+class Gradients(NamedTuple):
+    """What a backward step has besides. An incoming gradient of None is zero.
+
+    `joint(score, visible, gradient)` yields the modified score, which does not depend on
+    `gradient`, and then the gradient of `score` given that of the modified score. Its stores go to
+    the `captured` buffers and *add*, over all positions; the step zeroes those buffers first.
+    """
+
+    out: View | None
+    logsumexp: View | None
+    query: View
+    key: View
+    value: View
+    captured: tuple[Buffer, ...]  # contiguous
+    joint: Body
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention:
     """Passes treat this as opaque: its operands are in memory before it runs.
 
-    The mods mention positions as index variables and read captured tensors by loads.
+    The mods mention `POSITION` as index variables and read captured tensors by loads. `mask()`
+    yields a bool. `score(score, visible)` yields the modified score, in float64 for float64 inputs
+    and else in float32; `visible` says whether the score exists, and only such scores can fault.
+
+    A forward step writes `out`, `logsumexp` and `max_score`; a backward step reads the first two.
     """
 
     name: str
-    operands: tuple[View, ...]
-    results: tuple[View, ...]
-    scale: float | Expr
-    mods: tuple[Body, ...]
+    query: View  # [batches, heads, queries, key dim]
+    key: View  # [batches or 1, a divisor of heads, keys, key dim]
+    value: View  # like key, with the value dim
+    scale: float
+    blocks: Blocks | None  # None: one partial block covers everything
+    mask: Body | None  # None keeps every score
+    score: Body
+    out: View
+    logsumexp: View | None  # float32 [batches, heads, queries], to base 2; None if unused
+    max_score: View | None  # likewise
     origin: Origin
+    gradients: Gradients | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return position_axes(self.query, self.key)
+
+    @property
+    def block_lists(self) -> tuple[BlockList, ...]:
+        return tuple(filter(None, self.blocks[2:])) if self.blocks else ()
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        views: list[View | None] = [self.query, self.key, self.value]
+        if self.gradients:
+            views += [self.out, self.logsumexp, self.gradients.out, self.gradients.logsumexp]
+        return (*filter(None, views), *(view for each in self.block_lists for view in each))
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        if gradients := self.gradients:
+            captured = (buffer.whole for buffer in gradients.captured)
+            return (gradients.query, gradients.key, gradients.value, *captured)
+        return tuple(filter(None, (self.out, self.logsumexp, self.max_score)))
+
+    @property
+    def named_mods(self) -> dict[str, Body]:
+        mods = {
+            "mask": self.mask,
+            "score": self.score,
+            "joint": self.gradients and self.gradients.joint,
+        }
+        return {name: mod for name, mod in mods.items() if mod}
+
+    @property
+    def mods(self) -> tuple[Body, ...]:
+        return tuple(self.named_mods.values())
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -45,23 +130,41 @@ class Attention:
     @property
     def sizes(self) -> frozenset[sympy.Symbol]:
         views = self.operands + self.results
-        layouts = [n for view in views for n in (*view.sizes, *view.strides, view.offset)]
-        return frozenset().union(*map(symbols, layouts), *(mod.sizes for mod in self.mods))
+        numbers = [n for view in views for n in (*view.sizes, *view.strides, view.offset)]
+        numbers += self.blocks[:2] if self.blocks else ()
+        return frozenset().union(*map(symbols, numbers), *(mod.sizes for mod in self.mods))
 
     @property
     def device(self) -> torch.device:
-        return self.operands[0].buffer.device
+        return self.query.buffer.device
 
     @property
     def origins(self) -> tuple[Origin, ...]:
         return (self.origin, *origins_of(self.mods))
 
     def lines(self) -> Iterator[Line]:
-        results, operands = format_argument(self.results), format_argument(self.operands)
-        yield Line(f"{results} = attention {self.name}{operands}", self.origin)
-        for mod in self.mods:
-            yield from indented(body_lines(mod))
+        kind = "attention_backward" if self.gradients else "attention"
+        operands = self.operands[: len(self.operands) - 2 * len(self.block_lists)]
+        arguments = ", ".join([*map(format_argument, operands), f"scale={self.scale!r}"])
+        yield Line(
+            f"{format_argument(self.results)} = {kind} {self.name}({arguments})", self.origin
+        )
+        if blocks := self.blocks:
+            size = f"{spell(blocks.query_block)} x {spell(blocks.key_block)}"
+            lists = (
+                f"partial {format_argument(blocks.partial)}, full {format_argument(blocks.full)}"
+            )
+            yield Line(f"  blocks {size}: {lists}")
+        for name, mod in self.named_mods.items():
+            yield Line("  " + name + format_body(mod).partition("\n")[0].removeprefix("body"))
+            yield from indented(indented(body_lines(mod)))
 
     def evaluate(self, machine: Machine) -> None:
         """Fills the results, which the machine has allocated."""
-        raise NotImplementedError
+        from .evaluate_attention import evaluate_attention  # it is built on this class
+
+        evaluate_attention(self, machine)
+
+
+def position_axes(query: View, key: View) -> tuple[Axis, ...]:
+    return tuple(map(Axis, POSITION, (*query.sizes[:3], key.sizes[2])))

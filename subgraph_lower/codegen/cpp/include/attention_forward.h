@@ -1,0 +1,190 @@
+// The forward pass.
+#pragma once
+
+#include "attention_operands.h"
+#include "vmath.h"
+
+namespace sl::attention {
+
+constexpr f64 kLog2E = 1.4426950408889634074;
+template <class T>
+constexpr T kInfinity = __builtin_huge_val();
+
+template <class S>
+struct ForwardResults {
+  Tensor<S> out;
+  Tensor<f32> logsumexp, max_score;  // both to base 2
+};
+
+// The softmax of one row over some of the keys.
+template <class T, int kValueDim>
+struct Partial {
+  alignas(64) T weighted[round_up(kValueDim, kPanel<T>)];  // the values, times exp(score - top)
+  T total[kPanel<T>];                                      // those factors, still apart by lane
+  T top;
+
+  void clear() {
+    __builtin_memset(this, 0, sizeof *this);
+    top = -kInfinity<T>;
+  }
+
+  // What scores are shifted by. Where all are minus infinity, anything finite will do.
+  SL_INLINE static T shift_for(T top) { return top == -kInfinity<T> ? T(0) : top; }
+
+  // Refers the sums to a new top, which is no lower than the old one.
+  SL_INLINE void raise_to(T new_top) {
+    const Panel<T> factor = exp_nonpositive(Panel<T>(top - shift_for(new_top)));
+    for (int at = 0; at < kValueDim; at += kPanel<T>)
+      store_panel(weighted + at, load_panel(weighted + at) * factor);
+    store_panel(total, load_panel(total) * factor);
+    top = new_top;
+  }
+
+  void absorb(Partial& other) {
+    Partial& lower = other.top > top ? *this : other;
+    lower.raise_to(other.top > top ? other.top : top);
+    for (int at = 0; at < kValueDim; ++at) weighted[at] += other.weighted[at];
+    for (int l = 0; l < kPanel<T>; ++l) total[l] += other.total[l];
+  }
+
+  T sum() const { return reduce_add(load_panel(total)); }
+
+  template <class S>
+  __attribute__((noinline)) void finish(const ForwardResults<S>& to, const Tile& tile, int row) const {
+    const i64 b = tile.batch, h = tile.head[row], i = tile.query[row];
+    const T all = sum();
+    unpack_row<kValueDim>(to.out.at(b, h, i), to.out.column, weighted, all == 0 ? T(0) : 1 / all);
+    // The running maximum ignores NaN, which shows in the sum. So does a top of plus infinity.
+    const f64 max_score = all == all || top == kInfinity<T> ? top * kLog2E : all;
+    if (to.max_score.data) *to.max_score.at(b, h, i) = max_score;
+    if (to.logsumexp.data)
+      *to.logsumexp.at(b, h, i) = all == all ? max_score + __builtin_log2(all) : max_score;
+  }
+};
+
+// One thread's memory for the forward pass. With kValueDim 0 it finds only each row's softmax sums.
+template <class S, int kValueDim, class Operands>
+struct ForwardWorker {
+  using T = Wide<S>;
+  using Row = Partial<T, greater(kValueDim, 1)>;
+  static constexpr int N = kPanel<T>;
+
+  Tile tile;
+  Chunk<T, Operands::kPanels> chunk;
+  Operands operands;
+  alignas(64) T scores[kTallStrip][Operands::kScoreRow];
+  Row rows[Operands::kTileRows + kTallStrip];
+
+  // Leaves in `rows` the softmax of `tile` over the keys in [from, limit).
+  template <class Mask, class Score>
+  __attribute__((noinline)) int attend(const Problem<S>& p, const BlockRow& blocks, i64 from, i64 limit,
+                                       const Mask& mask, const Score& score) {
+    operands.load_queries(p, tile);
+    for (int r = 0; r < tile.rows + kTallStrip; ++r) rows[r].clear();
+    int error = 0;
+    for (; chunk.advance(blocks, from, limit, kHides<Mask>); from = chunk.end) {
+      operands.load_chunk(p, tile, chunk);
+      for (int row = 0, height; row < tile.rows; row += height) {
+        height = Operands::height_of(tile.rows - row);
+        const int count = lesser(height, tile.rows - row);
+        const Panels live = chunk.look(mask, tile, row, count, error);
+        if (!live) continue;
+        operands.score(row, height, chunk, live, scores[0]);
+        T tops[kTallStrip];
+        for (int r = 0; r < count; ++r) tops[r] = modify(score, row, r, live, T(p.scale), error);
+        exponentiate(row, count, live, tops);
+        if constexpr (kValueDim > 0)
+          operands.add_values(height, chunk, live, scores[0], rows[row].weighted, sizeof(Row) / sizeof(T));
+      }
+    }
+    return error;
+  }
+
+ private:
+  // Applies both mods to row `r` of the strip, and returns the highest score that it has seen.
+  template <class Score>
+  SL_INLINE T modify(const Score& score, int row, int r, Panels live, T scale, int& error) {
+    const auto modified = score(tile.batch, tile.head[row + r], tile.query[row + r], error);
+    Panel<T> top = rows[row + r].top;
+    for (; live; live = without_first(live)) {
+      const int p = first_of(live);
+      T* const at = scores[r] + p * N;
+      const PanelMask<T> visible = chunk.visible(r, p);
+      const Panel<T> raw = Operands::kScaled ? load_panel(at) : load_panel(at) * scale;
+      const Panel<T> s = where(visible, Panel<T>(modified(raw, chunk.key(p), chunk.lanes(p), visible)),
+                               Panel<T>(-kInfinity<T>));
+      store_panel(at, s);
+      top = where(s > top, s, top);
+    }
+    return reduce_max(top);
+  }
+
+  __attribute__((noinline)) void exponentiate(int row, int count, Panels live, const T* tops) {
+    for (int r = 0; r < count; ++r) {
+      Row& state = rows[row + r];
+      state.raise_to(tops[r]);
+      const Panel<T> shift = Row::shift_for(tops[r]);
+      Panel<T> total = T(0);
+      for (Panels left = live; left; left = without_first(left)) {
+        T* const at = scores[r] + first_of(left) * N;
+        const Panel<T> weights = exp_nonpositive(load_panel(at) - shift);
+        store_panel(at, weights);
+        total = total + weights;
+      }
+      store_panel(state.total, load_panel(state.total) + total);
+    }
+  }
+};
+
+// Into how many parts to cut the keys when there are too few tiles for the threads, as in decoding.
+inline i64 key_parts(i64 tiles, i64 keys, i64 threads) {
+  if (tiles >= 4 * threads || tiles % threads == 0) return 1;
+  return greater(1, lesser(ceil_div(4 * threads, tiles), keys / 256));
+}
+
+template <template <class, int, int> class Operands, int kKeyDim, int kValueDim, class S, class Mask, class Score>
+int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& mask, const Score& score) {
+  using Worker = ForwardWorker<S, kValueDim, Operands<S, kKeyDim, kValueDim>>;
+  if (p.batches * p.heads * p.queries == 0) return 0;
+  if (!p.lists_cover_the_queries()) return kBadIndex;
+  const Tiling tiling(p, Operands<S, kKeyDim, kValueDim>::kTileRows, p.threads == 1 ? 1 : 4 * p.threads);
+  const i64 parts = key_parts(tiling.count(), p.keys, p.threads), tasks = tiling.count() * parts;
+  const i64 part_keys = round_up(ceil_div(p.keys, parts), Worker::N), part_rows = tiling.max_rows();
+  const Scratch<typename Worker::Row> partial_memory(parts > 1 ? tasks * part_rows : 0);
+  const Scratch<i64> done_memory(tiling.count());
+  auto* const partials = partial_memory.get();
+  i64* const parts_done = done_memory.get();
+  if (!partials || !parts_done) return kOutOfMemory;
+  __builtin_memset(parts_done, 0, tiling.count() * sizeof(i64));
+
+  int error = 0;
+  i64 next = 0;
+#pragma omp parallel num_threads(p.threads) if (tasks > 1 && p.worth_threads(kKeyDim + kValueDim))
+  {
+    const Scratch<Worker> memory(1);
+    Worker* const worker = memory.get();
+    BlockRow blocks(p.blocks, p.keys);
+    int faults = worker && blocks.allocated() ? 0 : kOutOfMemory;
+    for (i64 task; !faults && (task = take_next(next)) < tasks;) {
+      const i64 number = task / parts, from = task % parts * part_keys;
+      const Tile& tile = worker->tile;
+      tiling.fill(worker->tile, number);
+      faults = blocks.read(tile);
+      faults |= worker->attend(p, blocks, from, lesser(from + part_keys, p.keys), mask, score);
+      auto* rows = worker->rows;
+      if (parts > 1) {
+        // Whoever finishes a tile's last part merges all of them, always in the same order.
+        __builtin_memcpy(partials + task * part_rows, rows, tile.rows * sizeof *rows);
+        if (__atomic_add_fetch(parts_done + number, 1, __ATOMIC_ACQ_REL) < parts) continue;
+        rows = partials + number * parts * part_rows;
+        for (i64 part = 1; part < parts; ++part)
+          for (int r = 0; r < tile.rows; ++r) rows[r].absorb(rows[part * part_rows + r]);
+      }
+      for (int r = 0; r < tile.rows; ++r) rows[r].finish(results, tile, r);
+    }
+    __atomic_fetch_or(&error, faults, __ATOMIC_RELAXED);
+  }
+  return error;
+}
+
+}  // namespace sl::attention

@@ -1,0 +1,253 @@
+// Three ways for the forward pass to multiply a strip with a chunk of keys and values. Each has
+//   load_queries(problem, tile)                     once for a tile
+//   load_chunk(problem, tile, chunk)                once for a chunk
+//   score(row, height, chunk, live, scores)         scores = queries * keys
+//   add_values(height, chunk, live, weights, ...)   sums += weights * values
+#pragma once
+
+#include "attention_product.h"
+
+// AMD's and Arm's cores multiply pairs of bfloat16 faster than they multiply float32; Intel's do
+// not. SL_EMULATE_BF16_DOT takes the same path on any processor, to test it.
+#if (defined(__AVX512BF16__) && defined(__SSE4A__)) || \
+    defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) || defined(SL_EMULATE_BF16_DOT)
+#define SL_BF16_DOT 1
+#else
+#define SL_BF16_DOT 0
+#endif
+
+namespace sl::attention {
+
+// Copies each chunk into the order in which the register tile reads it.
+template <class S, int kKeyDim, int kValueDim, class Product = PlainProduct<Wide<S>>>
+struct PackedOperands {
+  using T = Wide<S>;
+  static constexpr int kTileRows = kMaxTileRows;
+  static constexpr int kPanels = panels_in<T>(128 << 10, kKeyDim + kValueDim, 512);
+  static constexpr int kQueryRow = padded<T>(kKeyDim), kScoreRow = padded<T>(kPanels * kPanel<T>);
+  static constexpr bool kScaled = true;  // whether `score` applies the scale
+
+  Columns<T, kKeyDim, kPanels> keys;
+  Rows<T, greater(kValueDim, 1), kPanels> values;
+  alignas(64) T queries[kTileRows + kTallStrip][kQueryRow];
+
+  static constexpr int height_of(int rows_left) { return strip_height(rows_left); }
+
+  void load_queries(const Problem<S>& p, const Tile& tile) {
+    pack_tile<kKeyDim>(queries, p.query, tile, T(p.scale));
+  }
+
+  void load_chunk(const Problem<S>& p, const Tile& tile, const Chunk<T, kPanels>& chunk) {
+    keys.pack(chunk, p.key, tile);
+    if constexpr (kValueDim > 0) values.pack(chunk, p.value, tile);
+  }
+
+  SL_INLINE void score(int row, int height, const Chunk<T, kPanels>&, Panels live, T* scores) {
+    keys.template score<Product, kQueryRow>(height, queries[row], live, scores, kScoreRow);
+  }
+
+  SL_INLINE void add_values(int height, const Chunk<T, kPanels>&, Panels live, T* weights, T* sums,
+                            i64 sums_row) {
+    values.template add_weighted<Product, kScoreRow>(height, weights, live, sums, sums_row);
+  }
+};
+
+// Multiplies pairs of bfloat16. Along the summed axis, place l of each panel is paired with place
+// l + half, which needs no shuffle.
+struct PairedProduct {
+  using Element = i32;
+  static constexpr int kPerElement = 2;
+  static constexpr int N = kPanel<f32>;
+
+  template <int Lanes>
+  SL_INLINE static Vec<i32, Lanes> pair(const Vec<f32, Lanes>& low, const Vec<f32, Lanes>& high) {
+    const Vec<i32, Lanes> l = rounded(low), h = rounded(high);
+    return (shr(l, Vec<i32, Lanes>(16)) & 0xffff) | (h & -0x10000);
+  }
+
+  SL_INLINE static Panel<f32> add_product(Panel<f32> sum, i32 scalar, const Vec<i32, N>& b) {
+    const Vec<i32, N> a = scalar;
+#if SL_BF16_DOT && !defined(SL_EMULATE_BF16_DOT)
+#pragma GCC unroll 4
+    for (int k = 0; k < kPanelVectors; ++k) {
+      auto part = sum.part[k];
+#ifdef __aarch64__
+      __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(part) : "w"(a.part[k]), "w"(b.part[k]));
+#else
+      __asm__("vdpbf16ps %2, %1, %0" : "+v"(part) : "v"(a.part[k]), "v"(b.part[k]));
+#endif
+      sum.part[k] = part;
+    }
+    return sum;
+#else
+    const auto as_float = [](const Vec<i32, N>& bits) { return __builtin_bit_cast(Panel<f32>, bits); };
+    sum = fma(as_float(a & -0x10000), as_float(b & -0x10000), sum);
+    return fma(as_float(a * 0x10000), as_float(b * 0x10000), sum);
+#endif
+  }
+
+  // Pairs up places [from, to) of a row, and moves the pairs to [from / 2, to / 2).
+  static void pair_along(f32* row, int from, int to) {
+    for (int at = from; at < to; at += N) {
+      const auto pairs = pair(load<N / 2>(row + at, N / 2), load<N / 2>(row + at + N / 2, N / 2));
+      store((i32*)row + at / 2, pairs, N / 2);
+    }
+  }
+
+  // Pairs up rows that are a panel wide, in the same way.
+  static void pair_across(f32* rows, int from, int to) {
+    for (int at = from; at < to; at += N)
+      for (int l = 0; l < N / 2; ++l) {
+        const f32* low = rows + (at + l) * N;
+        store((i32*)rows + (at / 2 + l) * N, pair(load_panel(low), load_panel(low + N / 2 * N)), N);
+      }
+  }
+
+ private:
+  // Adds half of bfloat16's last place. The quiet bit of a NaN lies above the carry.
+  template <int Lanes>
+  SL_INLINE static Vec<i32, Lanes> rounded(const Vec<f32, Lanes>& x) {
+    const auto bits = __builtin_bit_cast(Vec<i32, Lanes>, x);
+    return where(x == x, bits + 0x8000, bits);
+  }
+};
+
+// The same for bfloat16, with the processor's dot products. The weights are rounded to bfloat16.
+template <int kKeyDim, int kValueDim>
+struct PairedOperands : PackedOperands<bf16, kKeyDim, kValueDim, PairedProduct> {
+  using Base = PackedOperands<bf16, kKeyDim, kValueDim, PairedProduct>;
+  using Keys = Chunk<f32, Base::kPanels>;
+  static constexpr int N = kPanel<f32>, kDepth = round_up(kKeyDim, N);
+  static constexpr bool kScaled = false;  // a scaled query would not fit bfloat16
+
+  void load_queries(const Problem<bf16>& p, const Tile& tile) {
+    pack_tile<kKeyDim>(this->queries, p.query, tile, 1.0f);
+    for (int r = 0; r < tile.rows; ++r) PairedProduct::pair_along(this->queries[r], 0, kDepth);
+  }
+
+  void load_chunk(const Problem<bf16>& p, const Tile& tile, const Keys& chunk) {
+    Base::load_chunk(p, tile, chunk);
+    for (Panels left = chunk.listed; left; left = without_first(left))
+      PairedProduct::pair_across(this->keys.panel[first_of(left)], 0, kDepth);
+    for (auto& slice : this->values.slice)
+      for (Panels left = chunk.listed; left; left = without_first(left))
+        PairedProduct::pair_across(slice, first_of(left) * N, first_of(left) * N + N);
+  }
+
+  void add_values(int height, const Keys& chunk, Panels live, f32* weights, f32* sums, i64 sums_row) {
+    for (int r = 0; r < height; ++r)
+      for (Panels left = live; left; left = without_first(left))
+        PairedProduct::pair_along(weights + r * Base::kScoreRow, first_of(left) * N, first_of(left) * N + N);
+    Base::add_values(height, chunk, live, weights, sums, sums_row);
+  }
+};
+
+// Reads keys and values where they lie, which needs a last stride of 1. With a few rows, as in
+// decoding, a copy would cost more than the products, and the wait for memory more than both: so
+// chunks are short, and the products fetch the next one while they work.
+template <class S, int kKeyDim, int kValueDim>
+struct DirectOperands {
+  using T = Wide<S>;
+  static constexpr int N = kPanel<T>, W = kLanes;
+  static constexpr int kTileRows = 16;
+  static constexpr int kPanels = greater(1, 32 / N);
+  static constexpr int kQueryRow = padded<T>(kKeyDim), kScoreRow = kPanels * N;
+  static constexpr bool kScaled = true;
+  using Keys = Chunk<T, kPanels>;
+
+  alignas(64) T queries[kTileRows + kTallStrip][kQueryRow];
+  const S *keys, *values;
+  i64 key_row, value_row;
+
+  static constexpr int height_of(int) { return kShortStrip; }
+
+  void load_queries(const Problem<S>& p, const Tile& tile) {
+    pack_tile<kKeyDim>(queries, p.query, tile, T(p.scale));
+    key_row = p.key.row, value_row = p.value.row;
+  }
+
+  void load_chunk(const Problem<S>& p, const Tile& tile, const Keys& chunk) {
+    keys = p.key.at(tile.key_batch, tile.key_head, chunk.start);
+    values = p.value.at(tile.key_batch, tile.key_head, chunk.start);
+  }
+
+  __attribute__((noinline)) void score(int row, int, const Keys& chunk, Panels live, T* scores) {
+    const i64 last = chunk.end - chunk.start - 1;  // stands in for the keys past the end
+    for (; live; live = without_first(live))
+      for (int first = first_of(live) * N, j = first; j < first + N; j += W) {
+        Vec<T, W> by_lane[kShortStrip][W];
+        for (int l = 0; l < W; l += 2)
+          dot_two_keys(queries[row], keys + lesser(j + l, last) * key_row,
+                       keys + lesser(j + l + 1, last) * key_row, by_lane, l);
+        for (int r = 0; r < kShortStrip; ++r) store(scores + r * kScoreRow + j, sum_each(by_lane[r]), W);
+      }
+  }
+
+  __attribute__((noinline)) void add_values(int, const Keys& chunk, Panels live, T* weights, T* sums,
+                                            i64 sums_row) {
+    while (live) {
+      const int first = first_of(live) * N;
+      const int end = lesser(first + take_run(live) * N, chunk.end - chunk.start);
+      int d = 0;
+      for (; d + N <= kValueDim; d += N) add_slice(weights, first, end, d, N, sums, sums_row);
+      if constexpr (kValueDim % N) add_slice(weights, first, end, d, kValueDim % N, sums, sums_row);
+    }
+  }
+
+ private:
+  SL_INLINE static void fetch_next(const S* at, i64 row) {
+    __builtin_prefetch(at + kPanels * N * row, 0, 2);
+  }
+
+  SL_INLINE void dot_two_keys(const T* rows, const S* one, const S* other, Vec<T, W> (*to)[W], int l) const {
+    Vec<T, W> sums[kShortStrip][2];
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) sums[r][0] = sums[r][1] = T(0);
+    const auto step = [&](int d, int n) __attribute__((always_inline)) {
+      const Vec<T, W> a = load<W>(one + d, n), b = load<W>(other + d, n);
+      SL_UNROLL for (int r = 0; r < kShortStrip; ++r) {
+        const Vec<T, W> query = load_whole<W>(rows + r * kQueryRow + d);
+        sums[r][0] = fma(query, a, sums[r][0]);
+        sums[r][1] = fma(query, b, sums[r][1]);
+      }
+    };
+    for (int d = 0; d + W <= kKeyDim; d += W) {
+      fetch_next(one + d, key_row);
+      fetch_next(other + d, key_row);
+      step(d, W);
+    }
+    if constexpr (kKeyDim % W) step(kKeyDim / W * W, kKeyDim % W);
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) to[r][l] = sums[r][0], to[r][l + 1] = sums[r][1];
+  }
+
+  // Lane l of the result is the sum of the lanes of vectors[l].
+  SL_INLINE static Vec<T, W> sum_each(Vec<T, W> (&vectors)[W]) {
+    Vec<T, W> block[W];
+    SL_UNROLL for (int l = 0; l < W; ++l) block[l] = vectors[l];
+    transpose(block);
+    SL_UNROLL for (int l = W - 1; l > 0; --l) block[(l - 1) / 2] = block[(l - 1) / 2] + block[l];
+    return block[0];
+  }
+
+  SL_INLINE void add_slice(const T* weights, int first, int end, int d, int n, T* to, i64 to_row) const {
+    Panel<T> sums[kShortStrip];
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) sums[r] = load_panel(to + r * to_row + d);
+    const S* value = values + first * value_row + d;
+    for (int j = first; j < end; ++j, value += value_row) {
+      fetch_next(value, value_row);
+      const Panel<T> slice = load<N>(value, n);
+      SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
+        sums[r] = fma(Panel<T>(weights[r * kScoreRow + j]), slice, sums[r]);
+    }
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) store_panel(to + r * to_row + d, sums[r]);
+  }
+};
+
+// The operands for tiles of many rows.
+template <class S, int kKeyDim, int kValueDim>
+struct TileOperands : PackedOperands<S, kKeyDim, kValueDim> {};
+#if SL_BF16_DOT
+template <int kKeyDim, int kValueDim>
+struct TileOperands<bf16, kKeyDim, kValueDim> : PairedOperands<kKeyDim, kValueDim> {};
+#endif
+
+}  // namespace sl::attention

@@ -1,0 +1,138 @@
+"""Flex attention from plain torch operators: for mods that are not pointwise, and for eager mode."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+from ..ir.evaluate_attention import LN2, in_listed_blocks, per_query_head, softmax_rows, widened
+
+Mod = Callable[..., Tensor]
+NO_BLOCKS = 1 << 30  # torch's block size for "there is no block mask"
+_SCORES_AT_ONCE = 1 << 22
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Mod, mask: Sequence[Any], scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, logsumexp and maximum score, the last two natural. `mask` is `as_tuple()`."""
+    key, value = per_query_head(key, query), per_query_head(value, query)
+    parts = [
+        _attend_rows(query, key, value, score_mod, mask, scale, rows)
+        for rows in _row_ranges(query, key)
+    ]
+    out, logsumexp, top = (torch.cat(each, 2) for each in zip(*parts))
+    return out.to(query.dtype), logsumexp, top
+
+
+def _row_ranges(query: Tensor, key: Tensor) -> Iterator[slice]:
+    step = max(1, _SCORES_AT_ONCE // max(1, query.size(0) * query.size(1) * key.size(2)))
+    return (slice(start, start + step) for start in range(0, max(1, query.size(2)), step))
+
+
+def _attend_rows(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod,
+    mask: Sequence[Any],
+    scale: float,
+    rows: slice,
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape = (*query.shape[:3], key.size(2))
+    b, h, i, j = (torch.arange(n, dtype=torch.int32, device=query.device) for n in shape)
+    with torch.autocast(query.device.type, enabled=False):
+        scores = widened(query[:, :, rows]) @ key.mT * scale
+        if scores.numel():
+            with TransformGetItemToIndex():
+                modified = _at_every_position(score_mod, (0,))(scores, b, h, i[rows], j)
+                visible = _at_every_position(mask[-1], ())(b, h, i[rows], j)
+            block = mask[-3], mask[-2]
+            visible = visible & in_listed_blocks(mask[2], mask[3], block, shape, i[rows])
+            if mask[4] is not None:
+                visible = visible | in_listed_blocks(mask[4], mask[5], block, shape, i[rows])
+            if scores.requires_grad:  # whatever the mod's derivative is where the mask hides it
+                scores.register_hook(lambda g: g if g is None else torch.where(visible, g, 0.0))
+            scores = torch.where(visible, modified.to(scores.dtype), -math.inf)
+        weights, logsumexp, top = softmax_rows(scores)
+        return weights @ value, logsumexp, top
+
+
+def _at_every_position(mod: Mod, leading: tuple[int, ...]) -> Mod:
+    for axis in reversed(range(4)):
+        mod = torch.vmap(mod, (*leading, *(0 if each == axis else None for each in range(4))))
+    return mod
+
+
+def _with_captures(mod: Mod, captures: Sequence[Any]) -> Mod:
+    return lambda *args: mod(*args, *captures)
+
+
+def flex_attention_unfused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_graph: Mod,
+    mask: Sequence[Any],
+    scale: float,
+    options: Any,
+    score_captures: Sequence[Any] = (),
+    mask_captures: Sequence[Any] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Takes the place of torch's `flex_attention` operator."""
+    mask = (*mask[:-1], _with_captures(mask[-1], mask_captures))
+    score_mod = _with_captures(score_graph, score_captures)
+    out, logsumexp, top = attend(query, key, value, score_mod, mask, scale)
+    return out, (logsumexp / LN2).float(), (top / LN2).float()
+
+
+def flex_attention_backward_unfused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    out_gradient: Tensor | None,
+    logsumexp_gradient: Tensor | None,
+    score_graph: Mod,
+    wanted: Sequence[bool],
+    mask: Sequence[Any],
+    scale: float,
+    options: Any,
+    score_captures: Sequence[Any] = (),
+    mask_captures: Sequence[Any] = (),
+) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor | None, ...]]:
+    """Takes the place of `flex_attention_backward`, whose own dense form refuses some captures.
+
+    `wanted` stands where the joint graph does, and says which captures get a gradient.
+    """
+    mask = (*mask[:-1], _with_captures(mask[-1], mask_captures))
+    places = [place for place, gets_gradient in enumerate(wanted) if gets_gradient]
+    inputs = [widened(query), widened(key), widened(value), *(score_captures[n] for n in places)]
+    sums = [torch.zeros_like(widened(each)) for each in inputs]
+
+    def loss(rows: slice, q: Tensor, k: Tensor, v: Tensor, *learned: Tensor) -> Tensor:
+        captures = list(score_captures)
+        for place, tensor in zip(places, learned):
+            captures[place] = tensor
+        k, v, mod = (
+            per_query_head(k, q),
+            per_query_head(v, q),
+            _with_captures(score_graph, captures),
+        )
+        part, natural, _ = _attend_rows(q, k, v, mod, mask, scale, rows)
+        pairs = (part, out_gradient), (natural / LN2, logsumexp_gradient)
+        return sum(((x * g[:, :, rows]).sum() for x, g in pairs if g is not None), part.sum() * 0)
+
+    for rows in _row_ranges(query, key):
+        parts = torch.func.grad(loss, tuple(range(1, len(inputs) + 1)))(rows, *inputs)
+        for total, part in zip(sums, parts):
+            total += part
+    captured = {n: total.to(score_captures[n].dtype) for n, total in zip(places, sums[3:])}
+    of_query, of_key, of_value = (t.to(x.dtype) for t, x in zip(sums, (query, key, value)))
+    return of_query, of_key, of_value, tuple(map(captured.get, range(len(score_captures))))

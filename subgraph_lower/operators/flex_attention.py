@@ -1,0 +1,184 @@
+"""`flex_attention` with gradients on CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.attention.flex_attention as torch_flex
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+
+from ..lower.attention_unfused import NO_BLOCKS, attend
+
+__all__ = ["flex_attention", "patches"]
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_torch_validate_device = torch_flex._validate_device
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: AuxRequest | None = None,
+) -> Any:
+    """`torch.nn.attention.flex_attention.flex_attention`, which also trains on CPU.
+
+    Under `torch.compile(backend="subgraph_lower")` both passes are fused kernels that never store
+    the scores. Outside `torch.compile` it runs as plain torch operators, so mods can be debugged.
+    Tensors that `score_mod` captures get gradients too.
+
+    Args:
+        query: `[batches, heads, queries, dim]`.
+        key: `[batches or 1, key heads, keys, dim]`.
+        value: `[batches or 1, key heads, keys, value dim]`.
+        score_mod: `(score, b, h, q_idx, kv_idx) -> score`, on scalars, after scaling.
+        block_mask: from torch's `create_block_mask`, for these lengths.
+        scale: by default `1 / sqrt(dim)`.
+        enable_gqa: lets groups of query heads share a key head.
+        return_lse: returns `(out, logsumexp)`.
+        kernel_options: passed on to torch's operator. This backend has none.
+        return_aux: returns `(out, AuxOutput)` with the logsumexp and maximum score as asked for.
+    """
+    _check_tensors(query, key, value, enable_gqa)
+    if return_lse and return_aux is not None:
+        raise ValueError("flex_attention takes return_lse or return_aux, not both")
+    if block_mask is None:
+        block_mask = _one_block(query.device)
+    else:
+        _check_block_mask(block_mask, query, key)
+    if score_mod is None:
+        score_mod = _unmodified
+    if torch.compiler.is_dynamo_compiling():
+        for tensor in (query, key, value):  # kernels are built for one head size
+            torch._dynamo.mark_static(tensor, -1)
+        options = {} if kernel_options is None else dict(kernel_options)
+        out, logsumexp, top = torch.ops.higher_order.flex_attention(
+            query, key, value, score_mod, block_mask.as_tuple(), _scale(scale, query), options
+        )
+        if query.dtype == torch.float64:
+            logsumexp, top = logsumexp.double(), top.double()
+        logsumexp, top = logsumexp * math.log(2), top * math.log(2)
+    else:
+        query, key, value = map(_autocast, (query, key, value))
+        mask = block_mask.as_tuple()
+        out, logsumexp, top = attend(query, key, value, score_mod, mask, _scale(scale, query))
+    if return_aux is not None:
+        return out, AuxOutput(
+            logsumexp if return_aux.lse else None, top if return_aux.max_scores else None
+        )
+    return (out, logsumexp) if return_lse else out
+
+
+def patches() -> list[tuple[Any, str, Any]]:
+    """What `enable()` replaces so that torch's own `flex_attention` trains on CPU.
+
+    Libraries bind torch's function as they are imported, so its check is replaced, not the function.
+    """
+    return [(torch_flex, "_validate_device", _validate_device)]
+
+
+def _validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if query.device.type != "cpu":
+        _torch_validate_device(query, key, value)
+
+
+def _unmodified(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return score
+
+
+def _scale(scale: float | None, query: Tensor) -> float:
+    return 1 / math.sqrt(max(query.size(-1), 1)) if scale is None else scale
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    """What torch's operator does to its inputs under autocast."""
+    device = tensor.device.type
+    if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _one_block(device: torch.device) -> BlockMask:
+    """Written out, because `BlockMask.from_kv_blocks` would put a sort into every graph."""
+    counts = torch.ones(1, 1, 1, dtype=torch.int32, device=device)
+    indices = torch.zeros(1, 1, 1, 1, dtype=torch.int32, device=device)
+    lists = (counts, indices, None, None)
+    return BlockMask((1, 1), *lists, *lists, (NO_BLOCKS, NO_BLOCKS), torch_flex.noop_mask)
+
+
+def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
+            raise TypeError(f"flex_attention needs a dense tensor as its {name}")
+    if query.dtype not in _DTYPES or key.dtype != query.dtype or value.dtype != query.dtype:
+        raise ValueError(
+            "flex_attention needs one dtype of float32, float64, bfloat16 and float16, but query is "
+            f"{query.dtype}, key is {key.dtype} and value is {value.dtype}"
+        )
+    if key.device != query.device or value.device != query.device:
+        raise ValueError(
+            f"flex_attention needs one device, but query is on {query.device}, key on {key.device} "
+            f"and value on {value.device}"
+        )
+    problem = _shape_problem(query, key, value, enable_gqa)
+    if problem is not None:
+        raise ValueError(
+            f"flex_attention needs {problem}, but query is {_shape(query.shape)}, key is "
+            f"{_shape(key.shape)} and value is {_shape(value.shape)}"
+        )
+
+
+def _shape_problem(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> str | None:
+    if query.dim() != 4 or key.dim() != 4 or value.dim() != 4:
+        return "tensors of [batch, heads, length, dim]"
+    if query.size(3) != key.size(3):
+        return "the same last dimension in query and key"
+    if key.shape[:3] != value.shape[:3]:
+        return "the same batch, heads and length in key and value"
+    if key.size(0) != 1 and key.size(0) != query.size(0):
+        return "a key batch of 1 or of the query's size"
+    if query.size(1) == key.size(1):
+        return None
+    if not enable_gqa:
+        return "as many key heads as query heads, or enable_gqa=True"
+    if key.size(1) == 0 or query.size(1) % key.size(1) != 0:
+        return "query heads that are a multiple of the key heads"
+    return None
+
+
+def _check_block_mask(mask: BlockMask, query: Tensor, key: Tensor) -> None:
+    if not isinstance(mask, BlockMask):
+        raise TypeError("block_mask must be a BlockMask; create_block_mask makes one")
+    if mask.kv_num_blocks.device != query.device:
+        raise ValueError(
+            f"block_mask is on {mask.kv_num_blocks.device}, but query is on {query.device}"
+        )
+    if mask.BLOCK_SIZE[0] == NO_BLOCKS and mask.BLOCK_SIZE[1] == NO_BLOCKS:
+        return
+    queries, keys = mask.seq_lengths
+    if queries != query.size(2) or keys != key.size(2):
+        raise ValueError(
+            f"block_mask was made for {int(queries)} queries and {int(keys)} keys, but there are "
+            f"{int(query.size(2))} queries and {int(key.size(2))} keys; make one for these lengths"
+        )
+    batches, heads = (1, 1, *mask.kv_num_blocks.shape[:-1])[-2:]
+    if (batches != 1 and batches < query.size(0)) or (heads != 1 and heads != query.size(1)):
+        raise ValueError(
+            f"block_mask was made for a batch of {int(batches)} with {int(heads)} heads, but query "
+            f"is {_shape(query.shape)}"
+        )
+
+
+def _shape(sizes: torch.Size) -> str:
+    return "[" + ", ".join([str(int(size)) for size in sizes]) + "]"
