@@ -25,7 +25,8 @@ __all__ = [
     "view",
 ]
 
-LARGE_BYTES = 256 * 2**10
+# Below this, malloc mostly recycles by itself, and is quicker about it.
+LARGE_BYTES = 512 * 2**10
 
 # empty_small(size, stride, dtype) and view(tensor, size, stride, offset), where sizes and strides
 # are tuples and the offset is added to the tensor's own. Both skip the dispatcher.
