@@ -115,8 +115,8 @@ template <class R> constexpr bool kSingle = sizeof(Lane<R>) == 4;
 template <class R> using Ints = Vector<typename Sized<sizeof(Lane<R>)>::Int, kCount<R>>;
 template <class R> using Bits = Vector<typename Sized<sizeof(Lane<R>)>::Unsigned, kCount<R>>;
 
-template <class R, int... I> SL_INLINE R splat(Lane<R> x, Seq<I...>) { return R{((void)I, x)...}; }
-template <class R> SL_INLINE R splat(Lane<R> x) { return splat<R>(x, Upto<kCount<R>>{}); }
+// Subtracting zero changes no value, not even -0, so compilers keep only the broadcast.
+template <class R> SL_INLINE R splat(Lane<R> x) { return x - R{}; }
 
 template <class R, int... I> SL_INLINE R ramp(Seq<I...>) { return R{I...}; }
 template <class R> SL_INLINE R ramp() { return ramp<R>(Upto<kCount<R>>{}); }

@@ -1,0 +1,259 @@
+// Exponentials, logarithms, powers and hyperbolic functions of one register.
+#pragma once
+
+#include "vmath_tables.h"
+
+namespace sl::native {
+
+#if SL_AVX512
+// p * 2^n, or zero where x < lowest. Lanes that are masked off cost no denormal assist.
+template <class R> SL_INLINE R scale_or_zero(R p, R n, R x, R lowest) {
+  constexpr int not_less = 5, current_rounding = 4;
+  if constexpr (kSingle<R>) {
+    auto live = __builtin_ia32_cmpps512_mask(x, lowest, not_less, -1, current_rounding);
+    return __builtin_ia32_scalefps512_mask(p, n, R{}, live, current_rounding);
+  } else {
+    auto live = __builtin_ia32_cmppd512_mask(x, lowest, not_less, -1, current_rounding);
+    return __builtin_ia32_scalefpd512_mask(p, n, R{}, live, current_rounding);
+  }
+}
+#endif
+
+// x - n ln 2. The first part of the constant is short, so its product with n is exact.
+template <class R> SL_INLINE R minus_ln2_times(R n, R x) {
+  x = fma(n, SL_EITHER(-0x1.62e4p-1, -0x1.62e42fefa4p-1), x);
+  return fma(n, SL_EITHER(-0x1.7f7d1cp-20, 0x1.8432a1b0e2634p-43), x);
+}
+
+// 2^Shift times 2^x or e^(x + tail), as 2^n times a polynomial of what n leaves over.
+// A Narrow result must not overflow, and may be flushed to zero where it would be denormal.
+template <bool Base2, bool Narrow, int Shift = 0, class R, class... Tail>
+SL_INLINE R exponential(R x, Tail... tail) {
+  constexpr int bias = kExponentBias<R>, spare = Narrow ? 0 : kMantissaBits<R> + 2;
+  constexpr f64 unit = Base2 ? 1 : kLn2;
+  constexpr Lane<R> rounder = kRounder<R> + Shift + (Narrow ? bias : 2 * bias);
+  R lowest = SL_CONSTANT(-(bias + spare + Shift) * unit);
+#if !SL_AVX512
+  x = at_least(lowest, x);
+#endif
+  if constexpr (!Narrow) x = at_most(SL_CONSTANT((bias + 3) * unit), x);
+  R rounded = Base2 ? x + rounder : fma(x, SL_CONSTANT(kLog2E), SL_CONSTANT(rounder));
+  R n = rounded - rounder, p;
+  if constexpr (Base2) {
+    p = fma(polynomial(x - n, kExp2), x - n, SL_CONSTANT(1));
+  } else {
+    R r = Narrow && kHasFma && kSingle<R> ? fma(n, SL_CONSTANT(-kLn2), x) : minus_ln2_times(n, x);
+    r = (r + ... + tail);
+    p = fma(polynomial(r, kExp), r, SL_CONSTANT(1));
+  }
+#if SL_AVX512
+  return scale_or_zero(p, Shift ? n + Shift : n, x, lowest);
+#else
+  // At the lowest x the first factor's exponent field is zero, so no denormal arises.
+  if constexpr (Narrow) return p * low_bits_as_exponent(rounded);
+  R second = select(Ints<R>(x) < 0, SL_EITHER(0x1p-25, 0x1p-54), SL_CONSTANT(16));
+  return p * R(Bits<R>(low_bits_as_exponent(rounded)) - Bits<R>(second)) * second;
+#endif
+}
+template <class R> SL_INLINE R exp(R x) { return exponential<false, false>(x); }
+template <class R> SL_INLINE R exp2(R x) { return exponential<true, false>(x); }
+template <class R> SL_INLINE R exp_nonpositive(R x) { return exponential<false, true>(x); }
+template <class R> SL_INLINE R exp2_nonpositive(R x) { return exponential<true, true>(x); }
+
+template <class R> SL_INLINE R expm1(R x) {
+  constexpr Lane<R> rounder = kRounder<R> + kExponentBias<R> - 1;
+  R clamped = at_most(SL_EITHER(89, 710), at_least(SL_CONSTANT(-40), x));
+  R rounded = fma(clamped, SL_CONSTANT(kLog2E), SL_CONSTANT(rounder));
+  R r = minus_ln2_times(rounded - rounder, clamped);
+  R half_scale = low_bits_as_exponent(rounded);  // 2^n itself may overflow when the result does not.
+  R half = fma(fma(r * r, polynomial(r, kExpm1), r), half_scale, half_scale - 0.5f);
+  return select(abs(x) < 0x1p-60f, x, half + half);
+}
+
+// The addition formula for x = n ln(2) / 2 + r, where the tanh of the first term is
+// (2^n - 1) / (2^n + 1). It has no cancellation near zero, and reaches 1 exactly.
+template <class R> SL_INLINE R tanh(R x) {
+  constexpr Lane<R> rounder = kRounder<R> + kExponentBias<R>;
+  x = at_most(SL_CONSTANT(20), at_least(SL_CONSTANT(-20), x));
+  R rounded = fma(x, SL_CONSTANT(2 * kLog2E), SL_CONSTANT(rounder));
+  R r = fma(rounded - rounder, SL_CONSTANT(-kLn2 / 2), x), square = r * r;
+  R t = r * fma(square, polynomial(square, kTanh), SL_CONSTANT(1));
+  R scale = low_bits_as_exponent(rounded), sum = 1 + scale, difference = 1 - scale;
+  return fma(sum, t, -difference) / fma(-difference, t, sum);
+}
+
+template <class R> SL_OUTLINE R cosh(R x) {
+  R half = exponential<false, false, -1>(abs(x));
+  return half + 0.25f / half;
+}
+template <class R> SL_OUTLINE R sinh(R x) {
+  R a = abs(x), square = a * a, half = exponential<false, false, -1>(a);
+  R small = fma(a * square, polynomial(square, kSinh), a);
+  return flip_sign(select(a < 1, small, half - 0.25f / half), sign_bit(x));
+}
+
+// A number as (1 + f) / 2^(halvings / kHalving), with 1 + f between sqrt(1/2) and sqrt(2).
+// For zero, infinity and arguments that have no logarithm, halvings is infinite or NaN.
+template <class R> struct Reduced { R f, halvings; };
+template <class R> constexpr Lane<R> kHalving = kSingle<R> ? 0x1p23 : 1;
+
+// What to add to the bits of x to bring it into that range.
+template <class R> SL_INLINE Ints<R> exponent_step(R x) {
+  constexpr auto mantissa = (Lane<Ints<R>>(1) << kMantissaBits<R>) - 1;
+  return (Ints<R>(SL_CONSTANT(0.7071067811865476)) + mantissa - Ints<R>(x)) & ~mantissa;
+}
+template <class R> SL_INLINE R halvings_of(Ints<R> step) {
+  if constexpr (kSingle<R>) return __builtin_convertvector(step, R);
+  else return R(Bits<R>(step) >> 52 ^ 0x4330000000000800) - (0x1p52 + 0x800);
+}
+template <class R> SL_INLINE Reduced<R> reduce_normal(R x) {
+  Ints<R> step = exponent_step(x);
+  return {R(Ints<R>(x) + step) - 1, halvings_of<R>(step)};
+}
+template <class R> SL_INLINE Reduced<R> reduce_any(R x) {
+  auto tiny = x < SL_EITHER(0x1p-126, 0x1p-1022);
+  Reduced<R> r = reduce_normal(select(tiny, x * 0x1p54f, x));
+  R special = select(x == 0, SL_CONSTANT(kInfinity), select(x > 0, -x, SL_CONSTANT(kNan)));
+  r.halvings += select(tiny, SL_CONSTANT(54 * kHalving<R>), R{});
+  return {r.f, select((x > 0) & (x < SL_CONSTANT(kInfinity)), r.halvings, special)};
+}
+// Whether every lane is a positive normal number below limit, in one signed comparison.
+template <class R> SL_INLINE bool all_normal_below(R x, R limit) {
+  Ints<R> offset = Ints<R>(SL_CONSTANT(-0.0)) - Ints<R>(SL_EITHER(0x1p-126, 0x1p-1022));
+  return all(Ints<R>(limit) + offset > Ints<R>(x) + offset);
+}
+template <class R> SL_INLINE Reduced<R> reduce(R x) {
+  if (SL_LIKELY(all_normal_below(x, SL_CONSTANT(kInfinity)))) return reduce_normal(x);
+  return reduce_any(x);
+}
+
+// log(1 + f) - f + start.
+template <class R> SL_INLINE R log_series(R f, R start) {
+  if constexpr (kSingle<R>) {
+    return fma(f * f, polynomial(f, kLog1p), start);
+  } else {  // log(1 + f) = 2 atanh(s), and 2 s = f - s f.
+    R s = f / (2 + f), square = s * s;
+    return fma(-s, fma(-2 * square, polynomial(square, kAtanh), f), start);
+  }
+}
+template <class R> SL_INLINE R log_of(Reduced<R> r) {
+  return log_series(r.f, fma(r.halvings, SL_CONSTANT(-kLn2 / kHalving<R>), r.f));
+}
+template <class R> SL_INLINE R log(R x) { return log_of(reduce(x)); }
+template <class R> SL_INLINE R log2(R x) {
+  Reduced<R> r = reduce(x);
+  return fma(log_series(r.f, r.f), SL_CONSTANT(kLog2E), r.halvings * (-1 / kHalving<R>));
+}
+template <class R> SL_INLINE R log1p(R x) {
+  R sum = 1 + x;
+  Ints<R> step = exponent_step(sum);
+  R scale = R(Ints<R>(SL_CONSTANT(1)) + step);
+  Reduced<R> r{fma(x, scale, -(1 - scale)), halvings_of<R>(step)};
+  R limit = SL_EITHER(0x1p126, 0x1p1022);
+  if (SL_UNLIKELY(!all_normal_below(sum, limit))) {
+    auto usual = (sum > 0) & (sum < limit);
+    Reduced<R> other = reduce_any(sum);
+    r = {select(usual, r.f, other.f), select(usual, r.halvings, other.halvings)};
+  }
+  return log_of(r);
+}
+
+// The logarithm of an f64 as an unevaluated sum, good to about 65 bits.
+template <class R> struct Sum { R high, low; };
+template <class R> SL_INLINE Sum<R> ordered_sum(R large, R small) {
+  R high = large + small;
+  return {high, large - high + small};
+}
+template <class R> SL_INLINE Sum<R> precise_log(Reduced<R> r) {
+  Sum<R> divisor = ordered_sum(SL_CONSTANT(2), r.f);
+  R inverse = 1 / divisor.high, s = r.f * inverse, back = s * divisor.high;
+  R s_low = (r.f - back - product_error(s, divisor.high, back) - s * divisor.low) * inverse;
+  R square = s * s, cube = square * s;
+  R cube_low = fma(product_error(s, s, square), s, product_error(square, s, cube));
+  R two_thirds = SL_CONSTANT(2.0 / 3), term = cube * two_thirds;
+  R low = fma(cube, SL_CONSTANT(0x1.5555555555555p-55), product_error(cube, two_thirds, term));
+  low = fma(cube_low, two_thirds, fma(2 * s_low, fma(square, square, 1 + square), low));
+  low = fma(r.halvings, SL_CONSTANT(0x1.8432a1b0e2634p-43), low);
+  Sum<R> series = ordered_sum(2 * s, term);
+  Sum<R> total = ordered_sum(r.halvings * -0x1.62e42fefa4p-1, series.high);
+  low = fma(2 * cube * square, polynomial(square, kAtanhTail), low + series.low + total.low);
+  return ordered_sum(total.high, low);
+}
+
+// The binary logarithm of half the lanes of an f32 register, good to about 36 bits.
+template <int Which, class R> SL_INLINE F64 widened_log2(Reduced<R> r) {
+  F64 f = widen<Which>(r.f), s = f / (2 + f), square = s * s;
+  return fma(fma(s * square, polynomial(square, kCoarseAtanh), s), splat<F64>(2 * kLog2E),
+             widen<Which>(r.halvings) * (-1.0 / kHalving<R>));
+}
+template <class R> SL_INLINE R coarse_exp2(R x) {
+  constexpr f64 rounder = kRounder<R> + kExponentBias<R>;
+  x = at_most(SL_CONSTANT(200), at_least(SL_CONSTANT(-200), x));
+  R rounded = x + rounder, r = x - (rounded - rounder);
+  return fma(polynomial(r, kCoarseExp2), r, SL_CONSTANT(1)) * low_bits_as_exponent(rounded);
+}
+
+// log10 and pow work in extra precision, so that results that are whole numbers come out exact.
+template <class R> SL_OUTLINE R log10(R x) {
+  Reduced<R> r = reduce(x);
+  if constexpr (kSingle<R>) {
+    constexpr f64 log10_2 = 0.3010299956639812;
+    return narrow_to_f32(widened_log2<0>(r) * log10_2, widened_log2<1>(r) * log10_2);
+  } else {
+    Sum<R> log = precise_log(r);
+    R factor = SL_CONSTANT(0x1.bcb7b1526e50ep-2), high = log.high * factor;
+    R low = fma(log.low, factor, product_error(log.high, factor, high));
+    low = fma(log.high, SL_CONSTANT(0x1.95355baaafad3p-57), low);
+    return select(abs(r.halvings) < kInfinity, high + low, -r.halvings);
+  }
+}
+
+// e^(high + low) for f64, with an error little above that of the last rounding.
+template <class R> SL_INLINE R precise_exp(R high, R low) {
+  R x = at_most(SL_CONSTANT(750), at_least(SL_CONSTANT(-750), high));
+  R n = round(x * kLog2E), first = floor(n * 0.5);
+  R r = fma(n, SL_CONSTANT(-0x1.62e42fefa4p-1), x);
+  Sum<R> rest = ordered_sum(r, fma(n, SL_CONSTANT(0x1.8432a1b0e2634p-43), select(x == high, low, R{})));
+  Sum<R> p = ordered_sum(SL_CONSTANT(1), rest.high);
+  R tail = fma(rest.high * rest.high, polynomial(rest.high, kExpm1), fma(rest.low, p.high, p.low));
+  constexpr f64 rounder = kRounder<R> + kExponentBias<R>;
+  return (p.high + tail) * low_bits_as_exponent(first + rounder) *
+         low_bits_as_exponent(n - first + rounder);
+}
+
+template <class R> SL_OUTLINE R pow(R x, R y) {
+  R a = abs(x), infinity = SL_CONSTANT(kInfinity), result;
+  Reduced<R> r = reduce(a);
+  if constexpr (kSingle<R>) {
+    result = narrow_to_f32(coarse_exp2(widened_log2<0>(r) * widen<0>(y)),
+                           coarse_exp2(widened_log2<1>(r) * widen<1>(y)));
+  } else {
+    Sum<R> log = precise_log(r);
+    R high = y * select(abs(r.halvings) < infinity, log.high, -r.halvings);
+    result = precise_exp(high, fma(y, log.low, product_error(y, log.high, high)));
+  }
+  if (SL_LIKELY(all((x > 0) & (result == result)))) return result;
+  auto whole = round(y) == y, odd = whole & (round(y * 0.5f) != y * 0.5f);
+  result = select((y == 0) | (x == 1) | ((a == 1) & whole), SL_CONSTANT(1), result);
+  return select((x < 0) & (a < infinity) & ~whole, SL_CONSTANT(kNan),
+                flip_sign(result, sign_bit(x) & odd));
+}
+
+template <class R> SL_OUTLINE R asinh(R x) {
+  R a = abs(x), square = a * a;
+  auto large = a > 0x1p60f;
+  R result = log1p(select(large, a, a + square / (1 + sqrt(1 + square))));
+  return flip_sign(result + select(large, SL_CONSTANT(kLn2), R{}), sign_bit(x));
+}
+template <class R> SL_OUTLINE R acosh(R x) {
+  R t = select(x < 1, SL_CONSTANT(kNan), x - 1);
+  auto large = t > 0x1p60f;
+  return log1p(select(large, t, t + sqrt(fma(t, t, t + t)))) +
+         select(large, SL_CONSTANT(kLn2), R{});
+}
+template <class R> SL_OUTLINE R atanh(R x) {
+  R a = abs(x);
+  return flip_sign(0.5f * log1p((a + a) / (1 - a)), sign_bit(x));
+}
+
+}  // namespace sl::native

@@ -1,0 +1,87 @@
+// Elementary functions of f32 and f64. docs/math-functions.md gives their error bounds.
+//
+// Each is written once, for a register. The scalar form is one lane of it, so both give the same
+// bits.
+#pragma once
+
+#include "exponential.h"
+#include "simd.h"
+#include "trigonometric.h"
+
+namespace sl {
+namespace native {
+
+// exp(a^2) erfc(a), for a >= 0.
+template <class R> SL_INLINE R erfcx_nonnegative(R a) {
+  R finite = at_most(SL_CONSTANT(0x1p60), a);
+  return polynomial((finite - 3) / (finite + 3), kErfcx) / (a + 0.5f);
+}
+template <class R> SL_INLINE R erfc_nonnegative(R a) {
+  a = at_most(SL_CONSTANT(28), a);
+  R square = a * a;
+  return erfcx_nonnegative(a) * exponential<false, false>(-square, -product_error(a, a, square));
+}
+template <class R> SL_OUTLINE R erfc(R x) {
+  R tail = erfc_nonnegative(abs(x));
+  return select(x == 0, SL_CONSTANT(1), select(x < 0, 2 - tail, tail));
+}
+
+template <class R> SL_OUTLINE R erf_f64(R x) {
+  R a = abs(x), small = x * polynomial(x * x, kErf);
+  if (all(a < 1)) return small;
+  return select(a < 1, small, flip_sign(1 - erfc_nonnegative(a), sign_bit(x)));
+}
+template <class R> SL_INLINE R erf(R x) {
+  if constexpr (kSingle<R>) {
+    // The ratio has passed 1 at the limit, so the second clamp makes the tails exact.
+    x = at_most(SL_CONSTANT(4.5), at_least(SL_CONSTANT(-4.5), x));
+    R square = x * x, ratio = x * polynomial(square, kErfAbove) / polynomial(square, kErfBelow);
+    return at_most(SL_CONSTANT(1), at_least(SL_CONSTANT(-1), ratio));
+  } else {
+    return erf_f64(x);
+  }
+}
+
+// Exact. While the quotient is small, it is at most one too large and the fma does not round.
+template <class R> SL_OUTLINE R fmod(R x, R y) {
+  R a = abs(x), b = abs(y), quotient = trunc(a / b), product = quotient * b;
+  R rest = kHasFma ? fma(-quotient, b, a) : a - product - product_error(quotient, b, product);
+  R result = copysign(select(rest < 0, rest + b, rest), x);
+  auto easy = (quotient < SL_EITHER(0x1p23, 0x1p52)) & (b < SL_CONSTANT(kInfinity));
+  if constexpr (!kHasFma) {  // Splitting is exact only for a short quotient and normal products.
+    easy &= (quotient < SL_EITHER(0x1p23, 0x1p26)) & (b > 0x1p-90f) & (a < 0x1p120f);
+  }
+  if (SL_LIKELY(all(easy))) return result;
+  return patch_lanes(result, mask_bits(~easy), [](f64 a, f64 b) { return __builtin_fmod(a, b); }, x, y);
+}
+
+template <class R> SL_INLINE R hypot(R x, R y) {
+  R a = abs(x), b = abs(y), larger = at_least(a, b), infinity = SL_CONSTANT(kInfinity);
+  R up = SL_EITHER(0x1p90, 0x1p600), down = SL_EITHER(0x1p-90, 0x1p-600);
+  R scale = select(larger > SL_EITHER(0x1p50, 0x1p500), down,
+                   select(larger < SL_EITHER(0x1p-50, 0x1p-500), up, SL_CONSTANT(1)));
+  R unscale = R(2 * Ints<R>(SL_CONSTANT(1)) - Ints<R>(scale)), u = a * scale, v = b * scale;
+  return select((a == infinity) | (b == infinity), infinity, sqrt(fma(u, u, v * v)) * unscale);
+}
+
+template <class R> SL_INLINE R nextafter(R x, R y) {
+  Ints<R> towards_zero = (x < y) ^ (x > 0);
+  R next = select(x == 0, R(sign_bit(y) | 1), R(Ints<R>(x) + (towards_zero | 1)));
+  return select((x != x) | (y != y), x + y, select(x == y, y, next));
+}
+
+}  // namespace native
+
+SL_BOTH_FORMS_1(exp) SL_BOTH_FORMS_1(exp2) SL_BOTH_FORMS_1(expm1)
+SL_BOTH_FORMS_1(log) SL_BOTH_FORMS_1(log2) SL_BOTH_FORMS_1(log10) SL_BOTH_FORMS_1(log1p)
+SL_BOTH_FORMS_1(sin) SL_BOTH_FORMS_1(cos) SL_BOTH_FORMS_1(tan)
+SL_BOTH_FORMS_1(asin) SL_BOTH_FORMS_1(acos) SL_BOTH_FORMS_1(atan) SL_BOTH_FORMS_2(atan2)
+SL_BOTH_FORMS_1(sinh) SL_BOTH_FORMS_1(cosh) SL_BOTH_FORMS_1(tanh)
+SL_BOTH_FORMS_1(asinh) SL_BOTH_FORMS_1(acosh) SL_BOTH_FORMS_1(atanh)
+SL_BOTH_FORMS_1(erf) SL_BOTH_FORMS_1(erfc)
+SL_BOTH_FORMS_2(pow) SL_BOTH_FORMS_2(fmod) SL_BOTH_FORMS_2(hypot) SL_BOTH_FORMS_2(nextafter)
+
+// Cheaper forms for x <= 0, as in softmax. Denormal results may be flushed to zero.
+SL_BOTH_FORMS_1(exp_nonpositive) SL_BOTH_FORMS_1(exp2_nonpositive)
+
+}  // namespace sl
