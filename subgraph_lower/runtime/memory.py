@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ LARGE_BYTES = 512 * 2**10
 
 # empty_small(size, stride, dtype) and view(tensor, size, stride, offset), where sizes and strides
 # are tuples and the offset is added to the tensor's own. Both skip the dispatcher.
-_guards = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
 empty_small: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 view: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
@@ -112,12 +113,12 @@ class _Pool:
         """An uninitialised tensor whose storage takes `nbytes`, recycled if possible."""
         with self.lock:
             self.requests += 1
-            same_size = self.blocks.get(nbytes, ())
+            same_size = self.blocks.get(nbytes, [])
             for block in same_size:
                 if block.is_idle() and block.is_intact():
                     if block is not same_size[0]:
-                        self.blocks[nbytes].remove(block)
-                        self.blocks[nbytes].insert(0, block)
+                        same_size.remove(block)
+                        same_size.insert(0, block)
                     if block.dtype is not dtype or block.inference is not _in_inference_mode():
                         block.retype(dtype)
                     block.last_request = self.requests

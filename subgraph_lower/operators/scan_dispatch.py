@@ -1,0 +1,118 @@
+"""Sends a scan to torch's `associative_scan` node if it is pointwise, or else down the generic way.
+
+This runs below Dynamo: on real tensors, or while AOTAutograd traces.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from subgraph_lower.operators import scan_complex
+from subgraph_lower.operators.scan_autograd import pointwise_scan
+from subgraph_lower.operators.scan_combiner import NotFusible, PointwiseCombiner
+from subgraph_lower.operators.scan_generic import Step, generic_scan
+from subgraph_lower.operators.scan_leaves import common_shape
+
+__all__ = ["FALLBACK_MARK", "scan"]
+
+# Nodes of a scan that fell back carry the reason as `node.meta["custom"][FALLBACK_MARK]`.
+FALLBACK_MARK = "subgraph_lower_fallback"
+
+_log = logging.getLogger("subgraph_lower.scan")
+
+
+def scan(
+    step: Step,
+    leaves: Sequence[Tensor],
+    captures: Sequence[Any],
+    dim: int,
+    reverse: bool,
+    expect_pointwise: bool = True,
+) -> list[Tensor]:
+    """The scan of `leaves` by `step`. Each result is laid out as `empty_like` of its leaf."""
+    xs = [leaf.movedim(dim, 0) for leaf in leaves]
+    mark: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    ys = None
+    if is_fake(xs[0]) and not _compiling_for_inductor():
+        try:
+            ys = _fused(step, xs, captures, dim, reverse)
+        except NotFusible as refusal:
+            reason = f"associative_scan runs through the generic algorithm: {refusal}"
+            _log.log(logging.WARNING if expect_pointwise else logging.DEBUG, "%s", reason)
+            if expect_pointwise:
+                mark = torch.fx.traceback.annotate({FALLBACK_MARK: reason})
+    if ys is None:
+        with mark:
+            ys = generic_scan(step, xs, captures, reverse)
+    return [_laid_out_like(leaf, y.movedim(0, dim)) for leaf, y in zip(leaves, ys)]
+
+
+def _fused(
+    step: Step, xs: list[Tensor], captures: Sequence[Any], dim: int, reverse: bool
+) -> list[Tensor]:
+    if torch._C._are_functorch_transforms_active():
+        raise NotFusible("it is called under a torch.func transform")
+    if any(is_traceable_wrapper_subclass(value) for value in (*xs, *captures)):
+        raise NotFusible("it is given a tensor subclass")
+    combiner = PointwiseCombiner(step, xs, captures)
+    slice_shape = common_shape([x.shape[1:] for x in xs])
+    if slice_shape is None:
+        raise NotFusible("its leaves do not broadcast to one shape")
+    hoisted = combiner.hoist(xs, captures)
+    differentiable = combiner.differentiable_results(xs, hoisted)
+    ys = pointwise_scan(
+        combiner,
+        [_broadcast(part, slice_shape) for part in scan_complex.split(xs)],
+        scan_complex.split(hoisted),
+        [flag for x, flag in zip(xs, differentiable) for _ in range(1 + x.is_complex())],
+        dim,
+        reverse,
+    )
+    return [_narrow(y, x) for y, x in zip(scan_complex.join(ys, xs), xs)]
+
+
+def _broadcast(x: Tensor, slice_shape: list[int]) -> Tensor:
+    while x.dim() <= len(slice_shape):
+        x = x.unsqueeze(1)
+    return x if list(x.shape[1:]) == slice_shape else x.expand(-1, *slice_shape)
+
+
+def _narrow(y: Tensor, leaf: Tensor) -> Tensor:
+    """Undoes `_broadcast`. The combiner keeps this leaf small, so all the copies are equal."""
+    if y.shape == leaf.shape:
+        return y
+    while y.dim() > leaf.dim():
+        y = y.select(1, 0)
+    return y[tuple(slice(size) for size in leaf.shape)].clone()
+
+
+def _laid_out_like(leaf: Tensor, y: Tensor) -> Tensor:
+    """Dynamo has traced the rest of the program with these strides."""
+    wanted = torch.empty_like(leaf)
+    if all(
+        statically_known_true((ours == theirs) | (size == 1))
+        for ours, theirs, size in zip(y.stride(), wanted.stride(), y.shape)
+    ):
+        return y
+    order = wanted.dim_order()
+    return y.permute(order).contiguous().permute([order.index(axis) for axis in range(y.dim())])
+
+
+def _compiling_for_inductor() -> bool:
+    """Inductor has no code for the scan node on CPU, nor for its captures anywhere."""
+    try:
+        backend = InstructionTranslator.current_tx().output.compiler_fn
+    except AttributeError:  # Something other than Dynamo is tracing.
+        return False
+    return getattr(backend, "__name__", None) == "inductor"
