@@ -10,12 +10,14 @@ import torch
 Run = Callable[[list[Any]], Sequence[Any]]
 
 
-def conform(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+def conform(
+    tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
     """`tensor` with the layout that the kernels were compiled for, copied if it has another."""
-    if tensor.shape != tuple(sizes):
+    if tensor.shape != tuple(sizes) or tensor.dtype != dtype:
         raise RuntimeError(
-            f"an operator returned sizes {tuple(tensor.shape)} where its fake implementation "
-            f"promised {tuple(sizes)}"
+            f"an operator returned {tensor.dtype} of sizes {tuple(tensor.shape)} where its fake "
+            f"implementation promised {dtype} of sizes {tuple(sizes)}"
         )
     if tensor.is_neg() or tensor.is_conj():
         tensor = tensor.resolve_neg().resolve_conj()

@@ -51,7 +51,7 @@ class Machine:
             self.sizes[symbol] = int(getattr(held, method)(*args) if method else held)
         for holder, value in received.items():
             if isinstance(holder, Buffer):
-                self.memory[holder] = conform(value.detach(), *self.layout(holder))
+                self.memory[holder] = conform(value.detach(), *self.layout(holder), holder.dtype)
 
     def run(self, step: Any) -> None:
         if isinstance(step, Call):
@@ -99,7 +99,7 @@ def evaluate(
     sizes: Mapping[sympy.Symbol, int] | None = None,
     watch: Callable[[Any, Machine], None] | None = None,
 ) -> Any:
-    """The program's outputs. `sizes` are an enclosing program's; `watch` sees each finished step."""
+    """The program's outputs. `sizes` are an enclosing program's; `watch` sees each step end."""
     machine = Machine(sizes)
     with torch.no_grad():
         machine.memory.update(program.constants)

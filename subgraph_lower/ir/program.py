@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -31,16 +31,6 @@ class Binding(NamedTuple):
     args: tuple[int, ...] = ()
 
 
-class Step(Protocol):
-    """A `Loop`, `Nest`, `Kernel`, `Attention` or `Call`."""
-
-    @property
-    def reads(self) -> tuple[Buffer, ...]: ...
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]: ...
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     """Python that the host runs: an ATen operator, or a driver of nested programs.
@@ -58,7 +48,8 @@ class Call:
     reason: str | None = None  # why it was not fused; None for bookkeeping and control flow
     expected: bool = True  # False where a fusing compiler should have done better
     bindings: tuple[Binding, ...] = ()
-    aliases: bool = False  # a result may share memory with an argument, or an argument change
+    aliases: bool = False  # a result may share memory with an argument
+    barrier: bool = False  # it asserts or mutates, so no work may move across it
     fills: bool = False  # the host allocates the one result and passes it as `out=`
 
     @property
@@ -86,7 +77,7 @@ class Program:
     inputs: tuple[Buffer | HostValue, ...]
     bindings: tuple[Binding, ...]
     constants: Mapping[Buffer, torch.Tensor]
-    steps: tuple[Any, ...]
+    steps: tuple[Any, ...]  # Loop, then Nest, then Kernel; Call and Attention throughout
     outputs: Any  # nested like a call's arguments
     updates: tuple[tuple[Buffer, Buffer], ...] = ()
     hints: Mapping[sympy.Symbol, int] = dataclasses.field(default_factory=dict)

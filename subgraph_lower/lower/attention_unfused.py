@@ -1,4 +1,4 @@
-"""Flex attention from plain torch operators: for mods that are not pointwise, and for eager mode."""
+"""Flex attention from plain torch operators, for eager mode and mods that are not pointwise."""
 
 from __future__ import annotations
 

@@ -1,0 +1,3 @@
+"""One rule per operator. Importing this package registers them."""
+
+from . import arithmetic, indexing, movement, reductions

@@ -1,0 +1,101 @@
+"""Reading FX nodes: where they come from, their arguments, and what their values look like."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..ir import Origin
+
+aten = torch.ops.aten
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n(?:(?!\s*File ")\s*(.*))?', re.MULTILINE)
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+_UNMARKED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor}
+
+
+class Unsupported(Exception):
+    """Raised by a rule that cannot lower this use of its operator, which then runs in ATen.
+
+    `expected` says that no fusing compiler would do better, so that `strict` accepts it.
+    """
+
+    def __init__(self, reason: str, expected: bool = False) -> None:
+        super().__init__(reason)
+        self.reason, self.expected = reason, expected
+
+
+def operator_name(target: Any) -> str:
+    if isinstance(target, (torch._ops.OpOverload, str)):
+        return str(target)
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def origin_of(node: fx.Node) -> Origin:
+    frame = _user_frame(node.meta.get("stack_trace") or "")
+    return Origin(node.name, operator_name(node.target), *frame)
+
+
+@functools.lru_cache(maxsize=4096)
+def _user_frame(trace: str) -> tuple[str, int, str]:
+    """The innermost frame outside torch and this package, or failing that the innermost."""
+    frames = [(file, int(line), code.strip()) for file, line, code in _FRAME.findall(trace)]
+    users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    return (users or frames or [("", 0, "")])[-1]
+
+
+def example(argument: Any) -> Any:
+    """The fake tensor or symbolic number that stands for a node. Constants stand for themselves."""
+    return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def by_schema(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of `op` by name, in the schema's order, with defaults filled in."""
+    return {
+        name: args[number] if number < len(args) else kwargs.get(name, default)
+        for number, (name, default) in enumerate(_parameters(op))
+    }
+
+
+def call_by_schema(rule: Any, op: Any, first: Any, arguments: Mapping[str, Any]) -> Any:
+    keywords = _keyword_only(op)
+    positional = [value for name, value in arguments.items() if name not in keywords]
+    return rule(first, *positional, **{name: arguments[name] for name in keywords})
+
+
+@functools.cache
+def _parameters(op: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.default_value) for each in op._schema.arguments]
+
+
+@functools.cache
+def _keyword_only(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.kwarg_only]
+
+
+def is_view(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and (
+        target.is_view or target in _UNMARKED_VIEWS
+    )
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether sizes, strides and memory say all there is to say about the tensor."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not tensor._is_zerotensor()
+    )

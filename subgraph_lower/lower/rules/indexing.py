@@ -1,0 +1,141 @@
+"""Operators that read or write at positions held in a tensor. Every such index is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...index import ONE, ZERO, Expr
+from ...ir import FoldingTracer, Value, View
+from ...ir.dtypes import value_dtype
+from ..nodes import Unsupported, aten
+from ..registry import loops
+from ..site import Position, Site, checked_index, replaced
+
+
+def _at_least_1d(x: View) -> View:
+    return x if x.rank else View(x.buffer, (ONE,), (ZERO,), x.offset)
+
+
+def _is_mask(index: View | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _advanced_indexing(
+    site: Site, x: View, indices: Sequence[View | None]
+) -> tuple[list[Expr], Callable[[FoldingTracer, Position], list[Expr]]]:
+    """The sizes of `x[indices]`, and the map from a position in that to one in `x`."""
+    if any(map(_is_mask, indices)):
+        raise Unsupported("how much a mask selects depends on the data", expected=True)
+    chosen = {dim: index for dim, index in enumerate(indices) if index is not None}
+    rank = max(index.rank for index in chosen.values())
+    padded = [(ONE,) * (rank - index.rank) + index.sizes for index in chosen.values()]
+    common = [next((size for size in sizes if size != 1), ONE) for sizes in zip(*padded)]
+    # Indices on neighbouring dims stay in place; otherwise their shape goes first.
+    first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    others = [size for dim, size in enumerate(x.sizes) if dim not in chosen]
+
+    def source(ops: FoldingTracer, at: Position) -> list[Expr]:
+        rest, picks = iter(at[:first] + at[first + rank :]), at[first : first + rank]
+        return [
+            checked_index(ops, site.read(ops, chosen[dim], picks), size, wraps=True)
+            if dim in chosen
+            else next(rest)
+            for dim, size in enumerate(x.sizes)
+        ]
+
+    return [*others[:first], *common, *others[first:]], source
+
+
+@loops(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(site: Site, x: View, indices: Sequence[View | None]) -> None:
+    _, source = _advanced_indexing(site, x, indices)
+    site.define(site.result, lambda ops, at: site.read(ops, x, source(ops, at)))
+
+
+def _gather(
+    site: Site, x: View, dim: int, pick: Callable[[FoldingTracer, Position], Value]
+) -> None:
+    x = _at_least_1d(x)
+    dim %= x.rank
+
+    def formula(ops: FoldingTracer, at: Position) -> Value:
+        chosen = checked_index(ops, pick(ops, at), x.sizes[dim], wraps=False)
+        return site.read(ops, x, replaced(at, dim, chosen))
+
+    site.define(_at_least_1d(site.result), formula)
+
+
+@loops(aten.gather.default)
+def gather(site: Site, x: View, dim: int, index: View, *, sparse_grad: bool) -> None:
+    _gather(site, x, dim, lambda ops, at: site.read(ops, index, at))
+
+
+@loops(aten.index_select.default)
+def index_select(site: Site, x: View, dim: int, index: View) -> None:
+    _gather(site, x, dim, lambda ops, at: site.read(ops, index, [at[dim]]))
+
+
+@loops(aten.embedding.default)
+def embedding(site: Site, table: View, ids: View, padding: Any, scaled: bool, sparse: bool) -> None:
+    def formula(ops: FoldingTracer, at: Position) -> Value:
+        row = checked_index(ops, site.read(ops, ids, at[:-1]), table.sizes[0], wraps=False)
+        return site.read(ops, table, [row, at[-1]])
+
+    site.define(site.result, formula)
+
+
+def _copy_then_overwrite(
+    site: Site, x: View, sizes: Sequence[Expr], where: Callable[..., Sequence[Expr]], values: Any
+) -> None:
+    """When `x` is an input that this updates, a pass drops the copy."""
+    result = _at_least_1d(site.result)
+
+    def overwrite(ops: FoldingTracer, at: Position) -> None:
+        site.write(ops, result, where(ops, at), site.read(ops, values, at, value_dtype(x.dtype)))
+
+    site.define(result, lambda ops, at: site.read(ops, x, at))
+    site.loop(sizes, overwrite, overwrites=True)
+
+
+@loops(aten.scatter.src, aten.scatter.value)
+def scatter(site: Site, x: View, dim: int, index: View, values: Any) -> None:
+    x, index = _at_least_1d(x), _at_least_1d(index)
+    dim %= x.rank
+    pick = lambda ops, at: checked_index(ops, site.read(ops, index, at), x.sizes[dim], wraps=False)
+
+    def select(ops: FoldingTracer, at: Position) -> Value:
+        chosen = pick(ops, at)
+        new = site.read(ops, values, replaced(at, dim, ZERO), value_dtype(x.dtype))
+        return ops.where(ops.within(at[dim], chosen, chosen + 1), new, site.read(ops, x, at))
+
+    if index.sizes == replaced(x.sizes, dim, ONE):
+        site.define(_at_least_1d(site.result), select)  # one index per row: consumers can inline it
+    else:
+        where = lambda ops, at: replaced(at, dim, pick(ops, at))
+        _copy_then_overwrite(site, x, index.sizes, where, values)
+
+
+@loops(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(
+    site: Site, x: View, indices: Sequence[View | None], values: View, accumulate: bool
+) -> None:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and _is_mask(mask) and values.numel == 1:
+
+        def select(ops: FoldingTracer, at: Position) -> Value:
+            old = site.read(ops, x, at)
+            new = site.read(ops, values, [ZERO] * values.rank, old.dtype)
+            if accumulate:
+                new = old | new if old.dtype == torch.bool else old + new
+            return ops.where(site.read(ops, mask, at[: mask.rank], torch.bool), new, old)
+
+        return site.define(site.result, select)
+    if accumulate:
+        raise Unsupported("a scatter that accumulates", expected=True)
+    sizes, where = _advanced_indexing(site, x, indices)
+    extra = max(values.rank - len(sizes), 0)  # leading ones, which eager allows
+    values = View(values.buffer, values.sizes[extra:], values.strides[extra:], values.offset)
+    _copy_then_overwrite(site, x, sizes, where, values)

@@ -1,0 +1,177 @@
+"""Operators that move elements by a fixed map of positions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...index import ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, is_nonnegative, simplify
+from ...ir import FoldingTracer, Value, View
+from ...ir.dtypes import value_dtype
+from ..nodes import Unsupported, aten, is_view
+from ..registry import loops
+from ..site import Position, Site, replaced
+
+_MOST_MASKED_PIECES = 8
+
+
+@loops(aten.cat.default)
+def cat(site: Site, tensors: Sequence[View], dim: int) -> None:
+    result, dtype = site.result, value_dtype(site.result.dtype)
+    dim %= result.rank
+    pieces, start = [], ZERO
+    for tensor in tensors:
+        if tensor.numel != 0:
+            pieces.append((tensor, start))
+            start += tensor.sizes[dim]
+
+    def select(ops: FoldingTracer, at: Position) -> Value:
+        value = None
+        for tensor, start in pieces:
+            inside = ops.within(at[dim], start, start + tensor.sizes[dim])
+            piece = site.read(ops, tensor, replaced(at, dim, at[dim] - start), dtype, inside)
+            value = (
+                piece
+                if value is None
+                else ops.where(ops.nonnegative(at[dim] - start), piece, value)
+            )
+        assert value is not None
+        return value
+
+    if len(pieces) <= _MOST_MASKED_PIECES:
+        return site.define(result, select)  # one formula, which consumers can inline
+    for tensor, start in pieces:
+        part = View(result.buffer, tensor.sizes, result.strides, start * result.strides[dim])
+        site.define(part, lambda ops, at, tensor=tensor: site.read(ops, tensor, at))
+
+
+@loops(aten.constant_pad_nd.default)
+def constant_pad(site: Site, x: View, pad: Sequence[Any], fill: Any) -> None:
+    before = [0] * (x.rank - len(pad) // 2) + list(pad[-2::-2])
+
+    def select(ops: FoldingTracer, at: Position) -> Value:
+        source = [index - amount for index, amount in zip(at, before)]
+        inside = ops.constant(x.numel != 0, torch.bool)
+        for index, size in zip(source, x.sizes):
+            inside &= ops.within(index, 0, size)
+        filler = site.read(ops, fill, (), x.dtype)
+        return ops.where(inside, site.read(ops, x, source, mask=inside), filler)
+
+    site.define(site.result, select)
+
+
+@loops(aten.flip.default)
+def flip(site: Site, x: View, dims: Sequence[int]) -> None:
+    flipped = {dim % x.rank for dim in dims if x.rank}
+    source = lambda at: [x.sizes[d] - 1 - i if d in flipped else i for d, i in enumerate(at)]
+    site.define(site.result, lambda ops, at: site.read(ops, x, source(at)))
+
+
+@loops(aten.repeat.default)
+def repeat(site: Site, x: View, repeats: Sequence[Any]) -> None:
+    source = lambda at: list(map(Mod, at[len(at) - x.rank :], x.sizes))
+    site.define(site.result, lambda ops, at: site.read(ops, x, source(at)))
+
+
+def _clamped(bound: Any, default: Expr, size: Expr) -> Expr:
+    """A slice's bound, as a list would take it."""
+    if bound is None:
+        return default
+    bound = as_expr(bound)
+    if is_nonnegative(bound):
+        return size if is_nonnegative(bound - 2**62) else simplify(Min(bound, size))
+    if is_nonnegative(-1 - bound):
+        return simplify(Max(bound + size, 0))
+    is_negative = Min(Max(-bound, 0), 1)
+    return simplify(Min(Max(bound + is_negative * size, 0), size))
+
+
+@loops(aten.slice_scatter.default)
+def slice_scatter(
+    site: Site, x: View, part: View, dim: int, start: Any, end: Any, step: Any
+) -> None:
+    dim %= x.rank
+    first, count, dtype = _clamped(start, ZERO, x.sizes[dim]), part.sizes[dim], value_dtype(x.dtype)
+
+    def select(ops: FoldingTracer, at: Position) -> Value:
+        distance = at[dim] - first
+        inside = ops.within(distance, 0, (count - 1) * step + 1)
+        inside &= ops.nonnegative(-Mod(distance, step)) & ops.constant(count != 0, torch.bool)
+        new = site.read(ops, part, replaced(at, dim, FloorDiv(distance, step)), dtype, inside)
+        return ops.where(inside, new, site.read(ops, x, at))
+
+    site.define(site.result, select)
+
+
+@loops(aten.select_scatter.default)
+def select_scatter(site: Site, x: View, part: View, dim: int, index: Any) -> None:
+    dim %= x.rank
+    row = simplify(Mod(index, x.sizes[dim]))
+
+    def select(ops: FoldingTracer, at: Position) -> Value:
+        inside = ops.within(at[dim], row, row + 1)
+        new = site.read(ops, part, at[:dim] + at[dim + 1 :], value_dtype(x.dtype))
+        return ops.where(inside, new, site.read(ops, x, at))
+
+    site.define(site.result, select)
+
+
+@loops(aten.diagonal_scatter.default)
+def diagonal_scatter(site: Site, x: View, line: View, offset: int, dim1: int, dim2: int) -> None:
+    dim1, dim2 = dim1 % x.rank, dim2 % x.rank
+
+    def select(ops: FoldingTracer, at: Position) -> Value:
+        inside = ops.within(at[dim2] - at[dim1], offset, as_expr(offset + 1))
+        others = [index for dim, index in enumerate(at) if dim not in (dim1, dim2)]
+        source = [*others, at[dim1 if offset >= 0 else dim2]]
+        new = site.read(ops, line, source, value_dtype(x.dtype), inside)
+        return ops.where(inside, new, site.read(ops, x, at))
+
+    site.define(site.result, select)
+
+
+@loops(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    site: Site, x: View, part: View, size: Any, stride: Any, offset: Any
+) -> None:
+    result, example = site.result, site.node.meta["val"]
+    starts_storage = site.program.sizes(example.storage_offset()) == 0
+    if not starts_storage or result.buffer.span != result.numel:
+        raise Unsupported("it may write outside the tensor's own elements", expected=True)
+    strides = tuple(map(as_expr, stride))
+    window = View(result.buffer, part.sizes, strides, as_expr(offset or 0))
+    site.define(result, lambda ops, at: site.read(ops, x, at))
+    overwrite = lambda ops, at: site.write(ops, window, at, site.read(ops, part, at))
+    site.loop(part.sizes, overwrite, overwrites=True)
+
+
+@loops(aten.arange.start_step)
+def arange(site: Site, start: Any, end: Any, step: Any, **placement: Any) -> None:
+    wide = torch.float64 if site.result.dtype.is_floating_point else torch.int64
+    whole = all(isinstance(n, int) or getattr(n, "is_integer", None) is True for n in (start, step))
+    dtype = torch.int64 if whole else wide
+
+    def ramp(ops: FoldingTracer, at: Position) -> Value:
+        first, gap = site.read(ops, start, (), dtype), site.read(ops, step, (), dtype)
+        return first + ops.index_value(at[0], dtype) * gap
+
+    site.define(site.result, ramp)
+
+
+@loops(torch.ops.prims.iota.default)
+def iota(site: Site, length: Any, *, start: Any, step: Any, **placement: Any) -> None:
+    arange(site, start, None, step)
+
+
+@loops(aten.view.dtype)
+def reinterpret(site: Site, x: View, dtype: torch.dtype) -> None:
+    if x.dtype.itemsize != dtype.itemsize or torch.bool in (x.dtype, dtype) or _escapes(site.node):
+        raise Unsupported("it must stay a view", expected=True)
+    site.define(site.result, lambda ops, at: ops.bitcast(site.read(ops, x, at), dtype, x.dtype))
+
+
+def _escapes(node: torch.fx.Node) -> bool:
+    """Whether the caller gets a view of this node, and could see that it was a copy."""
+    return any(u.op == "output" or (is_view(u.target) and _escapes(u)) for u in node.users)

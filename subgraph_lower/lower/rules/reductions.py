@@ -1,0 +1,226 @@
+"""Reductions and cumulative operators. Each is a fold by a `Combiner`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...index import ONE, ZERO, Expr, dot, product
+from ...ir import Combiner, FoldingTracer, Value, View, combiners, contiguous_strides
+from ...ir.dtypes import value_dtype
+from ..nodes import Unsupported, aten
+from ..reasons import missing_rule
+from ..registry import loops
+from ..site import Position, Site
+
+Dims = int | Sequence[int] | None
+
+
+def reduced_dims(x: View, dims: Dims) -> list[int]:
+    """No dims at all means every dim."""
+    listed = [dims] if isinstance(dims, int) else dims
+    return sorted({dim % x.rank for dim in listed} if listed and x.rank else range(x.rank))
+
+
+def with_kept_dims(result: View, x: View, dims: Sequence[int]) -> View:
+    """`result` as it would be with `keepdim=True`."""
+    if result.rank == x.rank:
+        return result
+    rest = iter(zip(result.sizes, result.strides))
+    sizes, strides = zip(*[(ONE, ZERO) if dim in dims else next(rest) for dim in range(x.rank)])
+    return View(result.buffer, sizes, strides)
+
+
+def _fold(
+    site: Site, x: View, dims: list[int], combiner: Callable[[torch.dtype], Combiner]
+) -> None:
+    dtype = site.result.dtype
+    read = lambda ops, at: site.read(ops, x, at, value_dtype(dtype) if x.dtype == dtype else dtype)
+    into = [with_kept_dims(site.result, x, dims)]
+    site.reduce(combiner(value_dtype(dtype)), x.sizes, dims, read, into)
+
+
+@loops(aten.sum.default, aten.sum.dim_IntList)
+def sum_(site: Site, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> None:
+    _fold(site, x, reduced_dims(x, dim), combiners.total)
+
+
+@loops(aten.prod.default, aten.prod.dim_int)
+def prod(site: Site, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> None:
+    _fold(site, x, reduced_dims(x, dim), combiners.product)
+
+
+@loops(aten.amax.default, aten.max.default)
+def amax(site: Site, x: View, dim: Dims = None, keepdim: bool = False) -> None:
+    _fold(site, x, reduced_dims(x, dim), lambda dtype: combiners.extremum(dtype, True))
+
+
+@loops(aten.amin.default, aten.min.default)
+def amin(site: Site, x: View, dim: Dims = None, keepdim: bool = False) -> None:
+    _fold(site, x, reduced_dims(x, dim), lambda dtype: combiners.extremum(dtype, False))
+
+
+def _logical(combiner: Callable[[torch.dtype], Combiner]) -> Callable[..., None]:
+    def rule(site: Site, x: View, dim: Dims = None, keepdim: bool = False) -> None:
+        dims = [] if dim in ([], ()) else reduced_dims(x, dim)  # unlike the other reductions
+        read = lambda ops, at: site.read(ops, x, at, torch.bool)
+        (folded,) = site.reduce(combiner(torch.bool), x.sizes, dims, read)
+        site.define(
+            with_kept_dims(site.result, x, dims), lambda ops, at: site.read(ops, folded, at)
+        )
+
+    return rule
+
+
+loops(aten.any.default, aten.any.dim, aten.any.dims)(_logical(combiners.total))
+loops(aten.all.default, aten.all.dim, aten.all.dims)(_logical(combiners.product))
+
+
+def _mean(site: Site, x: View, dims: list[int], dtype: torch.dtype, into: View | None) -> View:
+    read = lambda ops, at: site.read(ops, x, at, dtype)
+    (total,) = site.reduce(combiners.total(dtype), x.sizes, dims, read)
+    count = product(x.sizes[dim] for dim in dims)
+    mean = into or site.temporary(total.sizes, dtype, "mean")
+    site.define(mean, lambda ops, at: site.read(ops, total, at) / ops.index_value(count, dtype))
+    return mean
+
+
+@loops(aten.mean.default, aten.mean.dim)
+def mean(site: Site, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> None:
+    dims = reduced_dims(x, dim)
+    _mean(site, x, dims, value_dtype(site.result.dtype), with_kept_dims(site.result, x, dims))
+
+
+@loops(aten.var.correction, aten.var_mean.correction)
+def var_mean(site: Site, x: View, dim: Dims, *, correction: Any, keepdim: bool) -> None:
+    """Two passes: as stable as Welford's method, and cheaper on a row that is in cache."""
+    dims, dtype = reduced_dims(x, dim), value_dtype(x.dtype)
+    results = [with_kept_dims(result, x, dims) for result in site.results]
+    centre = _mean(site, x, dims, dtype, None)
+
+    def squared_deviation(ops: FoldingTracer, at: Position) -> Value:
+        deviation = site.read(ops, x, at) - site.read(ops, centre, at)
+        return deviation * deviation
+
+    def variance(ops: FoldingTracer, at: Position) -> Value:
+        count = ops.index_value(product(x.sizes[dim] for dim in dims), dtype)
+        freedom = count - site.read(ops, 1 if correction is None else correction, (), dtype)
+        return site.read(ops, squares, at) / ops.maximum(freedom, 0)
+
+    (squares,) = site.reduce(combiners.total(dtype), x.sizes, dims, squared_deviation)
+    site.define(results[0], variance)
+    for result in results[1:]:
+        site.define(result, lambda ops, at: site.read(ops, centre, at))
+
+
+def _position_dtype(count: Expr) -> torch.dtype:
+    """Twice as many 32-bit positions fit in a vector."""
+    return torch.int32 if count.is_Integer and count < 2**31 else torch.int64
+
+
+def _arg_extremum(largest: bool) -> Callable[..., None]:
+    def rule(site: Site, x: View, dim: int | None, keepdim: bool) -> None:
+        dims = reduced_dims(x, dim)
+        sizes = [x.sizes[each] for each in dims]
+        dtype = _position_dtype(product(sizes))
+
+        def candidate(ops: FoldingTracer, at: Position) -> list[Value]:
+            position = dot([at[each] for each in dims], contiguous_strides(sizes))
+            return [site.read(ops, x, at), ops.index_value(position, dtype)]
+
+        *values, indices = [with_kept_dims(result, x, dims) for result in site.results]
+        found = site.temporary(indices.sizes, dtype, "position")
+        combiner = combiners.arg_extremum(value_dtype(x.dtype), dtype, largest)
+        site.reduce(combiner, x.sizes, dims, candidate, [values[0] if values else None, found])
+        site.define(indices, lambda ops, at: site.read(ops, found, at))
+
+    return rule
+
+
+loops(aten.argmax.default, aten.max.dim)(_arg_extremum(True))
+loops(aten.argmin.default, aten.min.dim)(_arg_extremum(False))
+
+
+@loops(aten._softmax.default)
+def softmax(site: Site, x: View, dim: int, half_to_float: bool) -> None:
+    dims, dtype = reduced_dims(x, dim), value_dtype(x.dtype)
+    read = lambda view: lambda ops, at: site.read(ops, view, at)
+    (peak,) = site.reduce(combiners.extremum(dtype, True), x.sizes, dims, read(x))
+    weights = site.temporary(x.sizes, dtype, "weights")
+    shifted = lambda ops, at: site.read(ops, x, at) - site.read(ops, peak, at)
+    site.define(weights, lambda ops, at: ops.exp_nonpositive(shifted(ops, at)))
+    (total,) = site.reduce(combiners.total(dtype), x.sizes, dims, read(weights))
+    scale = site.temporary(total.sizes, dtype, "scale")
+    site.define(scale, lambda ops, at: 1 / site.read(ops, total, at))
+    site.define(
+        site.result, lambda ops, at: site.read(ops, weights, at) * site.read(ops, scale, at)
+    )
+
+
+@loops(aten.bmm.default, aten.mm.default)
+def thin_product(site: Site, a: View, b: View) -> None:
+    """A matrix-vector or outer product is bound by memory, so fusing it beats the library."""
+    *batch, rows, columns = site.result.sizes
+    inner, dtype = a.sizes[-1], value_dtype(a.dtype)
+    fusable = site.program.looped
+    if not (
+        inner == 1 or (columns == 1 and a.buffer in fusable) or (rows == 1 and b.buffer in fusable)
+    ):
+        raise missing_rule(site.node.target) or Unsupported("a matrix product")
+
+    def term(ops: FoldingTracer, at: Position) -> Value:
+        *outer, row, column, k = at
+        return site.read(ops, a, (*outer, row, k)) * site.read(ops, b, (*outer, k, column))
+
+    result = site.result
+    into = View(result.buffer, (*result.sizes, ONE), (*result.strides, ZERO))
+    site.reduce(combiners.total(dtype), (*batch, rows, columns, inner), [result.rank], term, [into])
+
+
+def _cumulate(
+    site: Site, x: View, dim: int, combiner: Combiner, read: Callable[..., list[Value]]
+) -> None:
+    def trace(ops: FoldingTracer, at: Position) -> None:
+        axis = at[dim] if at else ZERO
+        values = list(map(ops.cast, read(ops, at, axis), combiner.dtypes))
+        for result, value in zip(
+            site.results, values if axis == 0 else ops.scan(combiner, axis, values)
+        ):
+            site.write(ops, result, at, value)
+
+    site.loop(x.sizes, trace)
+
+
+def _cumulative(combiner: Callable[[torch.dtype], Combiner], widens: bool) -> Callable[..., None]:
+    def rule(site: Site, x: View, dim: int, dtype: Any = None) -> None:
+        result = site.result
+        # Like eager on CPU, so that a long running total does not drift.
+        wide = widens and result.dtype == torch.float32 and result.buffer.device.type == "cpu"
+        state = torch.float64 if wide else value_dtype(result.dtype)
+        read = lambda ops, at, axis: [site.read(ops, x, at, result.dtype)]
+        _cumulate(site, x, dim, combiner(state), read)
+
+    return rule
+
+
+loops(aten.cumsum.default)(_cumulative(combiners.total, widens=True))
+loops(aten.cumprod.default)(_cumulative(combiners.product, widens=True))
+loops(aten.logcumsumexp.default, aten._logcumsumexp.default)(
+    _cumulative(combiners.log_sum_exp, widens=False)
+)
+
+
+def _running_extremum(largest: bool) -> Callable[..., None]:
+    def rule(site: Site, x: View, dim: int) -> None:
+        dtype = _position_dtype(x.sizes[dim] if x.rank else ONE)
+        combiner = combiners.arg_extremum(value_dtype(x.dtype), dtype, largest, last_tie=True)
+        read = lambda ops, at, axis: [site.read(ops, x, at), ops.index_value(axis, dtype)]
+        _cumulate(site, x, dim, combiner, read)
+
+    return rule
+
+
+loops(aten.cummax.default)(_running_extremum(True))
+loops(aten.cummin.default)(_running_extremum(False))

@@ -1,0 +1,155 @@
+"""What a rule works with while it lowers one node of the outer graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from ..index import ONE, ZERO, Expr, product
+from ..ir import (
+    Axis,
+    Combiner,
+    Fault,
+    FoldingTracer,
+    HostValue,
+    Loop,
+    Value,
+    View,
+    axis_variable,
+    leaves,
+    map_leaves,
+)
+from ..ir.dtypes import HALVES, value_dtype
+from .elementwise import number_as_value
+from .nodes import Unsupported, origin_of
+
+if TYPE_CHECKING:
+    from .builder import ProgramBuilder
+
+Position = tuple[Expr, ...]
+Formula = Callable[[FoldingTracer, Position], Any]
+
+
+class Site:
+    """Collects the loops of one node. If the rule gives up half way, none of them is kept.
+
+    `results` are fresh buffers with the sizes and strides that eager would give.
+    """
+
+    def __init__(self, program: ProgramBuilder, node: fx.Node) -> None:
+        self.program, self.node, self.origin = program, node, origin_of(node)
+        self.steps: list[Any] = []
+        self.value = map_leaves(self._new_result, node.meta["val"])
+        self.results: list[View] = list(leaves(self.value))
+
+    @property
+    def result(self) -> View:
+        return self.results[0]
+
+    def temporary(self, sizes: Sequence[Expr], dtype: torch.dtype, name: str = "partial") -> View:
+        device = self.result.buffer.device
+        return self.program.dense(f"{self.node.name}_{name}", sizes, dtype, device)
+
+    def loop(self, sizes: Sequence[Expr], trace: Formula, overwrites: bool = False) -> None:
+        """Adds a loop over `sizes` whose body is whatever `trace(ops, position)` records."""
+        axes, position = axes_for(sizes)
+        if any(size == 0 for size in sizes):
+            return
+        ops = FoldingTracer(axes)
+        ops.locate(self.origin)
+        trace(ops, position)
+        self.steps.append(Loop(axes, ops.finish(), overwrites))
+
+    def define(self, target: View, formula: Formula) -> None:
+        """Fills `target` with `formula(ops, position)`."""
+        self.loop(target.sizes, lambda ops, at: self.write(ops, target, at, formula(ops, at)))
+
+    def write(self, ops: FoldingTracer, target: View, at: Sequence[Expr], value: Value) -> None:
+        rounds = target.dtype in HALVES and self.program.options.emulate_precision_casts
+        dtype = target.dtype if rounds else value_dtype(target.dtype)
+        ops.store(*target.at(at), ops.cast(value, dtype))
+
+    def read(
+        self,
+        ops: FoldingTracer,
+        operand: Any,
+        at: Sequence[Expr] = (),
+        dtype: torch.dtype | None = None,
+        mask: Value | None = None,
+    ) -> Value:
+        """An element of a tensor, which broadcasts, or a number; converted if `dtype` is given."""
+        if isinstance(operand, HostValue):
+            operand = self.program.number_in_memory(operand, self.result.buffer.device, self.origin)
+        if not isinstance(operand, View):
+            return number_as_value(ops, operand, dtype)
+        value = ops.load(*operand.at(at), mask)
+        return value if dtype is None else ops.cast(value, dtype)
+
+    def reduce(
+        self,
+        combiner: Combiner,
+        sizes: Sequence[Expr],
+        dims: Collection[int],
+        formula: Formula,
+        into: Sequence[View | None] | None = None,
+    ) -> list[Any]:
+        """Folds `formula(ops, position)`, one value per part of the state, over `dims`.
+
+        The targets, which are temporaries unless given, have `dims` as axes of size one.
+        """
+        kept = [ONE if dim in dims else size for dim, size in enumerate(sizes)]
+        targets = list(into or [self.temporary(kept, t, combiner.name) for t in combiner.dtypes])
+        count = product(sizes[dim] for dim in dims)
+
+        def trace(ops: FoldingTracer, at: Position) -> None:
+            if count == 0:
+                values = list(map(ops.constant, combiner.identity or (), combiner.dtypes))
+            else:
+                values = list(map(ops.cast, leaves(formula(ops, at)), combiner.dtypes))
+            if count not in (0, 1):
+                return ops.reduce(combiner, values, [t and t.at(at) for t in targets])
+            for target, value in zip(targets, values):
+                if target:
+                    self.write(ops, target, at, value)
+
+        self.loop(kept if count == 0 else sizes, trace)
+        return targets
+
+    def _new_result(self, example: torch.Tensor) -> View:
+        buffer = self.program.buffer_like(self.node.name, example)
+        repeats = any(n != 1 and stride == 0 for n, stride in zip(buffer.sizes, buffer.strides))
+        if repeats and buffer.numel != 0:
+            raise Unsupported("elements of its result share memory", expected=True)
+        return buffer.whole
+
+
+def axes_for(sizes: Sequence[Expr]) -> tuple[tuple[Axis, ...], Position]:
+    """The axes of a loop over `sizes`, and the position. A size of one needs no axis."""
+    axes: list[Axis] = []
+    position = []
+    for size in sizes:
+        if size != 1:
+            axes.append(Axis(axis_variable(len(axes)), size))
+        position.append(ZERO if size == 1 else axes[-1].variable)
+    return tuple(axes), tuple(position)
+
+
+def replaced(items: Sequence[Any], dim: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:dim], item, *items[dim + 1 :])
+
+
+def checked_index(
+    ops: FoldingTracer, value: Value, size: Expr, wraps: bool, mask: Value | None = None
+) -> Expr:
+    """An index read from a tensor. Outside `[0, size)` it is reported, and 0 is used instead."""
+    if not (size.is_positive or (size - 1).is_nonnegative):
+        raise Unsupported("it indexes a dimension that may be empty", expected=True)
+    value, limit = ops.cast(value, torch.int64), ops.index_value(size)
+    if wraps:
+        value = ops.where(value < 0, value + limit, value)
+    inside = (value >= 0) & (value < limit)
+    ops.check(inside if mask is None else inside | ~mask, Fault.BAD_INDEX)
+    return ops.as_index(ops.where(inside, value, 0), size)
