@@ -25,7 +25,8 @@ def in_listed_blocks(
 ) -> Tensor:
     """Whether each score of the queries `rows` is in a listed block. It broadcasts to `shape`."""
     batches, heads, queries, keys = shape
-    counts, indices = (counts[None, None].flatten(0, -4), indices[None, None].flatten(0, -5))
+    while counts.dim() < 3:
+        counts, indices = counts[None], indices[None]
     counts, indices = counts[:batches, :heads], indices[:batches, :heads].long()
     columns = -(-keys // block[1])
     listed = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]

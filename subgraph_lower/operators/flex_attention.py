@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.attention.flex_attention as torch_flex
 from torch import Tensor
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from ..lower.attention_unfused import NO_BLOCKS, attend
@@ -17,6 +18,7 @@ __all__ = ["flex_attention", "patches"]
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _torch_validate_device = torch_flex._validate_device
+_attend_plainly = torch.compiler.disable(attend)
 
 
 def flex_attention(
@@ -59,20 +61,7 @@ def flex_attention(
         _check_block_mask(block_mask, query, key)
     if score_mod is None:
         score_mod = _unmodified
-    if torch.compiler.is_dynamo_compiling():
-        for tensor in (query, key, value):  # kernels are built for one head size
-            torch._dynamo.mark_static(tensor, -1)
-        options = {} if kernel_options is None else dict(kernel_options)
-        out, logsumexp, top = torch.ops.higher_order.flex_attention(
-            query, key, value, score_mod, block_mask.as_tuple(), _scale(scale, query), options
-        )
-        if query.dtype == torch.float64:
-            logsumexp, top = logsumexp.double(), top.double()
-        logsumexp, top = logsumexp * math.log(2), top * math.log(2)
-    else:
-        query, key, value = map(_autocast, (query, key, value))
-        mask = block_mask.as_tuple()
-        out, logsumexp, top = attend(query, key, value, score_mod, mask, _scale(scale, query))
+    out, logsumexp, top = _attend(query, key, value, score_mod, block_mask, scale, kernel_options)
     if return_aux is not None:
         return out, AuxOutput(
             logsumexp if return_aux.lse else None, top if return_aux.max_scores else None
@@ -83,9 +72,43 @@ def flex_attention(
 def patches() -> list[tuple[Any, str, Any]]:
     """What `enable()` replaces so that torch's own `flex_attention` trains on CPU.
 
-    Libraries bind torch's function as they are imported, so its check is replaced, not the function.
+    Libraries bind that function as they are imported, so only the check inside it is replaced.
     """
     return [(torch_flex, "_validate_device", _validate_device)]
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: BlockMask,
+    scale: float | None,
+    options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    # This is a loop because Dynamo cannot resume inside one: a graph break in a mod sends the whole
+    # call down the plain path. Torch's operator, run eagerly, would drop the gradients of captures.
+    for _ in range(int(torch.compiler.is_dynamo_compiling())):
+        for tensor in (query, key, value):  # kernels are built for one head size
+            torch._dynamo.mark_static(tensor, -1)
+        out, logsumexp, top = torch.ops.higher_order.flex_attention(
+            query,
+            key,
+            value,
+            _explaining_floats(score_mod, key.requires_grad or value.requires_grad),
+            block_mask.as_tuple(),
+            _scale(scale, query),
+            {} if options is None else dict(options),
+        )
+        if query.dtype == torch.float64:
+            logsumexp, top = logsumexp.double(), top.double()
+        fused = out, logsumexp * math.log(2), top * math.log(2)
+    if torch.compiler.is_dynamo_compiling():
+        return fused
+    query, key, value = map(_autocast, (query, key, value))
+    return _attend_plainly(
+        query, key, value, score_mod, block_mask.as_tuple(), _scale(scale, query)
+    )
 
 
 def _validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -95,6 +118,37 @@ def _validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
 
 def _unmodified(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
     return score
+
+
+def _explaining_floats(score_mod: Callable[..., Tensor], trains: bool) -> Callable[..., Tensor]:
+    def traced(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        result = score_mod(score, b, h, q_idx, kv_idx)
+        if torch.is_grad_enabled() and (trains or result.requires_grad):
+            comptime(_refuse_any_float)
+        else:
+            comptime(_refuse_float_operand)
+        return result
+
+    return traced
+
+
+def _refuse_any_float(context: ComptimeContext) -> None:
+    _refuse_floats(context, context.graph().nodes)
+
+
+def _refuse_float_operand(context: ComptimeContext) -> None:
+    _refuse_floats(context, context.graph().find_nodes(op="placeholder"))
+
+
+def _refuse_floats(context: ComptimeContext, nodes: Iterable[torch.fx.Node]) -> None:
+    """Torch's operator would fail on a symbolic float later, with no hint of the cause."""
+    if any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in nodes):
+        context.graph_break(
+            "score_mod uses a Python float that torch.compile treats as a variable, because it "
+            "changed or because of dynamic=True, and torch cannot trace that in flex_attention. "
+            "Capture a tensor instead, made outside score_mod: cap = torch.ones(()) * cap. Or "
+            "set torch._dynamo.config.specialize_float = True, which compiles once for each value."
+        )
 
 
 def _scale(scale: float | None, query: Tensor) -> float:
@@ -123,7 +177,7 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
             raise TypeError(f"flex_attention needs a dense tensor as its {name}")
     if query.dtype not in _DTYPES or key.dtype != query.dtype or value.dtype != query.dtype:
         raise ValueError(
-            "flex_attention needs one dtype of float32, float64, bfloat16 and float16, but query is "
+            "flex_attention needs all float32, float64, bfloat16 or float16, but query is "
             f"{query.dtype}, key is {key.dtype} and value is {value.dtype}"
         )
     if key.device != query.device or value.device != query.device:

@@ -16,6 +16,13 @@ struct ForwardResults {
   Tensor<f32> logsumexp, max_score;  // both to base 2
 };
 
+// The score mod that changes nothing.
+struct NoScoreMod {
+  SL_INLINE auto operator()(i64, i64, i64, int&) const {
+    return [](auto scores, i64, int, auto) { return scores; };
+  }
+};
+
 // The softmax of one row over some of the keys.
 template <class T, int kValueDim>
 struct Partial {
@@ -106,6 +113,13 @@ struct ForwardWorker {
   SL_INLINE T modify(const Score& score, int row, int r, Panels live, T scale, int& error) {
     const auto modified = score(tile.batch, tile.head[row + r], tile.query[row + r], error);
     Panel<T> top = rows[row + r].top;
+    if constexpr (kSame<Score, NoScoreMod> && Operands::kScaled) {
+      for (Panels left = live & ~chunk.partial; left; left = without_first(left)) {
+        const Panel<T> s = load_panel(scores[r] + first_of(left) * N);
+        top = where(s > top, s, top);
+      }
+      live &= chunk.partial;
+    }
     for (; live; live = without_first(live)) {
       const int p = first_of(live);
       T* const at = scores[r] + p * N;

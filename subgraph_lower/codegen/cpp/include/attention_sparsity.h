@@ -68,6 +68,22 @@ class BlockRow {
   State* state_;
 };
 
+// A mask in memory. It moves a register at a time: GCC copies a whole Vec in smaller pieces, and
+// the next load then waits for them.
+template <class T>
+struct StoredMask {
+  PanelMask<T> lanes;
+
+  SL_INLINE void set(const PanelMask<T>& mask) {
+    SL_UNROLL for (int k = 0; k < mask.kParts; ++k) lanes.part[k] = mask.part[k];
+  }
+  SL_INLINE PanelMask<T> get() const {
+    PanelMask<T> mask;
+    SL_UNROLL for (int k = 0; k < mask.kParts; ++k) mask.part[k] = lanes.part[k];
+    return mask;
+  }
+};
+
 // Up to kPanels panels of keys, and what one strip sees of them.
 template <class T, int kPanels>
 struct Chunk {
@@ -77,16 +93,12 @@ struct Chunk {
   i64 start, end;
   Panels listed;   // some lane is in a block that is not empty
   Panels partial;  // listed, and some lane may be hidden
-  PanelMask<T> in_listed_block[kPanels], in_full_block[kPanels];  // set for partial panels
-  PanelMask<T> visible_lanes[kTallStrip][kPanels];                // likewise
+  StoredMask<T> in_listed_block[kPanels], in_full_block[kPanels];
+  StoredMask<T> visible_lanes[kTallStrip][kPanels];  // for the strip that `look` saw last
 
   i64 key(int panel) const { return start + panel * N; }
   int lanes(int panel) const { return lesser(N, end - key(panel)); }
-
-  // For row `r` of the strip that `look` saw last.
-  SL_INLINE PanelMask<T> visible(int r, int panel) const {
-    return partial >> panel & 1 ? visible_lanes[r][panel] : PanelMask<T>(true);
-  }
+  SL_INLINE PanelMask<T> visible(int r, int panel) const { return visible_lanes[r][panel].get(); }
 
   // Moves to the first listed keys in [from, limit). `from` is a multiple of the panel.
   __attribute__((noinline)) bool advance(const BlockRow& blocks, i64 from, i64 limit, bool mask_hides) {
@@ -102,10 +114,12 @@ struct Chunk {
         for (int l = 0; l < N; ++l) of_lane[l] = l < lanes(p) ? blocks.of_key(key(p) + l) : 0;
         state = load<N>(of_lane, N);
       }
-      in_listed_block[p] = state != Vec<i32, N>(BlockRow::kEmpty);
-      in_full_block[p] = state >= Vec<i32, N>(least_full);
-      listed |= Panels(any(in_listed_block[p])) << p;
-      partial |= Panels(!all(in_full_block[p])) << p;
+      const PanelMask<T> is_listed = state != BlockRow::kEmpty, is_full = state >= least_full;
+      in_listed_block[p].set(is_listed);
+      in_full_block[p].set(is_full);
+      for (auto& row : visible_lanes) row[p].set(is_full);
+      listed |= Panels(any(is_listed)) << p;
+      partial |= Panels(!all(is_full)) << p;
     }
     partial &= listed;
     return true;
@@ -114,32 +128,25 @@ struct Chunk {
   // Evaluates the mask for a strip, and returns the panels in which it sees anything.
   template <class Mask>
   SL_INLINE Panels look(const Mask& mask, const Tile& tile, int row, int rows, int& error) {
-    if (!partial) return listed;
-    PanelMask<T> seen[kPanels];
-    for (Panels left = partial; left; left = without_first(left)) seen[first_of(left)] = false;
-    for (int r = 0; r < rows; ++r) {
-      const auto keeps = of_row(mask, tile, row + r, error);
+    if constexpr (!kHides<Mask>) {
+      return listed;
+    } else {
+      if (!partial) return listed;
+      Panels live = listed & ~partial;
       for (Panels left = partial; left; left = without_first(left)) {
         const int p = first_of(left);
-        const PanelMask<T> visible =
-            (PanelMask<T>(keeps(key(p), lanes(p))) & in_listed_block[p]) | in_full_block[p];
-        visible_lanes[r][p] = visible;
-        seen[p] = seen[p] | visible;
+        const auto keeps = mask(tile.batch, key(p), lanes(p), error);
+        const PanelMask<T> is_listed = in_listed_block[p].get(), is_full = in_full_block[p].get();
+        PanelMask<T> seen = false;
+        for (int r = 0; r < rows; ++r) {
+          const PanelMask<T> visible = (keeps(tile.head[row + r], tile.query[row + r]) & is_listed) | is_full;
+          visible_lanes[r][p].set(visible);
+          seen = seen | visible;
+        }
+        live |= Panels(any(seen)) << p;
       }
+      return live;
     }
-    Panels live = listed & ~partial;
-    for (Panels left = partial; left; left = without_first(left))
-      live |= Panels(any(seen[first_of(left)])) << first_of(left);
-    return live;
-  }
-
- private:
-  template <class Mask>
-  SL_INLINE static auto of_row(const Mask& mask, const Tile& tile, int row, int& error) {
-    if constexpr (kHides<Mask>)
-      return mask(tile.batch, tile.head[row], tile.query[row], error);
-    else
-      return [](i64, int) { return true; };
   }
 };
 
