@@ -1,0 +1,73 @@
+"""What the attention tests share: a dense float64 reference, and a comparison with it."""
+
+import math
+
+import torch
+import torch.utils._pytree as pytree
+from torch.nn.attention.flex_attention import create_block_mask
+
+from subgraph_lower.operators.flex_attention import flex_attention
+
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+def randn(*shape, dtype=torch.float32, grad=True):
+    return torch.randn(shape).to(dtype).requires_grad_(grad)
+
+
+def qkv(batches, heads, length, dim, **options):
+    return [randn(batches, heads, length, dim, **options) for _ in range(3)]
+
+
+def block_mask(mask_mod, query, key, size=128, each=False):
+    batches, heads = query.shape[:2] if each else (None, None)
+    return create_block_mask(mask_mod, batches, heads, query.size(2), key.size(2), "cpu", size)
+
+
+def dense(
+    q, k, v, score_mod=None, block_mask=None, scale=None, enable_gqa=False, return_lse=False
+):
+    k, v = (t.double().repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
+    scores = q.double() @ k.mT * (scale or q.size(-1) ** -0.5)
+    position = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+    if score_mod:
+        scores = score_mod(scores, *position).double()
+    if block_mask:
+        scores = scores.masked_fill(~block_mask.mask_mod(*position), -math.inf)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    out = (scores.softmax(-1).masked_fill(empty, 0) @ v).to(q.dtype)
+    lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+    return (out, lse.to(torch.promote_types(q.dtype, torch.float32))) if return_lse else out
+
+
+def compiled(fn, **options):
+    return torch.compile(fn, backend="subgraph_lower", fullgraph=True, **options)
+
+
+def values_and_gradients(fn, attend, args):
+    results = pytree.tree_leaves(fn(attend, *args))
+    inputs = [x for x in args if torch.is_tensor(x) and x.requires_grad]
+    if not inputs:
+        return results
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
+    gradients = torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
+    return [*results, *gradients]
+
+
+def check(fn, *args, run=None, tolerance=None):
+    """Compares `run(flex_attention, *args)`, by default `fn` compiled, with `fn(dense, *args)`."""
+    got = values_and_gradients(run or compiled(fn), flex_attention, args)
+    want = values_and_gradients(fn, dense, args)
+    tolerance = tolerance or TOLERANCES[args[0].dtype]
+    assert len(got) == len(want)
+    for ours, reference in zip(got, want):
+        size = reference.detach().nan_to_num(0, 0, 0).abs().max().item() if ours.numel() else 0
+        atol = tolerance * max(size, 0.1)
+        torch.testing.assert_close(ours, reference, rtol=tolerance, atol=atol, equal_nan=True)
+    return got
