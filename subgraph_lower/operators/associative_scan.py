@@ -12,7 +12,7 @@ from torch._higher_order_ops import BaseHOP
 
 from subgraph_lower.operators import scan_leaves
 from subgraph_lower.operators.scan_dispatch import scan
-from subgraph_lower.operators.scan_generic import Step
+from subgraph_lower.operators.scan_generic import generic_scan
 
 __all__ = ["associative_scan"]
 
@@ -41,7 +41,7 @@ def associative_scan(
     leaves, spec = pytree.tree_flatten(xs)
     scan_leaves.check_arguments(combine_fn, xs, dim, reverse, combine_mode)
     leaves, dim = scan_leaves.align(xs, leaves, dim, combine_mode)
-    if leaves[0].size(dim) < 2:
+    if leaves[0].size(dim) < 2 or all([leaf.numel() == 0 for leaf in leaves]):
         return pytree.tree_unflatten([leaf.clone() for leaf in leaves], spec)
 
     def combine(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
@@ -53,7 +53,11 @@ def associative_scan(
 
     leaves = scan_leaves.widen(combine, leaves, dim)
     if not torch.compiler.is_dynamo_compiling():
-        return pytree.tree_unflatten(_scan_eagerly(step, leaves, dim, reverse), spec)
+        return pytree.tree_unflatten(_scan_untraced(step, leaves, (), dim, reverse), spec)
+
+    if torch._C._are_functorch_transforms_active():  # Dynamo lifts no closure under those.
+        ys = generic_scan(step, [leaf.movedim(dim, 0) for leaf in leaves], (), reverse)
+        return pytree.tree_unflatten([y.movedim(0, dim) for y in ys], spec)
 
     count = len(leaves)
     stand_ins = _stand_ins(leaves, dim)
@@ -73,22 +77,14 @@ def associative_scan(
     return pytree.tree_unflatten(results, spec)
 
 
-@torch.compiler.disable
-def _scan_eagerly(step: Step, leaves: list[Tensor], dim: int, reverse: bool) -> list[Tensor]:
-    # A trial on copies, so that a combiner that writes to its operands cannot spoil the input.
-    with torch.inference_mode(False), torch.no_grad():
-        operands = [leaf.select(dim, 0).clone() for leaf in leaves * 2]
-        step(operands[: len(leaves)], operands[len(leaves) :])
-    if any(operand._version for operand in operands):
-        raise ValueError("associative_scan: combine_fn must not change its arguments in place")
-    return scan(step, leaves, (), dim, reverse)
+_scan_untraced = torch.compiler.disable(scan)
 
 
 @torch.compiler.allow_in_graph
 def _stand_ins(leaves: list[Tensor], dim: int) -> list[Tensor]:
     """Left operands, right operands and results, for Dynamo to trace with. None is ever read."""
-    slices = [leaf.new_empty(leaf.shape[:dim] + leaf.shape[dim + 1 :]) for leaf in leaves * 2]
-    return _requiring_grad_like(slices, leaves) + [torch.empty_like(leaf) for leaf in leaves]
+    slices = [leaf.select(dim, 0).clone() for leaf in leaves * 2]
+    return _requiring_grad_like(slices, slices) + [torch.empty_like(leaf) for leaf in leaves]
 
 
 @torch.compiler.allow_in_graph
@@ -104,9 +100,14 @@ def _shaped_like(outputs: Sequence[Any], slices: list[Tensor]) -> list[Tensor]:
 
 def _requiring_grad_like(tensors: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
     """Dynamo drops the backward of an `autograd.Function` whose inputs seem to need no gradient."""
-    if not any(source.requires_grad for source in sources):
-        return tensors
-    return [x.requires_grad_(x.is_floating_point() or x.is_complex()).clone() for x in tensors]
+    for source in sources:
+        if source.requires_grad:
+            link = source.real.sum()
+            return [
+                x + link.to(x.dtype) if x.is_floating_point() or x.is_complex() else x
+                for x in tensors
+            ]
+    return tensors
 
 
 class _LiftedScan(BaseHOP):

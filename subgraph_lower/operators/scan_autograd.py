@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch.fx import traceback
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
@@ -75,8 +76,17 @@ class _Scan(torch.autograd.Function):
         count, saved = len(grads), ctx.saved_tensors
         inputs = [n if tensor is None else tensor for tensor, n in zip(saved[count:], ctx.numbers)]
         ys, xs, captures = saved[:count], inputs[:count], inputs[count:]
-        totals = _totals(ctx.plan, ys, xs, captures, grads)
-        return None, *_input_grads(ctx.plan, ys, xs, captures, totals, ctx.needs_input_grad[1:])
+        with _only_in_backward():
+            totals = _totals(ctx.plan, ys, xs, captures, grads)
+            return None, *_input_grads(ctx.plan, ys, xs, captures, totals, ctx.needs_input_grad[1:])
+
+
+@contextlib.contextmanager
+def _only_in_backward() -> Iterator[None]:
+    """Else the partitioner may shift and flip in the forward pass, and save those copies."""
+    with traceback.preserve_node_meta(traceback.has_preserved_node_meta()):
+        traceback.get_current_meta()["partitioner_tag"] = "must_be_in_backward"
+        yield
 
 
 def _scan_node(
@@ -89,6 +99,8 @@ def _scan_node(
         return [result.clone() for result in combine(*args)]  # The node refuses aliases.
 
     xs = [x.flip(0) if reverse else x for x in xs]
+    if sum(isinstance(value, Tensor) for value in captures) > 1:  # They may be views of one.
+        captures = [value.clone() if isinstance(value, Tensor) else value for value in captures]
     # The modes that checkpointing traces with do not know this operator.
     in_checkpoint = isinstance(
         _get_current_dispatch_mode(), (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
@@ -116,7 +128,7 @@ def _totals(
     matrix: dict[_Entry, Tensor] = {}
     units = set()
     for j in active:  # The list grows as more leaves turn out to be reached.
-        one = torch.ones_like(results[j])
+        one = _filled(1, ys[j], plan.dim, ys[j].dtype)
         for i, derivative in _pull_back({j: one}, results, left).items():
             matrix[i, j] = derivative
             if i == j and derivative is one:
@@ -128,7 +140,7 @@ def _totals(
     dtype = functools.reduce(torch.promote_types, [ys[i].dtype for i in active], torch.float32)
     maps = _AffineMaps(active, set(matrix), units, plan.combiner.selects)
     parts = [matrix.get(entry) for entry in maps.entries] + [arriving.get(i) for i in active]
-    dense = [torch.zeros_like(ys[0], dtype=dtype) if p is None else p.to(dtype) for p in parts]
+    dense = [_filled(0, ys[0], plan.dim, dtype) if p is None else p.to(dtype) for p in parts]
     scanned = _scan_node(maps.compose, dense, (), not plan.reverse)
     return dict(zip(active, scanned[len(maps.entries) :]))
 
@@ -234,10 +246,16 @@ def _shift(x: Tensor, dim: int, toward_start: bool) -> Tensor:
     x = x.detach().movedim(0, dim)  # `cat` lays its result out in the order of the axes.
     length, edge = x.size(dim), x.narrow(dim, 0, 1)
     # An integer that is made up could be a zero divisor or a bad index.
-    filler = torch.zeros_like(edge) if x.is_floating_point() else edge
+    filler = _filled(0, edge, 0, x.dtype) if x.is_floating_point() else edge
     # Slicing last means that no size is `length - 1`, which would recompile when it is 1.
     padded = torch.cat([x, filler] if toward_start else [filler, x], dim)
     return padded.narrow(dim, int(toward_start), length).movedim(dim, 0)
+
+
+def _filled(value: int, like: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """Unlike `full_like`, this does not make the forward pass save `like`."""
+    shape = [*like.shape[1 : dim + 1], like.size(0), *like.shape[dim + 1 :]]
+    return torch.full(shape, value, dtype=dtype, device=like.device).movedim(dim, 0)
 
 
 def _where(condition: Tensor, x: Tensor | None, y: Tensor | None) -> Tensor:

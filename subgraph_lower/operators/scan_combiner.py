@@ -79,7 +79,7 @@ class PointwiseCombiner:
         self._hoisted = [
             node for node in dict.fromkeys(read + self._results) if node not in varying
         ]
-        # Whether it picks between values. A branch that is not taken stops even an infinite gradient.
+        # Whether it picks between values: a branch not taken stops even an infinite gradient.
         self.selects = any(_packet(node) in _SELECTS for node in self._body)
 
     def hoist(self, xs: Sequence[Tensor], captures: Sequence[Any]) -> list[Any]:
@@ -131,7 +131,7 @@ class PointwiseCombiner:
         return flags
 
     def __call__(self, *args: Any) -> list[Tensor]:
-        """Combines `(*left, *right, *captures)`, whose tensors all broadcast to the first's shape."""
+        """Combines `(*left, *right, *captures)`, whose tensors broadcast to the first's shape."""
         is_complex = [_dtype(node).is_complex for node in self._operands]
         packed = scan_complex.pair_up(args, [*is_complex, *self._passed.values()])
         values = {**self._constants, **dict(zip([*self._operands, *self._passed], packed))}
@@ -142,15 +142,19 @@ class PointwiseCombiner:
                 if node.stack_trace:
                     torch.fx.traceback.set_stack_trace([node.stack_trace])
                 values[node] = _evaluate(node, values)
-        results = scan_complex.unpair([values[node] for node in self._results])
-        return [_broadcast_like(args[0], result) for result in results]
+        results = []
+        for node in self._results:
+            # A capture can have the shape of a slice, and still lack the axis of the steps.
+            may_be_captured = node in self._passed or (_dtype(node).is_complex and self._passed)
+            for part in scan_complex.unpair([values[node]]):
+                is_small = may_be_captured or part.shape != args[0].shape
+                results.append(_broadcast_like(args[0], part) if is_small else part)
+        return results
 
 
-def _broadcast_like(operand: Tensor, result: Tensor) -> Tensor:
+def _broadcast_like(operand: Tensor, value: Tensor) -> Tensor:
     """`expand` would write the shape of one slice into a graph that also runs on many."""
-    if result.shape == operand.shape:
-        return result
-    return result * torch.ones_like(operand, dtype=result.dtype)
+    return value * torch.ones_like(operand, dtype=value.dtype)
 
 
 class _GradModeWatch(TorchFunctionMode):
@@ -233,7 +237,7 @@ def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
         return scan_complex.evaluate(node, args, kwargs)
     target: Any = node.target
     if target is aten.copy.default:
-        result = args[1]
+        result = _broadcast_like(*args[:2])  # type: ignore[arg-type]
     elif _packet(node) in _SCALAR_OR_TENSOR and any(map(_is_float, node.all_input_nodes)):
         result = _packet(node)(*args, **kwargs)  # The number has become a tensor.
     else:
@@ -247,7 +251,7 @@ def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
 def _as_capture(node: Node, value: Any, device: torch.device) -> Any:
     """The scan node takes tensors and ints. Other symbols become tensors, or else constants."""
     if isinstance(value, torch.SymFloat) and all(_takes_tensor(user, node) for user in node.users):
-        return torch.ones((), dtype=torch.float64, device=device) * value
+        return torch.ones((), dtype=torch.float64, device=device) * value  # type: ignore[operator]
     return guard_scalar(value) if isinstance(value, (torch.SymFloat, torch.SymBool)) else value
 
 

@@ -29,6 +29,10 @@ __all__ = ["FALLBACK_MARK", "scan"]
 # Nodes of a scan that fell back carry the reason as `node.meta["custom"][FALLBACK_MARK]`.
 FALLBACK_MARK = "subgraph_lower_fallback"
 
+# Inductor has no code for it on CPU. aot_eager runs torch's version, whose strides are not those
+# that were traced.
+_MISHANDLE_THE_NODE = ("inductor", "aot_eager")
+
 _log = logging.getLogger("subgraph_lower.scan")
 
 
@@ -44,7 +48,9 @@ def scan(
     xs = [leaf.movedim(dim, 0) for leaf in leaves]
     mark: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     ys = None
-    if is_fake(xs[0]) and not _compiling_for_inductor():
+    if not is_fake(xs[0]):
+        _try_on_copies(step, xs, captures)
+    elif not _backend_name().startswith(_MISHANDLE_THE_NODE):
         try:
             ys = _fused(step, xs, captures, dim, reverse)
         except NotFusible as refusal:
@@ -58,11 +64,19 @@ def scan(
     return [_laid_out_like(leaf, y.movedim(0, dim)) for leaf, y in zip(leaves, ys)]
 
 
+def _try_on_copies(step: Step, xs: list[Tensor], captures: Sequence[Any]) -> None:
+    """Finds a combiner that writes to its operands before it can spoil the input."""
+    with torch.inference_mode(False), torch.no_grad():
+        operands = [x[0].clone() for x in xs * 2]
+        versions = [operand._version for operand in operands]
+        step(operands[: len(xs)], operands[len(xs) :], *captures)
+    if versions != [operand._version for operand in operands]:
+        raise ValueError("associative_scan: combine_fn must not change its arguments in place.")
+
+
 def _fused(
     step: Step, xs: list[Tensor], captures: Sequence[Any], dim: int, reverse: bool
 ) -> list[Tensor]:
-    if torch._C._are_functorch_transforms_active():
-        raise NotFusible("it is called under a torch.func transform")
     if any(is_traceable_wrapper_subclass(value) for value in (*xs, *captures)):
         raise NotFusible("it is given a tensor subclass")
     combiner = PointwiseCombiner(step, xs, captures)
@@ -109,10 +123,8 @@ def _laid_out_like(leaf: Tensor, y: Tensor) -> Tensor:
     return y.permute(order).contiguous().permute([order.index(axis) for axis in range(y.dim())])
 
 
-def _compiling_for_inductor() -> bool:
-    """Inductor has no code for the scan node on CPU, nor for its captures anywhere."""
+def _backend_name() -> str:
     try:
-        backend = InstructionTranslator.current_tx().output.compiler_fn
+        return InstructionTranslator.current_tx().output.compiler_fn.__name__
     except AttributeError:  # Something other than Dynamo is tracing.
-        return False
-    return getattr(backend, "__name__", None) == "inductor"
+        return ""

@@ -49,8 +49,8 @@ def align(xs: Any, leaves: list[Tensor], dim: int, combine_mode: str) -> tuple[l
         raise _error(f"dim {dim} is out of range for {_describe(xs)}")
     if any([leaf.dim() != rank for leaf in leaves]):
         axis = dim + leaves[0].dim() if dim < 0 else dim
-        by_rule = all(
-            [0 <= axis < leaf.dim() and leaf.size(axis) == leaves[0].size(axis) for leaf in leaves]
+        by_rule = all([0 <= axis < leaf.dim() for leaf in leaves]) and all(
+            [leaf.size(axis) == leaves[0].size(axis) for leaf in leaves]
         )
         broadcasts = common_shape([leaf.shape for leaf in leaves]) is not None
         if by_rule and (combine_mode == "generic" or not broadcasts):

@@ -20,7 +20,7 @@ __all__ = ["repair"]
 
 
 def repair(graph_module: torch.fx.GraphModule) -> None:
-    """Reroutes the scans in a Dynamo graph and its subgraphs, in place. Call it before AOTAutograd."""
+    """Reroutes the scans in a Dynamo graph and its subgraphs, in place, ahead of AOTAutograd."""
     for module in graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             nodes = [node for node in module.graph.nodes if node.target is associative_scan_op]
