@@ -8,6 +8,7 @@ from typing import Any
 
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from .foreach import foreach_decompositions
 from .nodes import aten
 from .registry import LOOPS, POINTWISE
 
@@ -38,4 +39,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     table = {**core_aten_decompositions(), **get_decompositions(_ALSO)}
+    table.update(foreach_decompositions())
     return {op: how for op, how in table.items() if op.overloadpacket not in _NEVER}

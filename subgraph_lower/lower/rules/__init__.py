@@ -1,3 +1,12 @@
 """One rule per operator. Importing this package registers them."""
 
-from . import arithmetic, indexing, movement, reductions
+from . import (
+    activations,
+    arithmetic,
+    bitwise,
+    division,
+    elementary,
+    indexing,
+    movement,
+    reductions,
+)
