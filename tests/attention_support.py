@@ -28,9 +28,7 @@ def block_mask(mask_mod, query, key, size=128, each=False):
     return create_block_mask(mask_mod, batches, heads, query.size(2), key.size(2), "cpu", size)
 
 
-def dense(
-    q, k, v, score_mod=None, block_mask=None, scale=None, enable_gqa=False, return_lse=False
-):
+def dense(q, k, v, score_mod=None, block_mask=None, scale=None, enable_gqa=False, return_lse=False):
     k, v = (t.double().repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
     scores = q.double() @ k.mT * (scale or q.size(-1) ** -0.5)
     position = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")

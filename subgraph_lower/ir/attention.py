@@ -67,6 +67,8 @@ class Attention:
     and else in float32; `visible` says whether the score exists, and only such scores can fault.
 
     A forward step writes `out`, `logsumexp` and `max_score`; a backward step reads the first two.
+    The last two are written in the dtype of the scores, but always read as float32. The gradient of
+    the logsumexp may have either dtype.
     """
 
     name: str
@@ -78,7 +80,7 @@ class Attention:
     mask: Body | None  # None keeps every score
     score: Body
     out: View
-    logsumexp: View | None  # float32 [batches, heads, queries], to base 2; None if unused
+    logsumexp: View | None  # [batches, heads, queries], to base 2; None if unused
     max_score: View | None  # likewise
     origin: Origin
     gradients: Gradients | None = None

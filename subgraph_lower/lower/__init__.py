@@ -1,6 +1,6 @@
 """From FX graphs to the IR."""
 
-from . import control_flow, rules, scan
+from . import attention, control_flow, rules, scan
 from .decompositions import decompositions
 from .graph import lower_graph
 from .standalone import InputDescriptor, lower_pointwise_subgraph

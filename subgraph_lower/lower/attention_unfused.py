@@ -17,6 +17,37 @@ NO_BLOCKS = 1 << 30  # torch's block size for "there is no block mask"
 _SCORES_AT_ONCE = 1 << 22
 
 
+def check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
+    problem = _shape_problem(query, key, value, enable_gqa)
+    if problem is not None:
+        raise ValueError(
+            f"flex_attention needs {problem}, but query is {format_shape(query.shape)}, key is "
+            f"{format_shape(key.shape)} and value is {format_shape(value.shape)}"
+        )
+
+
+def _shape_problem(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> str | None:
+    if query.dim() != 4 or key.dim() != 4 or value.dim() != 4:
+        return "tensors of [batch, heads, length, dim]"
+    if query.size(3) != key.size(3):
+        return "the same last dimension in query and key"
+    if key.shape[:3] != value.shape[:3]:
+        return "the same batch, heads and length in key and value"
+    if key.size(0) != 1 and key.size(0) != query.size(0):
+        return "a key batch of 1 or of the query's size"
+    if query.size(1) == key.size(1):
+        return None
+    if not enable_gqa:
+        return "as many key heads as query heads, or enable_gqa=True"
+    if key.size(1) == 0 or query.size(1) % key.size(1) != 0:
+        return "query heads that are a multiple of the key heads"
+    return None
+
+
+def format_shape(sizes: torch.Size) -> str:
+    return "[" + ", ".join([str(int(size)) for size in sizes]) + "]"
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Mod, mask: Sequence[Any], scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,7 +131,7 @@ def flex_attention_backward_unfused(
     out_gradient: Tensor | None,
     logsumexp_gradient: Tensor | None,
     score_graph: Mod,
-    wanted: Sequence[bool],
+    wanted: Sequence[int],
     mask: Sequence[Any],
     scale: float,
     options: Any,
@@ -112,13 +143,12 @@ def flex_attention_backward_unfused(
     `wanted` stands where the joint graph does, and says which captures get a gradient.
     """
     mask = (*mask[:-1], _with_captures(mask[-1], mask_captures))
-    places = [place for place, gets_gradient in enumerate(wanted) if gets_gradient]
-    inputs = [widened(query), widened(key), widened(value), *(score_captures[n] for n in places)]
+    inputs = [widened(query), widened(key), widened(value), *(score_captures[n] for n in wanted)]
     sums = [torch.zeros_like(widened(each)) for each in inputs]
 
     def loss(rows: slice, q: Tensor, k: Tensor, v: Tensor, *learned: Tensor) -> Tensor:
         captures = list(score_captures)
-        for place, tensor in zip(places, learned):
+        for place, tensor in zip(wanted, learned):
             captures[place] = tensor
         k, v, mod = (
             per_query_head(k, q),
@@ -133,6 +163,6 @@ def flex_attention_backward_unfused(
         parts = torch.func.grad(loss, tuple(range(1, len(inputs) + 1)))(rows, *inputs)
         for total, part in zip(sums, parts):
             total += part
-    captured = {n: total.to(score_captures[n].dtype) for n, total in zip(places, sums[3:])}
+    captured = {n: total.to(score_captures[n].dtype) for n, total in zip(wanted, sums[3:])}
     of_query, of_key, of_value = (t.to(x.dtype) for t, x in zip(sums, (query, key, value)))
     return of_query, of_key, of_value, tuple(map(captured.get, range(len(score_captures))))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from ..lower.attention_unfused import NO_BLOCKS, attend
+from ..lower.attention_unfused import NO_BLOCKS, attend, check_shapes, format_shape
 
 __all__ = ["flex_attention", "patches"]
 
@@ -185,30 +185,7 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
             f"flex_attention needs one device, but query is on {query.device}, key on {key.device} "
             f"and value on {value.device}"
         )
-    problem = _shape_problem(query, key, value, enable_gqa)
-    if problem is not None:
-        raise ValueError(
-            f"flex_attention needs {problem}, but query is {_shape(query.shape)}, key is "
-            f"{_shape(key.shape)} and value is {_shape(value.shape)}"
-        )
-
-
-def _shape_problem(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> str | None:
-    if query.dim() != 4 or key.dim() != 4 or value.dim() != 4:
-        return "tensors of [batch, heads, length, dim]"
-    if query.size(3) != key.size(3):
-        return "the same last dimension in query and key"
-    if key.shape[:3] != value.shape[:3]:
-        return "the same batch, heads and length in key and value"
-    if key.size(0) != 1 and key.size(0) != query.size(0):
-        return "a key batch of 1 or of the query's size"
-    if query.size(1) == key.size(1):
-        return None
-    if not enable_gqa:
-        return "as many key heads as query heads, or enable_gqa=True"
-    if key.size(1) == 0 or query.size(1) % key.size(1) != 0:
-        return "query heads that are a multiple of the key heads"
-    return None
+    check_shapes(query, key, value, enable_gqa)
 
 
 def _check_block_mask(mask: BlockMask, query: Tensor, key: Tensor) -> None:
@@ -230,9 +207,5 @@ def _check_block_mask(mask: BlockMask, query: Tensor, key: Tensor) -> None:
     if (batches != 1 and batches < query.size(0)) or (heads != 1 and heads != query.size(1)):
         raise ValueError(
             f"block_mask was made for a batch of {int(batches)} with {int(heads)} heads, but query "
-            f"is {_shape(query.shape)}"
+            f"is {format_shape(query.shape)}"
         )
-
-
-def _shape(sizes: torch.Size) -> str:
-    return "[" + ", ".join([str(int(size)) for size in sizes]) + "]"

@@ -9,10 +9,11 @@
 
 namespace sl::attention {
 
-template <class S>
+template <class S, class L>
 struct BackwardTensors {
   Tensor<const S> out, out_gradient;
-  Tensor<const f32> logsumexp, logsumexp_gradient;  // to base 2
+  Tensor<const f32> logsumexp;  // to base 2
+  Tensor<const L> logsumexp_gradient;
   Tensor<S> query_gradient, key_gradient, value_gradient;
 };
 
@@ -95,7 +96,8 @@ struct BackwardWorker {
     __builtin_memset(out_gradients, 0, sizeof out_gradients);
   }
 
-  void load_tile(const Problem<S>& p, const BackwardTensors<S>& t) {
+  template <class L>
+  void load_tile(const Problem<S>& p, const BackwardTensors<S, L>& t) {
     pack_tile<kKeyDim>(queries, p.query, tile, T(p.scale));
     __builtin_memset(query_sums, 0, (tile.rows + kTallStrip) * sizeof *query_sums);
     if (t.out_gradient.data)
@@ -159,7 +161,8 @@ struct BackwardWorker {
   }
 
   // Writes the gradients of the panel that starts at key `j`.
-  void store_panel_sums(const BackwardTensors<S>& t, const PanelSums& sums, i64 b, i64 h, i64 j, int n) {
+  template <class L>
+  void store_panel_sums(const BackwardTensors<S, L>& t, const PanelSums& sums, i64 b, i64 h, i64 j, int n) {
     store_transposed<kKeyDim>(t.key_gradient, sums.key[0], key_columns.staged, b, h, j, n);
     store_transposed<kValueDim>(t.value_gradient, sums.value[0], value_columns.staged, b, h, j, n);
   }
@@ -231,8 +234,8 @@ inline i64 dealt_tile(i64 round, i64 share, i64 shares) {
 
 // `captured_size` counts the elements of all captured tensors that get a gradient, and
 // `write_captured` is called with their sums.
-template <int kKeyDim, int kValueDim, class S, class Mask, class Score, class Joint, class Write>
-int backward(const Problem<S>& p, const BackwardTensors<S>& t, const Mask& mask, const Score& score,
+template <int kKeyDim, int kValueDim, class S, class L, class Mask, class Score, class Joint, class Write>
+int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& mask, const Score& score,
              const Joint& joint, i64 captured_size, const Write& write_captured) {
   using Worker = BackwardWorker<S, kKeyDim, kValueDim>;
   using Sums = typename Worker::PanelSums;

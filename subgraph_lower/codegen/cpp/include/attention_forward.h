@@ -10,10 +10,13 @@ constexpr f64 kLog2E = 1.4426950408889634074;
 template <class T>
 constexpr T kInfinity = __builtin_huge_val();
 
+SL_INLINE f32 log_to_base_2(f32 x) { return __builtin_log2f(x); }
+SL_INLINE f64 log_to_base_2(f64 x) { return __builtin_log2(x); }
+
 template <class S>
 struct ForwardResults {
   Tensor<S> out;
-  Tensor<f32> logsumexp, max_score;  // both to base 2
+  Tensor<Wide<S>> logsumexp, max_score;  // both to base 2
 };
 
 // The score mod that changes nothing.
@@ -65,7 +68,7 @@ struct Partial {
     const f64 max_score = all == all || top == kInfinity<T> ? top * kLog2E : all;
     if (to.max_score.data) *to.max_score.at(b, h, i) = max_score;
     if (to.logsumexp.data)
-      *to.logsumexp.at(b, h, i) = all == all ? max_score + __builtin_log2(all) : max_score;
+      *to.logsumexp.at(b, h, i) = all == all ? max_score + log_to_base_2(all) : max_score;
   }
 };
 

@@ -50,6 +50,7 @@ struct Problem {
   }
 
   bool lists_cover_the_queries() const {
+    if (blocks.query_block <= 0 || blocks.key_block <= 0) return false;
     return !blocks.partial.counts.data || (blocks.batches >= batches && blocks.heads >= heads &&
                                            blocks.rows >= ceil_div(queries, blocks.query_block));
   }

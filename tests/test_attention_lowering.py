@@ -1,0 +1,95 @@
+"""Attention nodes as IR, run by the reference evaluator: which mods fuse, and what they mean."""
+
+import pytest
+import torch
+from attention_support import block_mask, causal, check, dense, qkv, randn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+from subgraph_lower.ir import Call
+from subgraph_lower.ir.attention import Attention
+from subgraph_lower.ir.evaluate import evaluate
+from subgraph_lower.ir.printer import format_step
+from subgraph_lower.ir.verify import verify
+from subgraph_lower.lower import decompositions, lower_graph
+from subgraph_lower.operators.flex_attention import flex_attention
+from subgraph_lower.options import Options
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def evaluated(fn, steps):
+    """`fn`, lowered and then evaluated. The steps of its programs are appended to `steps`."""
+
+    def lower(module, _):
+        program = lower_graph(module, Options())
+        verify(program)
+        steps.extend(program.steps)
+        return make_boxed_func(lambda *args: evaluate(program, args))
+
+    backend = aot_autograd(fw_compiler=lower, decompositions=decompositions())
+    return torch.compile(fn, backend=backend, fullgraph=True)
+
+
+def reasons(steps):
+    return [step.reason for step in steps if isinstance(step, Call) and step.reason]
+
+
+def test_gradients_of_captures_follow_indexing_and_views():
+    q, k, v = randn(2, 4, 9, 4), randn(1, 2, 12, 4), randn(1, 2, 12, 3)
+    mask, group = block_mask(causal, q, k, 4), torch.randint(3, (12,))
+
+    def fn(attend, q, k, v, gain, table, line, flat, gate):
+        def mod(s, b, h, i, j):
+            pair = line[group[j]]
+            s = (
+                s * gain
+                + table[h, i - j]
+                + table[h, i - j]
+                + table.t()[j, h] * flat.view(4, 9)[h, i]
+            )
+            s = s + (table[h, j] if attend is dense else table[h][j])  # dense gets whole grids
+            return torch.where(gate[h] > 0, s * pair[..., 0] + pair[..., -1], s)
+
+        return attend(q, k, v, mod, mask, enable_gqa=True, return_lse=True)
+
+    steps, captures = [], (randn(), randn(4, 21), randn(3, 2), randn(36), randn(4))
+    check(fn, q, k, v, *captures, run=evaluated(fn, steps))
+    assert not reasons(steps)
+
+
+def test_float64_keeps_its_precision_through_the_logsumexp():
+    def fn(attend, q, k, v):
+        return attend(q, k, v, lambda s, b, h, i, j: s + 0.1 * s * s, return_lse=True)
+
+    check(fn, *qkv(1, 2, 9, 4, dtype=torch.float64), run=evaluated(fn, []))
+
+
+def test_a_mod_that_is_not_pointwise_runs_unfused_with_its_reason():
+    q, k, v = qkv(1, 2, 10, 4)
+    mask = block_mask(lambda b, h, i, j: i > j, q, k, 4)
+
+    def fn(attend, q, k, v, place, gain):
+        mod = lambda s, b, h, i, j: s * gain - (place[i] - place[j]).square().sum(-1)
+        return attend(q, k, v, mod, mask, return_lse=True)
+
+    steps = []
+    check(fn, q, k, v, randn(10, 3), randn(), run=evaluated(fn, steps))
+    assert len(reasons(steps)) == 2
+    assert all("score_mod" in why and "aten.sub" in why for why in reasons(steps))
+
+
+def test_the_printed_step_shows_blocks_and_mods():
+    q, slope, steps = randn(1, 2, 8, 4, grad=False), torch.randn(2), []
+    mask = block_mask(causal, q, q, 4)
+    mod = lambda s, b, h, i, j: s + slope[h] * (j - i)
+    evaluated(lambda q: flex_attention(q, q, q, mod, mask), steps)(q)
+    (step,) = (step for step in steps if isinstance(step, Attention))
+    text = format_step(step)
+    assert "blocks 4 x 4" in text and "q_idx - kv_idx" in text
+    assert not step.score.having("check"), "an index that is always in range needs no check"
+    assert step.logsumexp is None
