@@ -68,6 +68,11 @@ template <class P, bool InRange = false> SL_INLINE P shorten(I32 x) {
   auto words = __builtin_ia32_packusdw128(half<0>(x), half<1>(x));
   if constexpr (sizeof(Lane<P>) == 2) return P(words);
   else return low_bytes<P>(__builtin_ia32_packuswb128(words, words));
+#elif SL_AVX512 && !defined(__clang__)
+  P r;
+  if constexpr (sizeof(Lane<P>) == 2) asm("vpmovdw %1, %0" : "=v"(r) : "v"(x));
+  else asm("vpmovdb %1, %0" : "=v"(r) : "v"(x));
+  return r;
 #elif SL_SSE2 && !defined(__clang__)
   x = sizeof(Lane<P>) == 2 ? I32(U32(x) << 16) >> 16 : x & 255;
   auto words = __builtin_ia32_packssdw128(x, x);

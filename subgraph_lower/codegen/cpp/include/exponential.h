@@ -119,8 +119,8 @@ template <class R> SL_INLINE Reduced<R> reduce_any(R x) {
 }
 // Whether every lane is a positive normal number below limit, in one signed comparison.
 template <class R> SL_INLINE bool all_normal_below(R x, R limit) {
-  Ints<R> offset = Ints<R>(SL_CONSTANT(-0.0)) - Ints<R>(SL_EITHER(0x1p-126, 0x1p-1022));
-  return all(Ints<R>(limit) + offset > Ints<R>(x) + offset);
+  Bits<R> offset = Bits<R>(SL_CONSTANT(kInfinity));  // It wraps the least normal to the lowest int.
+  return all(Ints<R>(Bits<R>(limit) + offset) > Ints<R>(Bits<R>(x) + offset));
 }
 template <class R> SL_INLINE Reduced<R> reduce(R x) {
   if (SL_LIKELY(all_normal_below(x, SL_CONSTANT(kInfinity)))) return reduce_normal(x);

@@ -146,8 +146,7 @@ SL_VEC_TEMPLATE SL_INLINE SL_VEC broadcast_last(SL_VEC x) {
   Register<T> last = x.part[sizeof...(K) - 1];
 #if SL_AVX2  // On AMD these two steps take half as long as one general permutation.
   last = permute<last_of_block>(last, last);
-  last = permute<starting_at, kCount<Register<T>> / 2>(last, last);
-  last = permute<second_from, kCount<Register<T>> / 2>(last, last);
+  last = permute<last_block>(last, last);
 #else
   last = permute<last_lane>(last, last);
 #endif

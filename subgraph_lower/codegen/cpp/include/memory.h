@@ -83,6 +83,25 @@ template <int K, class S, class L> SL_INLINE void write_masked(S* p, Packed<S> x
 #undef SL_WRITE
 }
 #undef SL_BY_SIZE
+
+// Register K of a gather. AVX2 has the instruction too, but there it is no faster than loads.
+template <class S> constexpr bool kHasGather = sizeof(S) >= 4;
+template <int K, class S, class V> SL_INLINE Packed<S> gather_masked(const S* p, V at, u64 live) {
+  using Offsets = Reg<long long>;
+  using Half = Vector<f32, 8>;
+  live >>= K * kPackedLanes<S>;
+  if constexpr (sizeof(S) == 4 && sizeof(at[0]) == 4) {
+    return Packed<S>(__builtin_ia32_gathersiv16sf(F32{}, p, at.part[K], live, 4));
+  } else if constexpr (sizeof(S) == 4) {
+    Half low = __builtin_ia32_gatherdiv16sf(Half{}, p, Offsets(at.part[2 * K]), live, 4);
+    Half high = __builtin_ia32_gatherdiv16sf(Half{}, p, Offsets(at.part[2 * K + 1]), live >> 8, 4);
+    return Packed<S>(join(low, high));
+  } else if constexpr (sizeof(at[0]) == 4) {
+    return Packed<S>(__builtin_ia32_gathersiv8df(F64{}, p, half<K % 2>(at.part[K / 2]), live, 8));
+  } else {
+    return Packed<S>(__builtin_ia32_gatherdiv8df(F64{}, p, Offsets(at.part[K]), live, 8));
+  }
+}
 #elif SL_AVX2
 template <class S> constexpr bool kHasMaskedMove = sizeof(S) >= 4;
 template <int K, class S, class L> SL_INLINE Packed<S> read_masked(const S* p, L live) {
@@ -191,13 +210,15 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
   template <class O, int... J> static SL_INLINE bool consecutive(Vec<O, N, Seq<J...>> offsets) {
     Vec<O, N> start = offsets - sl::iota<O, N>();
     O first = offsets[0];
-    // An i32 that wraps around is not consecutive, but no buffer has elements at both ends.
     return all(((start.part[J] == first) & ...));
   }
   template <class O, class L> static SL_INLINE Buffer gather(const S* p, Vec<O, N> offsets, L live) {
     if (live.empty()) return {};
+    if (live.full() && consecutive(offsets)) return {{read(p + offsets[0] + K * kStep)...}};
+#if SL_AVX512
+    if constexpr (kHasGather<S>) return {{gather_masked<K>(p, offsets, live.bits())...}};
+#endif
     if (SL_LIKELY(live.full())) {
-      if (consecutive(offsets)) return {{read(p + offsets[0] + K * kStep)...}};
       Vec<O, N> copy = offsets;
       auto* at = reinterpret_cast<const O*>(copy.part);
       return {{read_gathered(p, at + K * kStep, PackedLanes<S>{})...}};

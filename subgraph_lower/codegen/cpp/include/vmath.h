@@ -60,7 +60,7 @@ template <class R> SL_INLINE R hypot(R x, R y) {
   R up = SL_EITHER(0x1p90, 0x1p600), down = SL_EITHER(0x1p-90, 0x1p-600);
   R scale = select(larger > SL_EITHER(0x1p50, 0x1p500), down,
                    select(larger < SL_EITHER(0x1p-50, 0x1p-500), up, SL_CONSTANT(1)));
-  R unscale = R(2 * Ints<R>(SL_CONSTANT(1)) - Ints<R>(scale)), u = a * scale, v = b * scale;
+  R unscale = R(2 * Bits<R>(SL_CONSTANT(1)) - Bits<R>(scale)), u = a * scale, v = b * scale;
   return select((a == infinity) | (b == infinity), infinity, sqrt(fma(u, u, v * v)) * unscale);
 }
 
