@@ -8,12 +8,12 @@
 //   a panel   as many keys as one register tile has
 // Nothing is computed for a strip and a panel in which the mask hides every score.
 //
-// A mod is a function of a row, `mod(b, h, i, error)`. It does what does not depend on the key, and
-// returns a function of one panel, whose first key is `j` and whose first `n` lanes exist:
-//   mask   (j, n)                        -> which lanes are visible
-//   score  (s, j, n, visible)            -> the modified scores
-//   joint  (s, j, n, visible, softmax)   -> the gradient of s, where `softmax` maps the modified
-//                                           scores to their gradient
+// A mod comes in two stages: the first does what the inner loop does not change, and returns the
+// second. A panel's first key is `j`, and its first `n` lanes exist.
+//   mask   (b, j, n, error)        -> (h, i)                      -> which lanes are kept
+//   score  (b, h, i, error)        -> (s, j, n, visible)          -> the modified scores
+//   joint  (b, h, i, sums, error)  -> (s, j, n, visible, softmax) -> the gradient of s
+// `softmax` maps the modified scores to their gradient; `sums` takes the gradients of captures.
 #pragma once
 
 #include "attention_backward.h"

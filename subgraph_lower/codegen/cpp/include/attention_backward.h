@@ -9,8 +9,7 @@
 
 namespace sl::attention {
 
-template <class S, class L>
-struct BackwardTensors {
+template <class S, class L> struct BackwardTensors {
   Tensor<const S> out, out_gradient;
   Tensor<const f32> logsumexp;  // to base 2
   Tensor<const L> logsumexp_gradient;
@@ -24,12 +23,12 @@ struct CapturedSums {
   i64 size, copies;
 
   // Writes the sums from `first` on into a gradient of `count` contiguous elements.
-  template <class S>
-  void write(S* to, i64 first, i64 count) const {
+  template <class S> void write(S* to, i64 first, i64 count) const {
     for (i64 at = 0; at < count; at += kLanes) {
       const int n = lesser(kLanes, count - at);
       Vec<f64, kLanes> sum = 0.0;
-      for (i64 copy = 0; copy < copies; ++copy) sum = sum + load<kLanes>(data + copy * size + first + at, n);
+      for (i64 copy = 0; copy < copies; ++copy)
+        sum = sum + load<kLanes>(data + copy * size + first + at, n);
       store(to + at, cast<Wide<S>>(sum), n);
     }
   }
@@ -37,7 +36,8 @@ struct CapturedSums {
 
 // Adds the lanes that are `wanted` to one place.
 template <class T, int N>
-SL_INLINE void accumulate(f64* sums, i64 offset, const Vec<T, N>& value, const Vec<bool, N>& wanted) {
+SL_INLINE void accumulate(f64* sums, i64 offset, const Vec<T, N>& value,
+                          const Vec<bool, N>& wanted) {
   if (any(wanted)) sums[offset] += reduce_add(where(wanted, value, Vec<T, N>(T(0))));
 }
 
@@ -56,8 +56,7 @@ SL_INLINE void accumulate(f64* sums, const Vec<I, N>& offsets, const Vec<T, N>& 
 }
 
 // One thread's memory for the backward pass.
-template <class S, int kKeyDim, int kValueDim>
-struct BackwardWorker {
+template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   using T = Wide<S>;
   using Product = PlainProduct<T>;
   static constexpr int N = kPanel<T>;
@@ -65,7 +64,8 @@ struct BackwardWorker {
   static constexpr int kPanels = panels_in<T>(96 << 10, 2 * kKeyDim + kValueDim, 128);
   static constexpr int kScoreRow = padded<T>(kPanels * N);
   // The products that sum over queries take strips of the head dimension, which may overhang it.
-  static constexpr int kKeySpan = round_up(kKeyDim + 3, kLanes), kValueSpan = round_up(kValueDim + 3, kLanes);
+  static constexpr int kKeySpan = round_up(kKeyDim + 3, kLanes),
+                       kValueSpan = round_up(kValueDim + 3, kLanes);
   static constexpr int kQueryRow = padded<T>(kKeyDim + 3), kOutRow = padded<T>(kValueDim + 3);
 
   // The gradients of one panel of keys and of their values, transposed.
@@ -73,7 +73,8 @@ struct BackwardWorker {
     alignas(64) T key[kKeySpan][N], value[kValueSpan][N];
 
     void add(const PanelSums& other) {
-      for (int d = 0; d < kKeyDim; ++d) store_panel(key[d], load_panel(key[d]) + load_panel(other.key[d]));
+      for (int d = 0; d < kKeyDim; ++d)
+        store_panel(key[d], load_panel(key[d]) + load_panel(other.key[d]));
       for (int d = 0; d < kValueDim; ++d)
         store_panel(value[d], load_panel(value[d]) + load_panel(other.value[d]));
     }
@@ -84,7 +85,8 @@ struct BackwardWorker {
   Columns<T, kKeyDim, kPanels> key_columns;
   Columns<T, kValueDim, kPanels> value_columns;
   Rows<T, kKeyDim, kPanels> key_rows;
-  alignas(64) T queries[kRows][kQueryRow], query_sums[kRows][kQueryRow], out_gradients[kRows][kOutRow];
+  alignas(64) T queries[kRows][kQueryRow], query_sums[kRows][kQueryRow],
+      out_gradients[kRows][kOutRow];
   alignas(64) T weights[kRows][kScoreRow], score_gradients[kRows][kScoreRow];
   T logsumexp[kRows];
   T mean_gradient[kRows];  // of the weights, under the weights
@@ -96,12 +98,10 @@ struct BackwardWorker {
     __builtin_memset(out_gradients, 0, sizeof out_gradients);
   }
 
-  template <class L>
-  void load_tile(const Problem<S>& p, const BackwardTensors<S, L>& t) {
+  template <class L> void load_tile(const Problem<S>& p, const BackwardTensors<S, L>& t) {
     pack_tile<kKeyDim>(queries, p.query, tile, T(p.scale));
     __builtin_memset(query_sums, 0, (tile.rows + kTallStrip) * sizeof *query_sums);
-    if (t.out_gradient.data)
-      pack_tile<kValueDim>(out_gradients, t.out_gradient, tile, T(1));
+    if (t.out_gradient.data) pack_tile<kValueDim>(out_gradients, t.out_gradient, tile, T(1));
     for (int r = 0; r < tile.rows; ++r) {
       const i64 b = tile.batch, h = tile.head[r], i = tile.query[r];
       alignas(64) T out[kOutRow];
@@ -116,7 +116,9 @@ struct BackwardWorker {
   }
 
   // Under a logsumexp of plus infinity, a row without scores gets weights of zero.
-  void set_logsumexp(int r, f64 value) { logsumexp[r] = value == -kInfinity<f64> ? kInfinity<T> : T(value); }
+  void set_logsumexp(int r, f64 value) {
+    logsumexp[r] = value == -kInfinity<f64> ? kInfinity<T> : T(value);
+  }
 
   // Finds the logsumexp again, in the precision of the scores.
   template <class Counter, class Mask, class Score>
@@ -143,8 +145,10 @@ struct BackwardWorker {
         const Panels live = chunk.look(mask, tile, row, count, error);
         for (int r = 0; r < count; ++r) live_in_row[row + r] = live;
         if (!live) continue;
-        key_columns.template score<Product, kQueryRow>(height, queries[row], live, weights[row], kScoreRow);
-        value_columns.template score<Product, kOutRow>(height, out_gradients[row], live, score_gradients[row], kScoreRow);
+        key_columns.template score<Product, kQueryRow>(height, queries[row], live, weights[row],
+                                                       kScoreRow);
+        value_columns.template score<Product, kOutRow>(height, out_gradients[row], live,
+                                                       score_gradients[row], kScoreRow);
         for (int r = 0; r < count; ++r) differentiate(joint, row, r, live, captured, error);
         key_rows.template add_weighted<Product, kScoreRow>(height, score_gradients[row], live,
                                                            query_sums[row], kQueryRow);
@@ -162,7 +166,8 @@ struct BackwardWorker {
 
   // Writes the gradients of the panel that starts at key `j`.
   template <class L>
-  void store_panel_sums(const BackwardTensors<S, L>& t, const PanelSums& sums, i64 b, i64 h, i64 j, int n) {
+  void store_panel_sums(const BackwardTensors<S, L>& t, const PanelSums& sums, i64 b, i64 h, i64 j,
+                        int n) {
     store_transposed<kKeyDim>(t.key_gradient, sums.key[0], key_columns.staged, b, h, j, n);
     store_transposed<kValueDim>(t.value_gradient, sums.value[0], value_columns.staged, b, h, j, n);
   }
@@ -171,7 +176,8 @@ struct BackwardWorker {
   // Turns row `r` of the strip from raw scores into weights, and from the gradient of the weights
   // into that of the raw scores.
   template <class Joint>
-  SL_INLINE void differentiate(const Joint& joint, int row, int r, Panels live, f64* captured, int& error) {
+  SL_INLINE void differentiate(const Joint& joint, int row, int r, Panels live, f64* captured,
+                               int& error) {
     row += r;
     const auto gradient_of = joint(tile.batch, tile.head[row], tile.query[row], captured, error);
     const Panel<T> shift = logsumexp[row], mean = mean_gradient[row], zero = T(0);
@@ -184,7 +190,8 @@ struct BackwardWorker {
         store_panel(weight, w);
         return w * (load_panel(gradient) - mean);
       };
-      const Panel<T> result = gradient_of(load_panel(weight), chunk.key(p), chunk.lanes(p), visible, softmax);
+      const Panel<T> result =
+          gradient_of(load_panel(weight), chunk.key(p), chunk.lanes(p), visible, softmax);
       store_panel(gradient, where(visible, result, zero));
     }
   }
@@ -195,8 +202,10 @@ struct BackwardWorker {
       for (int row = 0, end; row < tile.rows; row = end + 1) {
         for (end = row; end < tile.rows && live_in_row[end] >> p & 1;) ++end;
         if (end == row) continue;
-        add_over_rows<kValueDim, kOutRow>(out_gradients[row], weights[row] + p * N, end - row, sums[p].value[0]);
-        add_over_rows<kKeyDim, kQueryRow>(queries[row], score_gradients[row] + p * N, end - row, sums[p].key[0]);
+        add_over_rows<kValueDim, kOutRow>(out_gradients[row], weights[row] + p * N, end - row,
+                                          sums[p].value[0]);
+        add_over_rows<kKeyDim, kQueryRow>(queries[row], score_gradients[row] + p * N, end - row,
+                                          sums[p].key[0]);
       }
     }
   }
@@ -207,15 +216,18 @@ struct BackwardWorker {
     constexpr int kTall = ceil_div(greater(kWidth - 8, 0), kTallStrip), kRest = kTall * kTallStrip;
     multiply<Product, 1, kLeftRow, kScoreRow, true>(kTallStrip, left, right, sums, N, rows,
                                                     {kTallStrip, 0, kTallStrip * N, kTall});
-    multiply<Product, 1, kLeftRow, kScoreRow, true>(kShortStrip, left + kRest, right, sums + kRest * N, N, rows,
-                                                    {kShortStrip, 0, kShortStrip * N, int(ceil_div(kWidth - kRest, kShortStrip))});
+    multiply<Product, 1, kLeftRow, kScoreRow, true>(
+        kShortStrip, left + kRest, right, sums + kRest * N, N, rows,
+        {kShortStrip, 0, kShortStrip * N, int(ceil_div(kWidth - kRest, kShortStrip))});
   }
 
   template <int kWidth>
-  static void store_transposed(const Tensor<S>& to, const T* sums, T* staged, i64 b, i64 h, i64 j, int n) {
+  static void store_transposed(const Tensor<S>& to, const T* sums, T* staged, i64 b, i64 h, i64 j,
+                               int n) {
     constexpr int kStagedRow = round_up(kWidth, N);
     transpose_rows(staged, kStagedRow, sums, N, round_up(kWidth, kLanes), N);
-    for (int l = 0; l < n; ++l) unpack_row<kWidth>(to.at(b, h, j + l), to.column, staged + l * kStagedRow, T(1));
+    for (int l = 0; l < n; ++l)
+      unpack_row<kWidth>(to.at(b, h, j + l), to.column, staged + l * kStagedRow, T(1));
   }
 };
 
@@ -234,9 +246,11 @@ inline i64 dealt_tile(i64 round, i64 share, i64 shares) {
 
 // `captured_size` counts the elements of all captured tensors that get a gradient, and
 // `write_captured` is called with their sums.
-template <int kKeyDim, int kValueDim, class S, class L, class Mask, class Score, class Joint, class Write>
-int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& mask, const Score& score,
-             const Joint& joint, i64 captured_size, const Write& write_captured) {
+template <int kKeyDim, int kValueDim, class S, class L, class Mask, class Score, class Joint,
+          class Write>
+int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& mask,
+             const Score& score, const Joint& joint, i64 captured_size,
+             const Write& write_captured) {
   using Worker = BackwardWorker<S, kKeyDim, kValueDim>;
   using Sums = typename Worker::PanelSums;
   // The saved logsumexp is float32, which is too coarse for float64.
@@ -250,7 +264,8 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
   const i64 shares = share_count(tiling.key_head_count(), tiling.per_key_head(), threads);
   const i64 tasks = tiling.key_head_count() * shares, panels = ceil_div(p.keys, Worker::N);
   const i64 teams =
-      captured_size ? greater(1, lesser(lesser(threads, tasks), kCapturedBudget / captured_size)) : tasks;
+      captured_size ? greater(1, lesser(lesser(threads, tasks), kCapturedBudget / captured_size))
+                    : tasks;
 
   const Scratch<f64> captured_memory(teams * captured_size);
   const Scratch<Sums> shared_memory(shares > 1 ? tasks * panels : 0);
@@ -267,26 +282,31 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
     const Scratch<Sums> own_memory(shares > 1 ? 0 : panels);
     Worker* const worker = memory.get();
     BlockRow blocks(p.blocks, p.keys);
-    int faults = worker && counter_memory.get() && own_memory.get() && blocks.allocated() ? 0 : kOutOfMemory;
+    int faults =
+        worker && counter_memory.get() && own_memory.get() && blocks.allocated() ? 0 : kOutOfMemory;
     if (!faults) worker->clear();
 
     const auto store_sums = [&](const Sums& sums, i64 owner, i64 panel) {
       const i64 j = panel * Worker::N;
-      worker->store_panel_sums(t, sums, owner / p.key_heads, owner % p.key_heads, j, lesser(Worker::N, p.keys - j));
+      worker->store_panel_sums(t, sums, owner / p.key_heads, owner % p.key_heads, j,
+                               lesser(Worker::N, p.keys - j));
     };
     const auto run_share = [&](i64 task, f64* captured_sums) {
       const i64 owner = task / shares;
       Sums* const sums = shares > 1 ? shared_sums + task * panels : own_memory.get();
       __builtin_memset(sums, 0, panels * sizeof *sums);
-      for (i64 round = 0, at; (at = dealt_tile(round, task % shares, shares)) < tiling.per_key_head(); ++round) {
+      for (i64 round = 0, at;
+           (at = dealt_tile(round, task % shares, shares)) < tiling.per_key_head(); ++round) {
         tiling.fill(worker->tile, owner * tiling.per_key_head() + at);
         faults |= blocks.read(worker->tile);
         worker->load_tile(p, t);
-        if constexpr (kRecount) faults |= worker->recount(*counter_memory.get(), p, blocks, mask, score);
+        if constexpr (kRecount)
+          faults |= worker->recount(*counter_memory.get(), p, blocks, mask, score);
         faults |= worker->attend(p, blocks, sums, captured_sums, mask, joint);
         worker->store_tile(p, t.query_gradient);
       }
-      for (i64 panel = 0; shares == 1 && panel < panels; ++panel) store_sums(sums[panel], owner, panel);
+      for (i64 panel = 0; shares == 1 && panel < panels; ++panel)
+        store_sums(sums[panel], owner, panel);
     };
 
     for (i64 team; !faults && (team = take_next(next)) < teams;) {
@@ -296,7 +316,8 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
     }
     __atomic_fetch_or(&error, faults, __ATOMIC_RELAXED);
 #pragma omp barrier
-    for (i64 at; shares > 1 && !error && (at = take_next(next_panel)) < tiling.key_head_count() * panels;) {
+    for (i64 at;
+         shares > 1 && !error && (at = take_next(next_panel)) < tiling.key_head_count() * panels;) {
       Sums* const sums = shared_sums + at / panels * shares * panels + at % panels;
       for (i64 share = 1; share < shares; ++share) sums->add(sums[share * panels]);
       store_sums(*sums, at / panels, at % panels);

@@ -7,14 +7,12 @@
 namespace sl::attention {
 
 constexpr f64 kLog2E = 1.4426950408889634074;
-template <class T>
-constexpr T kInfinity = __builtin_huge_val();
+template <class T> constexpr T kInfinity = __builtin_huge_val();
 
 SL_INLINE f32 log_to_base_2(f32 x) { return __builtin_log2f(x); }
 SL_INLINE f64 log_to_base_2(f64 x) { return __builtin_log2(x); }
 
-template <class S>
-struct ForwardResults {
+template <class S> struct ForwardResults {
   Tensor<S> out;
   Tensor<Wide<S>> logsumexp, max_score;  // both to base 2
 };
@@ -27,8 +25,7 @@ struct NoScoreMod {
 };
 
 // The softmax of one row over some of the keys.
-template <class T, int kValueDim>
-struct Partial {
+template <class T, int kValueDim> struct Partial {
   alignas(64) T weighted[round_up(kValueDim, kPanel<T>)];  // the values, times exp(score - top)
   T total[kPanel<T>];                                      // those factors, still apart by lane
   T top;
@@ -60,7 +57,8 @@ struct Partial {
   T sum() const { return reduce_add(load_panel(total)); }
 
   template <class S>
-  __attribute__((noinline)) void finish(const ForwardResults<S>& to, const Tile& tile, int row) const {
+  __attribute__((noinline)) void finish(const ForwardResults<S>& to, const Tile& tile,
+                                        int row) const {
     const i64 b = tile.batch, h = tile.head[row], i = tile.query[row];
     const T all = sum();
     unpack_row<kValueDim>(to.out.at(b, h, i), to.out.column, weighted, all == 0 ? T(0) : 1 / all);
@@ -73,8 +71,7 @@ struct Partial {
 };
 
 // One thread's memory for the forward pass. With kValueDim 0 it finds only each row's softmax sums.
-template <class S, int kValueDim, class Operands>
-struct ForwardWorker {
+template <class S, int kValueDim, class Operands> struct ForwardWorker {
   using T = Wide<S>;
   using Row = Partial<T, greater(kValueDim, 1)>;
   static constexpr int N = kPanel<T>;
@@ -87,8 +84,8 @@ struct ForwardWorker {
 
   // Leaves in `rows` the softmax of `tile` over the keys in [from, limit).
   template <class Mask, class Score>
-  __attribute__((noinline)) int attend(const Problem<S>& p, const BlockRow& blocks, i64 from, i64 limit,
-                                       const Mask& mask, const Score& score) {
+  __attribute__((noinline)) int attend(const Problem<S>& p, const BlockRow& blocks, i64 from,
+                                       i64 limit, const Mask& mask, const Score& score) {
     operands.load_queries(p, tile);
     for (int r = 0; r < tile.rows + kTallStrip; ++r) rows[r].clear();
     int error = 0;
@@ -104,7 +101,8 @@ struct ForwardWorker {
         for (int r = 0; r < count; ++r) tops[r] = modify(score, row, r, live, T(p.scale), error);
         exponentiate(row, count, live, tops);
         if constexpr (kValueDim > 0)
-          operands.add_values(height, chunk, live, scores[0], rows[row].weighted, sizeof(Row) / sizeof(T));
+          operands.add_values(height, chunk, live, scores[0], rows[row].weighted,
+                              sizeof(Row) / sizeof(T));
       }
     }
     return error;
@@ -128,8 +126,9 @@ struct ForwardWorker {
       T* const at = scores[r] + p * N;
       const PanelMask<T> visible = chunk.visible(r, p);
       const Panel<T> raw = Operands::kScaled ? load_panel(at) : load_panel(at) * scale;
-      const Panel<T> s = where(visible, Panel<T>(modified(raw, chunk.key(p), chunk.lanes(p), visible)),
-                               Panel<T>(-kInfinity<T>));
+      const Panel<T> s =
+          where(visible, Panel<T>(modified(raw, chunk.key(p), chunk.lanes(p), visible)),
+                Panel<T>(-kInfinity<T>));
       store_panel(at, s);
       top = where(s > top, s, top);
     }
@@ -159,12 +158,15 @@ inline i64 key_parts(i64 tiles, i64 keys, i64 threads) {
   return greater(1, lesser(ceil_div(4 * threads, tiles), keys / 256));
 }
 
-template <template <class, int, int> class Operands, int kKeyDim, int kValueDim, class S, class Mask, class Score>
-int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& mask, const Score& score) {
+template <template <class, int, int> class Operands, int kKeyDim, int kValueDim, class S,
+          class Mask, class Score>
+int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& mask,
+            const Score& score) {
   using Worker = ForwardWorker<S, kValueDim, Operands<S, kKeyDim, kValueDim>>;
   if (p.batches * p.heads * p.queries == 0) return 0;
   if (!p.lists_cover_the_queries()) return kBadIndex;
-  const Tiling tiling(p, Operands<S, kKeyDim, kValueDim>::kTileRows, p.threads == 1 ? 1 : 4 * p.threads);
+  const Tiling tiling(p, Operands<S, kKeyDim, kValueDim>::kTileRows,
+                      p.threads == 1 ? 1 : 4 * p.threads);
   const i64 parts = key_parts(tiling.count(), p.keys, p.threads), tasks = tiling.count() * parts;
   const i64 part_keys = round_up(ceil_div(p.keys, parts), Worker::N), part_rows = tiling.max_rows();
   const Scratch<typename Worker::Row> partial_memory(parts > 1 ? tasks * part_rows : 0);

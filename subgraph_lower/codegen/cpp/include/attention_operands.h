@@ -9,8 +9,8 @@
 
 // AMD's and Arm's cores multiply pairs of bfloat16 faster than they multiply float32; Intel's do
 // not. SL_EMULATE_BF16_DOT takes the same path on any processor, to test it.
-#if (defined(__AVX512BF16__) && defined(__SSE4A__)) || \
-    defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) || defined(SL_EMULATE_BF16_DOT)
+#if (SL_AVX512 && defined(__AVX512BF16__) && defined(__SSE4A__)) || \
+    (SL_NEON && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)) || defined(SL_EMULATE_BF16_DOT)
 #define SL_BF16_DOT 1
 #else
 #define SL_BF16_DOT 0
@@ -65,25 +65,9 @@ struct PairedProduct {
     return (shr(l, Vec<i32, Lanes>(16)) & 0xffff) | (h & -0x10000);
   }
 
-  SL_INLINE static Panel<f32> add_product(Panel<f32> sum, i32 scalar, const Vec<i32, N>& b) {
-    const Vec<i32, N> a = scalar;
-#if SL_BF16_DOT && !defined(SL_EMULATE_BF16_DOT)
-#pragma GCC unroll 4
-    for (int k = 0; k < kPanelVectors; ++k) {
-      auto part = sum.part[k];
-#ifdef __aarch64__
-      __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(part) : "w"(a.part[k]), "w"(b.part[k]));
-#else
-      __asm__("vdpbf16ps %2, %1, %0" : "+v"(part) : "v"(a.part[k]), "v"(b.part[k]));
-#endif
-      sum.part[k] = part;
-    }
-    return sum;
-#else
-    const auto as_float = [](const Vec<i32, N>& bits) { return __builtin_bit_cast(Panel<f32>, bits); };
-    sum = fma(as_float(a & -0x10000), as_float(b & -0x10000), sum);
-    return fma(as_float(a * 0x10000), as_float(b * 0x10000), sum);
-#endif
+  template <int... K>
+  SL_INLINE static Panel<f32> add_product(Vec<f32, N, Seq<K...>> sum, i32 a, Vec<i32, N> b) {
+    SL_BY_PART(Panel<f32>, dot(sum.part[K], native::splat<native::I32>(a), b.part[K]));
   }
 
   // Pairs up places [from, to) of a row, and moves the pairs to [from / 2, to / 2).
@@ -104,9 +88,20 @@ struct PairedProduct {
   }
 
  private:
+  SL_INLINE static native::F32 dot(native::F32 sum, native::I32 a, native::I32 b) {
+#if !SL_BF16_DOT || defined(SL_EMULATE_BF16_DOT)
+    sum = native::fma(native::F32(a & -0x10000), native::F32(b & -0x10000), sum);
+    sum = native::fma(native::F32(a << 16), native::F32(b << 16), sum);
+#elif SL_NEON  // Without `volatile`, GCC reorders these until sums spill.
+    asm volatile("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+#else
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+    return sum;
+  }
+
   // Adds half of bfloat16's last place. The quiet bit of a NaN lies above the carry.
-  template <int Lanes>
-  SL_INLINE static Vec<i32, Lanes> rounded(const Vec<f32, Lanes>& x) {
+  template <int Lanes> SL_INLINE static Vec<i32, Lanes> rounded(const Vec<f32, Lanes>& x) {
     const auto bits = __builtin_bit_cast(Vec<i32, Lanes>, x);
     return where(x == x, bits + 0x8000, bits);
   }
@@ -134,10 +129,12 @@ struct PairedOperands : PackedOperands<bf16, kKeyDim, kValueDim, PairedProduct> 
         PairedProduct::pair_across(slice, first_of(left) * N, first_of(left) * N + N);
   }
 
-  void add_values(int height, const Keys& chunk, Panels live, f32* weights, f32* sums, i64 sums_row) {
+  void add_values(int height, const Keys& chunk, Panels live, f32* weights, f32* sums,
+                  i64 sums_row) {
     for (int r = 0; r < height; ++r)
       for (Panels left = live; left; left = without_first(left))
-        PairedProduct::pair_along(weights + r * Base::kScoreRow, first_of(left) * N, first_of(left) * N + N);
+        PairedProduct::pair_along(weights + r * Base::kScoreRow, first_of(left) * N,
+                                  first_of(left) * N + N);
     Base::add_values(height, chunk, live, weights, sums, sums_row);
   }
 };
@@ -145,8 +142,7 @@ struct PairedOperands : PackedOperands<bf16, kKeyDim, kValueDim, PairedProduct> 
 // Reads keys and values where they lie, which needs a last stride of 1. With a few rows, as in
 // decoding, a copy would cost more than the products, and the wait for memory more than both: so
 // chunks are short, and the products fetch the next one while they work.
-template <class S, int kKeyDim, int kValueDim>
-struct DirectOperands {
+template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   using T = Wide<S>;
   static constexpr int N = kPanel<T>, W = kLanes;
   static constexpr int kTileRows = 16;
@@ -179,12 +175,13 @@ struct DirectOperands {
         for (int l = 0; l < W; l += 2)
           dot_two_keys(queries[row], keys + lesser(j + l, last) * key_row,
                        keys + lesser(j + l + 1, last) * key_row, by_lane, l);
-        for (int r = 0; r < kShortStrip; ++r) store(scores + r * kScoreRow + j, sum_each(by_lane[r]), W);
+        for (int r = 0; r < kShortStrip; ++r)
+          store(scores + r * kScoreRow + j, sum_each(by_lane[r]), W);
       }
   }
 
-  __attribute__((noinline)) void add_values(int, const Keys& chunk, Panels live, T* weights, T* sums,
-                                            i64 sums_row) {
+  __attribute__((noinline)) void add_values(int, const Keys& chunk, Panels live, T* weights,
+                                            T* sums, i64 sums_row) {
     while (live) {
       const int first = first_of(live) * N;
       const int end = lesser(first + take_run(live) * N, chunk.end - chunk.start);
@@ -199,9 +196,11 @@ struct DirectOperands {
     __builtin_prefetch(at + kPanels * N * row, 0, 2);
   }
 
-  SL_INLINE void dot_two_keys(const T* rows, const S* one, const S* other, Vec<T, W> (*to)[W], int l) const {
+  SL_INLINE void dot_two_keys(const T* rows, const S* one, const S* other, Vec<T, W> (*to)[W],
+                              int l) const {
     Vec<T, W> sums[kShortStrip][2];
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) sums[r][0] = sums[r][1] = T(0);
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
+      sums[r][0] = sums[r][1] = T(0);
     const auto step = [&](int d, int n) __attribute__((always_inline)) {
       const Vec<T, W> a = load<W>(one + d, n), b = load<W>(other + d, n);
       SL_UNROLL for (int r = 0; r < kShortStrip; ++r) {
@@ -216,21 +215,26 @@ struct DirectOperands {
       step(d, W);
     }
     if constexpr (kKeyDim % W) step(kKeyDim / W * W, kKeyDim % W);
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) to[r][l] = sums[r][0], to[r][l + 1] = sums[r][1];
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
+      to[r][l] = sums[r][0], to[r][l + 1] = sums[r][1];
   }
 
   // Lane l of the result is the sum of the lanes of vectors[l].
   SL_INLINE static Vec<T, W> sum_each(Vec<T, W> (&vectors)[W]) {
     Vec<T, W> block[W];
-    SL_UNROLL for (int l = 0; l < W; ++l) block[l] = vectors[l];
+    SL_UNROLL for (int l = 0; l < W; ++l)
+      block[l] = vectors[l];
     transpose(block);
-    SL_UNROLL for (int l = W - 1; l > 0; --l) block[(l - 1) / 2] = block[(l - 1) / 2] + block[l];
+    SL_UNROLL for (int l = W - 1; l > 0; --l)
+      block[(l - 1) / 2] = block[(l - 1) / 2] + block[l];
     return block[0];
   }
 
-  SL_INLINE void add_slice(const T* weights, int first, int end, int d, int n, T* to, i64 to_row) const {
+  SL_INLINE void add_slice(const T* weights, int first, int end, int d, int n, T* to,
+                           i64 to_row) const {
     Panel<T> sums[kShortStrip];
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) sums[r] = load_panel(to + r * to_row + d);
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
+      sums[r] = load_panel(to + r * to_row + d);
     const S* value = values + first * value_row + d;
     for (int j = first; j < end; ++j, value += value_row) {
       fetch_next(value, value_row);
@@ -238,7 +242,8 @@ struct DirectOperands {
       SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
         sums[r] = fma(Panel<T>(weights[r * kScoreRow + j]), slice, sums[r]);
     }
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r) store_panel(to + r * to_row + d, sums[r]);
+    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
+      store_panel(to + r * to_row + d, sums[r]);
   }
 };
 

@@ -6,31 +6,24 @@
 namespace sl::attention {
 
 // Accesses to scratch memory, which has whole vectors of the type that is computed in.
-template <int N, class T>
-SL_INLINE Vec<T, N> load_whole(const T* from) {
-  return load<N>(from, N);
-}
+template <int N, class T> SL_INLINE Vec<T, N> load_whole(const T* from) { return load<N>(from, N); }
 
-template <class T>
-SL_INLINE Panel<T> load_panel(const T* from) {
+template <class T> SL_INLINE Panel<T> load_panel(const T* from) {
   return load_whole<kPanel<T>>(from);
 }
 
-template <class T>
-SL_INLINE void store_panel(T* to, const Panel<T>& value) {
+template <class T> SL_INLINE void store_panel(T* to, const Panel<T>& value) {
   store(to, value, kPanel<T>);
 }
 
 // A row length with room for whole panels, at which a column does not crowd into few cache sets.
-template <class T>
-constexpr int padded(int length) {
+template <class T> constexpr int padded(int length) {
   constexpr int line = 64 / sizeof(T);
   return (ceil_div(round_up(length, kPanel<T>), line) | 1) * line;
 }
 
 // Multiplies numbers of type T, one for each lane.
-template <class T>
-struct PlainProduct {
+template <class T> struct PlainProduct {
   using Element = T;
   static constexpr int kPerElement = 1;
 
@@ -45,40 +38,47 @@ struct Walk {
   int tiles;
 };
 
-// For each tile: c[r][:] (+)= the sum over k < depth of a[r * kARow + k * kAStep] * b[k * kBStep][:]
-template <class Product, int kRows, int kARow, int kAStep, int kBStep, bool kAdd, class T, class Element>
+// For each tile: c[r][:] (+)= the sum over k < depth of a[r * kARow + k * kAStep] * b[k *
+// kBStep][:]
+template <class Product, int kRows, int kARow, int kAStep, int kBStep, bool kAdd, class T,
+          class Element>
 SL_OUTLINE void multiply_rows(const Element* a_tile, const Element* b_tile, T* c_tile, i64 c_row,
                               int depth, const Walk& walk) {
   constexpr int N = kPanel<T>;
-  for (int left = walk.tiles; left > 0; --left, a_tile += walk.a, b_tile += walk.b, c_tile += walk.c) {
+  for (int left = walk.tiles; left > 0;
+       --left, a_tile += walk.a, b_tile += walk.b, c_tile += walk.c) {
     Panel<T> sums[kRows];
-    SL_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = T(0);
+    SL_UNROLL for (int r = 0; r < kRows; ++r)
+      sums[r] = T(0);
     const Element *a = a_tile, *b = b_tile, *const a_end = a + depth * kAStep;
-#pragma GCC unroll 2
     do {
       const Vec<Element, N> column = load_whole<N>(b);
-      SL_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = Product::add_product(sums[r], a[r * kARow], column);
+      SL_UNROLL for (int r = 0; r < kRows; ++r)
+        sums[r] = Product::add_product(sums[r], a[r * kARow], column);
       a += kAStep, b += kBStep;
     } while (a != a_end);
     T* c = c_tile;
-    SL_UNROLL for (int r = 0; r < kRows; ++r, c += c_row) store_panel(c, kAdd ? sums[r] + load_panel(c) : sums[r]);
+    SL_UNROLL for (int r = 0; r < kRows; ++r, c += c_row)
+      store_panel(c, kAdd ? sums[r] + load_panel(c) : sums[r]);
   }
 }
 
 template <class Product, int kARow, int kAStep, int kBStep, bool kAdd, class T>
-SL_INLINE void multiply(int height, const T* a, const T* b, T* c, i64 c_row, int depth, const Walk& walk) {
+SL_INLINE void multiply(int height, const T* a, const T* b, T* c, i64 c_row, int depth,
+                        const Walk& walk) {
   using Element = typename Product::Element;
-  const auto kernel = height == kTallStrip
-                          ? multiply_rows<Product, kTallStrip, kARow, kAStep, kBStep, kAdd, T, Element>
-                          : multiply_rows<Product, kShortStrip, kARow, kAStep, kBStep, kAdd, T, Element>;
+  const auto kernel =
+      height == kTallStrip
+          ? multiply_rows<Product, kTallStrip, kARow, kAStep, kBStep, kAdd, T, Element>
+          : multiply_rows<Product, kShortStrip, kARow, kAStep, kBStep, kAdd, T, Element>;
   kernel((const Element*)a, (const Element*)b, c, c_row, depth / Product::kPerElement, walk);
 }
 
 // Widens and scales `rows` rows of kWidth numbers. Panel q of row r goes to
 // `to + r * to_row + q * to_panel`, with zeros past the width.
 template <int kWidth, class T, class S>
-__attribute__((noinline)) void pack_rows(T* to, i64 to_row, i64 to_panel, const S* from, i64 from_row,
-                                         i64 from_column, int rows, T scale) {
+__attribute__((noinline)) void pack_rows(T* to, i64 to_row, i64 to_panel, const S* from,
+                                         i64 from_row, i64 from_column, int rows, T scale) {
   constexpr int N = kPanel<T>;
   for (int r = 0; r < rows; ++r, to += to_row, from += from_row) {
     int q = 0;
@@ -87,7 +87,8 @@ __attribute__((noinline)) void pack_rows(T* to, i64 to_row, i64 to_panel, const 
       for (; q < kWidth / N; ++q) store_panel(to + q * to_panel, load<N>(from + q * N, N) * scale);
     for (; q * N < kWidth; ++q) {
       const int n = lesser(N, kWidth - q * N);
-      store_panel(to + q * to_panel, load_strided<N>(from + q * N * from_column, from_column, n) * scale);
+      store_panel(to + q * to_panel,
+                  load_strided<N>(from + q * N * from_column, from_column, n) * scale);
     }
   }
 }
@@ -100,18 +101,20 @@ __attribute__((noinline)) void unpack_row(S* to, i64 to_column, const T* from, T
   if (to_column == 1)
     for (; at + N <= kWidth; at += N) store(to + at, load_panel(from + at) * scale, N);
   for (; at < kWidth; at += N)
-    store_strided(to + at * to_column, to_column, load_panel(from + at) * scale, lesser(N, kWidth - at));
+    store_strided(to + at * to_column, to_column, load_panel(from + at) * scale,
+                  lesser(N, kWidth - at));
 }
 
 // Transposes `rows` by `columns` numbers. Both are multiples of kLanes.
 template <class T>
-__attribute__((noinline)) void transpose_rows(T* to, i64 to_row, const T* from, i64 from_row, int rows,
-                                              int columns) {
+__attribute__((noinline)) void transpose_rows(T* to, i64 to_row, const T* from, i64 from_row,
+                                              int rows, int columns) {
   for (int r = 0; r < rows; r += kLanes)
     for (int c = 0; c < columns; c += kLanes) {
       Vec<T, kLanes> block[kLanes];
 #pragma GCC unroll 16
-      for (int l = 0; l < kLanes; ++l) block[l] = load<kLanes>(from + (r + l) * from_row + c, kLanes);
+      for (int l = 0; l < kLanes; ++l)
+        block[l] = load<kLanes>(from + (r + l) * from_row + c, kLanes);
       transpose(block);
 #pragma GCC unroll 16
       for (int l = 0; l < kLanes; ++l) store(to + (c + l) * to_row + r, block[l], kLanes);
@@ -120,8 +123,7 @@ __attribute__((noinline)) void transpose_rows(T* to, i64 to_row, const T* from, 
 
 // The keys or values of a chunk with a panel of keys in each row: the right operand of a product
 // that sums over the head dimension.
-template <class T, int kWidth, int kPanels>
-struct Columns {
+template <class T, int kWidth, int kPanels> struct Columns {
   static constexpr int N = kPanel<T>;
   static constexpr int kDepth = round_up(kWidth, N);
 
@@ -157,11 +159,11 @@ struct Columns {
 
 // The same with a panel of the head dimension in each row: the right operand of a product that
 // sums over keys.
-template <class T, int kWidth, int kPanels>
-struct Rows {
+template <class T, int kWidth, int kPanels> struct Rows {
   static constexpr int N = kPanel<T>;
   static constexpr int kSlices = ceil_div(kWidth, N);
-  static constexpr int kSlice = (kPanels * N + 1) * N;  // the spare row spreads slices over the cache
+  static constexpr int kSlice =
+      (kPanels * N + 1) * N;  // the spare row spreads slices over the cache
 
   alignas(64) T slice[kSlices][kSlice];
 
@@ -170,8 +172,8 @@ struct Rows {
     for (Panels left = chunk.listed; left; left = without_first(left)) {
       const int p = first_of(left), n = chunk.lanes(p);
       pack_rows<kWidth>(slice[0] + p * N * N, N, kSlice,
-                        from.at(tile.key_batch, tile.key_head, chunk.key(p)), from.row, from.column, n,
-                        T(1));
+                        from.at(tile.key_batch, tile.key_head, chunk.key(p)), from.row, from.column,
+                        n, T(1));
       for (int s = 0; n < N && s < kSlices; ++s)
         __builtin_memset(slice[s] + (p * N + n) * N, 0, (N - n) * N * sizeof(T));
     }
@@ -179,18 +181,18 @@ struct Rows {
 
   // sums[r][:] += weights[r][keys] * rows[keys][:], over the keys of the `live` panels.
   template <class Product, int kWeightRow>
-  SL_INLINE void add_weighted(int height, const T* weights, Panels live, T* sums, i64 sums_row) const {
+  SL_INLINE void add_weighted(int height, const T* weights, Panels live, T* sums,
+                              i64 sums_row) const {
     while (live) {
       const int first = first_of(live) * N / Product::kPerElement, depth = take_run(live) * N;
-      multiply<Product, kWeightRow, 1, N, true>(height, weights + first, slice[0] + first * N, sums, sums_row,
-                                                depth, {0, kSlice, N, kSlices});
+      multiply<Product, kWeightRow, 1, N, true>(height, weights + first, slice[0] + first * N, sums,
+                                                sums_row, depth, {0, kSlice, N, kSlices});
     }
   }
 };
 
 // As many panels as keep a chunk's packed operands, `width` numbers for each key, within `bytes`.
-template <class T>
-constexpr int panels_in(int bytes, int width, int most_keys) {
+template <class T> constexpr int panels_in(int bytes, int width, int most_keys) {
   return greater(2, lesser(32, lesser(most_keys, bytes / (width * sizeof(T))) / kPanel<T>));
 }
 

@@ -20,8 +20,7 @@ SL_INLINE int take_run(Panels& panels) {
 
 // The mask that hides nothing.
 struct NoMask {};
-template <class Mask>
-constexpr bool kHides = !kSame<Mask, NoMask>;
+template <class Mask> constexpr bool kHides = !kSame<Mask, NoMask>;
 
 // One row of the block mask, as a byte for each block of keys.
 class BlockRow {
@@ -29,7 +28,10 @@ class BlockRow {
   enum State : unsigned char { kEmpty, kPartial, kFull };
 
   BlockRow(const BlockMask& mask, i64 keys)
-      : mask_(mask), count_(ceil_div(keys, mask.key_block)), memory_(count_), state_(memory_.get()) {}
+      : mask_(mask),
+        count_(ceil_div(keys, mask.key_block)),
+        memory_(count_),
+        state_(memory_.get()) {}
 
   bool allocated() const { return state_; }
   i64 block() const { return mask_.key_block; }
@@ -70,23 +72,23 @@ class BlockRow {
 
 // A mask in memory. It moves a register at a time: GCC copies a whole Vec in smaller pieces, and
 // the next load then waits for them.
-template <class T>
-struct StoredMask {
+template <class T> struct StoredMask {
   PanelMask<T> lanes;
 
   SL_INLINE void set(const PanelMask<T>& mask) {
-    SL_UNROLL for (int k = 0; k < mask.kParts; ++k) lanes.part[k] = mask.part[k];
+    SL_UNROLL for (int k = 0; k < mask.kParts; ++k)
+      lanes.part[k] = mask.part[k];
   }
   SL_INLINE PanelMask<T> get() const {
     PanelMask<T> mask;
-    SL_UNROLL for (int k = 0; k < mask.kParts; ++k) mask.part[k] = lanes.part[k];
+    SL_UNROLL for (int k = 0; k < mask.kParts; ++k)
+      mask.part[k] = lanes.part[k];
     return mask;
   }
 };
 
 // Up to kPanels panels of keys, and what one strip sees of them.
-template <class T, int kPanels>
-struct Chunk {
+template <class T, int kPanels> struct Chunk {
   static_assert(kPanels <= 32);
   static constexpr int N = kPanel<T>;
 
@@ -101,7 +103,8 @@ struct Chunk {
   SL_INLINE PanelMask<T> visible(int r, int panel) const { return visible_lanes[r][panel].get(); }
 
   // Moves to the first listed keys in [from, limit). `from` is a multiple of the panel.
-  __attribute__((noinline)) bool advance(const BlockRow& blocks, i64 from, i64 limit, bool mask_hides) {
+  __attribute__((noinline)) bool advance(const BlockRow& blocks, i64 from, i64 limit,
+                                         bool mask_hides) {
     if (from >= limit || (from = blocks.next_listed(from)) >= limit) return false;
     start = from / N * N;
     end = lesser(start + kPanels * N, limit);
@@ -139,7 +142,8 @@ struct Chunk {
         const PanelMask<T> is_listed = in_listed_block[p].get(), is_full = in_full_block[p].get();
         PanelMask<T> seen = false;
         for (int r = 0; r < rows; ++r) {
-          const PanelMask<T> visible = (keeps(tile.head[row + r], tile.query[row + r]) & is_listed) | is_full;
+          const PanelMask<T> visible =
+              (keeps(tile.head[row + r], tile.query[row + r]) & is_listed) | is_full;
           visible_lanes[r][p].set(visible);
           seen = seen | visible;
         }

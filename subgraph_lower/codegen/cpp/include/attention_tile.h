@@ -16,8 +16,7 @@ constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
 // A tensor of up to four dimensions. A dimension that is broadcast has stride 0.
-template <class S>
-struct Tensor {
+template <class S> struct Tensor {
   S* data;  // null for a result that nobody reads, or a gradient that is zero
   i64 batch, head, row, column;
 
@@ -36,8 +35,7 @@ struct BlockMask {
   BlockList partial, full;   // with no lists, every block is partial
 };
 
-template <class S>
-struct Problem {
+template <class S> struct Problem {
   i64 threads;
   i64 batches, heads, key_batches, key_heads, queries, keys;
   f64 scale;
@@ -56,17 +54,16 @@ struct Problem {
   }
 };
 
-// The register tile fills three quarters of the registers with sums.
-constexpr int kPanelVectors = kRegisters >= 32 && kLanes == 4 ? 4 : 2;
-constexpr int kTallStrip = kRegisters * 3 / 4 / kPanelVectors;
+// The register tile fills up to three quarters of the registers with sums. NEON's vectors are
+// short, so it takes more of them, and it keeps a number of each row in a register too.
+constexpr bool kNarrowRegisters = kRegisters >= 32 && kLanes == 4;
+constexpr int kPanelVectors = kNarrowRegisters ? 4 : 2;
+constexpr int kTallStrip = kNarrowRegisters ? 5 : kRegisters * 3 / 8;
 constexpr int kShortStrip = 4;
 
-template <class T>
-constexpr int kPanel = kPanelVectors * kLanes * 4 / sizeof(T);
-template <class T>
-using Panel = Vec<T, kPanel<T>>;
-template <class T>
-using PanelMask = Vec<bool, kPanel<T>>;
+template <class T> constexpr int kPanel = kPanelVectors * kLanes * 4 / sizeof(T);
+template <class T> using Panel = Vec<T, kPanel<T>>;
+template <class T> using PanelMask = Vec<bool, kPanel<T>>;
 
 // Eight rows make two short strips, where a tall one would leave half a strip over.
 constexpr int strip_height(int rows_left) { return rows_left > 8 ? kTallStrip : kShortStrip; }
@@ -97,7 +94,8 @@ class Tiling {
       tile_queries_ = ceil_div(block_, tiles_per_block_);
       head_tiles_ = ceil_div(head_group_, lists_differ ? 1 : rows / tile_queries_);
       tile_heads_ = ceil_div(head_group_, head_tiles_);
-      query_tiles_ = queries_ / block_ * tiles_per_block_ + ceil_div(queries_ % block_, tile_queries_);
+      query_tiles_ =
+          queries_ / block_ * tiles_per_block_ + ceil_div(queries_ % block_, tile_queries_);
       if (count() >= wanted || rows <= 64) break;
     }
   }
@@ -134,8 +132,7 @@ class Tiling {
 };
 
 // Heap memory on a cache line's boundary. It is null when there is none to be had.
-template <class T>
-class Scratch {
+template <class T> class Scratch {
  public:
   explicit Scratch(i64 count) : block_(__builtin_malloc(count * sizeof(T) + 64)) {}
   Scratch(const Scratch&) = delete;
