@@ -223,6 +223,24 @@ def test_a_combiner_that_dynamo_cannot_trace():
     check(fn, (rand(5, 2),), fullgraph=False)
 
 
+def test_a_result_may_be_changed_in_place():
+    fn = lambda scan, a, b: recurrence(scan, a, b).mul_(a).sin()
+    check(fn, (rand(2, 5), rand(2, 5)))
+
+
+def test_a_length_that_depends_on_data():
+    fn = lambda x: associative_scan(torch.add, x[x > 0], 0)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(fn, backend=Recorder(), fullgraph=True)
+        for values in ([1.0, -1, 2, 3], [-1.0, 5, -1, -1], [-1.0] * 4):
+            x = torch.tensor(values, requires_grad=True)
+            actual, expected = compiled(x), x[x > 0].cumsum(0)
+            torch.testing.assert_close(actual, expected)
+            torch.testing.assert_close(
+                *[torch.autograd.grad(y.sum(), x) for y in (actual, expected)]
+            )
+
+
 def test_inside_checkpoint():
     fn = lambda scan, a, b: checkpoint(recurrence, scan, a.sin(), b, use_reentrant=False).sin()
     assert len(check(fn, (rand(2, 5), rand(2, 5))).scans()) >= 2

@@ -9,6 +9,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._higher_order_ops import BaseHOP
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from subgraph_lower.operators import scan_leaves
 from subgraph_lower.operators.scan_dispatch import scan
@@ -41,7 +42,8 @@ def associative_scan(
     leaves, spec = pytree.tree_flatten(xs)
     scan_leaves.check_arguments(combine_fn, xs, dim, reverse, combine_mode)
     leaves, dim = scan_leaves.align(xs, leaves, dim, combine_mode)
-    if leaves[0].size(dim) < 2 or all([leaf.numel() == 0 for leaf in leaves]):
+    is_empty = all([guard_or_false(leaf.numel() == 0) for leaf in leaves])
+    if is_empty or guard_or_false(leaves[0].size(dim) < 2):
         return pytree.tree_unflatten([leaf.clone() for leaf in leaves], spec)
 
     def combine(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
@@ -83,8 +85,8 @@ _scan_untraced = torch.compiler.disable(scan)
 @torch.compiler.allow_in_graph
 def _stand_ins(leaves: list[Tensor], dim: int) -> list[Tensor]:
     """Left operands, right operands and results, for Dynamo to trace with. None is ever read."""
-    slices = [leaf.select(dim, 0).clone() for leaf in leaves * 2]
-    return _requiring_grad_like(slices, slices) + [torch.empty_like(leaf) for leaf in leaves]
+    slices = [leaf.new_empty(leaf.shape[:dim] + leaf.shape[dim + 1 :]) for leaf in leaves * 2]
+    return _requiring_grad_like(slices, leaves) + [torch.empty_like(leaf) for leaf in leaves]
 
 
 @torch.compiler.allow_in_graph

@@ -23,7 +23,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import traceback
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
@@ -65,7 +67,8 @@ class _Scan(torch.autograd.Function):
         ys = _scan_node(plan.combiner, inputs[:count], inputs[count:], plan.reverse)
         ctx.plan = plan
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in inputs]
-        ctx.save_for_backward(*ys, *[v if isinstance(v, Tensor) else None for v in inputs])
+        tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+        ctx.save_for_backward(*map(_snapshot, ys), *tensors)
         ctx.mark_non_differentiable(*[y for y, flag in zip(ys, plan.differentiable) if not flag])
         ctx.set_materialize_grads(False)  # An unused result must not add 0 * inf.
         return tuple(ys)
@@ -79,6 +82,13 @@ class _Scan(torch.autograd.Function):
         with _only_in_backward():
             totals = _totals(ctx.plan, ys, xs, captures, grads)
             return None, *_input_grads(ctx.plan, ys, xs, captures, totals, ctx.needs_input_grad[1:])
+
+
+def _snapshot(y: Tensor) -> Tensor:
+    """The value that `y` has now, even if the user goes on to change it in place. It is no copy."""
+    if not isinstance(y, FunctionalTensor):
+        return y
+    return FunctionalTensor.to_functional(y.from_functional())
 
 
 @contextlib.contextmanager
@@ -99,6 +109,10 @@ def _scan_node(
         return [result.clone() for result in combine(*args)]  # The node refuses aliases.
 
     xs = [x.flip(0) if reverse else x for x in xs]
+    length = xs[0].size(0)
+    may_be_empty = not guard_or_false(length > 0)  # The node refuses that, so add a spare step.
+    if may_be_empty:
+        xs = [torch.cat([x, x.new_ones(1, *x.shape[1:])]) for x in xs]
     if sum(isinstance(value, Tensor) for value in captures) > 1:  # They may be views of one.
         captures = [value.clone() if isinstance(value, Tensor) else value for value in captures]
     # The modes that checkpointing traces with do not know this operator.
@@ -107,6 +121,7 @@ def _scan_node(
     )
     with _pop_mode_temporarily() if in_checkpoint else contextlib.nullcontext(), torch.no_grad():
         ys = associative_scan_op(combine_fn, xs, tuple(captures))
+    ys = [y[:length] if may_be_empty else y for y in ys]
     return [y.flip(0) if reverse else y for y in ys]
 
 
@@ -244,9 +259,12 @@ def _pull_back(
 def _shift(x: Tensor, dim: int, toward_start: bool) -> Tensor:
     """`x` moved one step along axis 0. The element that comes in is arbitrary."""
     x = x.detach().movedim(0, dim)  # `cat` lays its result out in the order of the axes.
-    length, edge = x.size(dim), x.narrow(dim, 0, 1)
-    # An integer that is made up could be a zero divisor or a bad index.
-    filler = _filled(0, edge, 0, x.dtype) if x.is_floating_point() else edge
+    length = x.size(dim)
+    if x.is_floating_point() or not guard_or_false(length > 0):
+        shape = [*x.shape[:dim], 1, *x.shape[dim + 1 :]]
+        filler = torch.ones(shape, dtype=x.dtype, device=x.device)
+    else:  # An integer that is made up could be a bad index.
+        filler = x.narrow(dim, 0, 1)
     # Slicing last means that no size is `length - 1`, which would recompile when it is 1.
     padded = torch.cat([x, filler] if toward_start else [filler, x], dim)
     return padded.narrow(dim, int(toward_start), length).movedim(dim, 0)

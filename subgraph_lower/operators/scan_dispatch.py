@@ -6,6 +6,7 @@ This runs below Dynamo: on real tensors, or while AOTAutograd traces.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -55,13 +56,19 @@ def scan(
             ys = _fused(step, xs, captures, dim, reverse)
         except NotFusible as refusal:
             reason = f"associative_scan runs through the generic algorithm: {refusal}"
-            _log.log(logging.WARNING if expect_pointwise else logging.DEBUG, "%s", reason)
+            _log_once(logging.WARNING if expect_pointwise else logging.DEBUG, reason)
             if expect_pointwise:
                 mark = torch.fx.traceback.annotate({FALLBACK_MARK: reason})
     if ys is None:
         with mark:
             ys = generic_scan(step, xs, captures, reverse)
     return [_laid_out_like(leaf, y.movedim(0, dim)) for leaf, y in zip(leaves, ys)]
+
+
+@functools.lru_cache
+def _log_once(level: int, reason: str) -> None:
+    """AOTAutograd traces each graph more than once."""
+    _log.log(level, "%s", reason)
 
 
 def _try_on_copies(step: Step, xs: list[Tensor], captures: Sequence[Any]) -> None:

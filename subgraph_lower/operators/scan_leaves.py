@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 __all__ = ["align", "check_arguments", "check_shapes", "common_shape", "flatten_result", "widen"]
 
@@ -64,6 +65,8 @@ def align(xs: Any, leaves: list[Tensor], dim: int, combine_mode: str) -> tuple[l
             )
         leaves = [leaf[(None,) * (rank - leaf.dim())] for leaf in leaves]
     dim %= rank
+    if all([guard_or_false(leaf.size(dim) == leaves[0].size(dim)) for leaf in leaves]):
+        return leaves, dim
     length = common_shape([[leaf.size(dim)] for leaf in leaves])
     if length is None:
         raise _error(f"the leaves differ in length along dim {dim}: {_describe(xs)}")
