@@ -76,7 +76,8 @@ template <class T> void check_arithmetic(bool small) {
     EXPECT_LANES(round(x.vec()), __builtin_rint(x.at[i]))
   } else if constexpr (!kSame<T, bool>) {
     ELEMENTWISE((-a * b + (~a & b)) ^ (a | b)) ELEMENTWISE(shl(a, b)) ELEMENTWISE(shr(a, b))
-    ELEMENTWISE(where(b == T(0), b, truncdiv(a, b))) ELEMENTWISE(where(b == T(0), b, floordiv(a, b)))
+    ELEMENTWISE(where(b == T(0), b, truncdiv(a, b)))
+    ELEMENTWISE(where(b == T(0), b, floordiv(a, b)))
     ELEMENTWISE(floordiv(a, decltype(a)(7))) ELEMENTWISE(floordiv(a, decltype(a)(-8)))
     ELEMENTWISE(truncdiv(a, decltype(a)(-1)))
   }
@@ -118,39 +119,42 @@ template <class T> void check_moves() {
 // A page between two that fault when touched.
 static const long kPage = sysconf(_SC_PAGESIZE);
 static char* guarded_page() {
-  char* pages = static_cast<char*>(mmap(0, 3 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  auto pages = (char*)mmap(0, 3 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   mprotect(pages + kPage, kPage, PROT_READ | PROT_WRITE);
   return pages + kPage;
 }
 static char *page = guarded_page(), *wanted_page = guarded_page();
 
-enum Kind { kRun, kReversed, kEveryOther, kStrided, kOffsets32, kOffsets64, kKinds };
+enum Kind { kRun, kReversed, kEverySecond, kEveryFourth, kStrided, kOffsets32, kOffsets64, kKinds };
 
-template <class S, class... Mask>
-__attribute__((noinline)) Vec<Wide<S>, N> swap_values(int kind, S* p, const i64* at, Vec<Wide<S>, N> x,
-                                                      int n, Mask... mask) {
-  Vec<Wide<S>, N> old;
+template <class S, class V, class... Mask>
+__attribute__((noinline)) V swap_values(int kind, S* p, const i64* at, V x, int n, Mask... mask) {
+  V old;
   Vec<i64, N> offsets = load<N>(at, N);
+#define SWAP(kind, loader, storer, ...)                                                       \
+  case kind:                                                                                  \
+    return old = loader<N>(__VA_ARGS__, n, mask...), storer(__VA_ARGS__, x, n, mask...), old;
   switch (kind) {
-    case kRun: old = load<N>(p, n, mask...), store(p, x, n, mask...); break;
-    case kReversed: old = load_reversed<N>(p, n, mask...), store_reversed(p, x, n, mask...); break;
-    case kEveryOther: old = load_strided<N>(p, 2, n, mask...), store_strided(p, 2, x, n, mask...); break;
-    case kStrided: old = load_strided<N>(p, at[1], n, mask...), store_strided(p, at[1], x, n, mask...); break;
-    case kOffsets32: old = gather<N>(p, cast<i32>(offsets), n, mask...), scatter(p, cast<i32>(offsets), x, n, mask...); break;
-    default: old = gather<N>(p, offsets, n, mask...), scatter(p, offsets, x, n, mask...);
+    default:
+      SWAP(kRun, load, store, p)
+      SWAP(kReversed, load_reversed, store_reversed, p)
+      SWAP(kEverySecond, load_strided, store_strided, p, 2)
+      SWAP(kEveryFourth, load_strided, store_strided, p, 4)
+      SWAP(kStrided, load_strided, store_strided, p, at[1])
+      SWAP(kOffsets32, gather, scatter, p, cast<i32>(offsets))
+      SWAP(kOffsets64, gather, scatter, p, offsets)
   }
-  return old;
 }
 
 template <class S> void check_memory(int kind) {
   int n = random_bits() % 2 ? N : random_bits() % (N + 1), masking = random_bits() % 4;
-  i64 stride = kind == kReversed ? -1 : kind == kEveryOther ? 2 : kind == kStrided ? i64(random_bits() % 9) - 4 : 1;
+  i64 strides[kKinds] = {1, -1, 2, 4, i64(random_bits() % 9) - 4, 1, 1};
   bool shuffled = kind >= kOffsets32 && random_bits() % 2, at_end = random_bits() % 2;
   Lanes<Wide<S>> x;
   Lanes<bool> mask;
   i64 at[N], lowest = 1000, highest = -1000;
   for (int i = 0; i < N; ++i) {
-    at[i] = shuffled ? i64(random_bits() % 40) - 20 : i * stride;
+    at[i] = shuffled ? i64(random_bits() % 40) - 20 : i * strides[kind];
     if (masking) mask.at[i] = masking > 1;
     if (i < n && mask.at[i]) lowest = minimum(lowest, at[i]), highest = maximum(highest, at[i]);
   }
@@ -160,7 +164,8 @@ template <class S> void check_memory(int kind) {
   for (int i = 0; i < kPage / 8; ++i) reinterpret_cast<u64*>(page)[i] = random_bits();
   memcpy(wanted_page, page, kPage);
 
-  auto old = masking == 3 ? swap_values(kind, p, at, x.vec(), n) : swap_values(kind, p, at, x.vec(), n, mask.vec());
+  auto old = masking == 3 ? swap_values(kind, p, at, x.vec(), n)
+                          : swap_values(kind, p, at, x.vec(), n, mask.vec());
   EXPECT_LANES(old, load(wanted + at[i], i < n && mask.at[i]))
   for (int i = 0; i < n; ++i) store(wanted + at[i], x.at[i], mask.at[i]);
   expect(memcmp(page, wanted_page, kPage) == 0 ? -1 : kind, -1, __PRETTY_FUNCTION__);

@@ -34,11 +34,12 @@ template <int Order, bool Scaled, class R> SL_OUTLINE R bessel_k(R x) {
 // J, or Y when Second.
 template <int Order, bool Second, class R> SL_OUTLINE R bessel_cylinder(R x) {
   R a = Second ? x : abs(x), t = fma(a * a, SL_CONSTANT(0.08), SL_CONSTANT(-1));
-  R result = Order == 0 ? select(a == 0, SL_CONSTANT(1), polynomial(t, kJ0)) : a * polynomial(t, kJ1);
+  R result = Order == 0 ? select(a == 0, SL_CONSTANT(1), polynomial(t, kJ0))
+                        : a * polynomial(t, kJ1);
   if constexpr (Second) {
     R singular = log(a) * result - (Order == 0 ? R{} : 1 / a);
-    result = fma(singular, SL_CONSTANT(2 / kPi), Order == 0 ? polynomial(t, kY0) : a * polynomial(t, kY1));
-    result = select(a == 0, SL_CONSTANT(-kInfinity), result);
+    R regular = Order == 0 ? polynomial(t, kY0) : a * polynomial(t, kY1);
+    result = select(a == 0, SL_CONSTANT(-kInfinity), fma(singular, SL_CONSTANT(2 / kPi), regular));
   }
   if (any(a > 5)) {
     t = 50 / (a * a) - 1;
@@ -59,7 +60,8 @@ template <class R> SL_OUTLINE R airy_ai(R x) {
     if (any(x > 2.09)) far = select(x > 103.892, R{}, exp(-z) * polynomial(t, kAiryDecay));
     if (any(x < -2.09)) {
       R phase = z + kPi / 4;
-      far = select(x < 0, polynomial(t, kAiryCos) * cos(phase) - polynomial(t, kAirySin) * sin(phase), far);
+      R wave = polynomial(t, kAiryCos) * cos(phase) - polynomial(t, kAirySin) * sin(phase);
+      far = select(x < 0, wave, far);
     }
     R result = select(a > 2.09, far / sqrt(root), polynomial(x * (1 / 2.09), kAiry));
     return select(a == kInfinity, SL_CONSTANT(kNan), result);

@@ -48,7 +48,11 @@ template <bool Floor, class T, int N, int... K> SL_INLINE SL_VEC divide(SL_VEC a
 
 }  // namespace native
 
-SL_VEC_TEMPLATE SL_INLINE SL_VEC truncdiv(SL_VEC a, SL_VEC b) { return native::divide<false>(a, b); }
-SL_VEC_TEMPLATE SL_INLINE SL_VEC floordiv(SL_VEC a, SL_VEC b) { return native::divide<true>(a, b); }
+SL_VEC_TEMPLATE SL_INLINE SL_VEC truncdiv(SL_VEC a, SL_VEC b) {
+  return native::divide<false>(a, b);
+}
+SL_VEC_TEMPLATE SL_INLINE SL_VEC floordiv(SL_VEC a, SL_VEC b) {
+  return native::divide<true>(a, b);
+}
 
 }  // namespace sl

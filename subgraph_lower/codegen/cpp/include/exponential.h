@@ -65,7 +65,7 @@ template <class R> SL_INLINE R expm1(R x) {
   R clamped = at_most(SL_EITHER(89, 710), at_least(SL_CONSTANT(-40), x));
   R rounded = fma(clamped, SL_CONSTANT(kLog2E), SL_CONSTANT(rounder));
   R r = minus_ln2_times(rounded - rounder, clamped);
-  R half_scale = low_bits_as_exponent(rounded);  // 2^n itself may overflow when the result does not.
+  R half_scale = low_bits_as_exponent(rounded);  // 2^n may overflow when the result does not.
   R half = fma(fma(r * r, polynomial(r, kExpm1), r), half_scale, half_scale - 0.5f);
   return select(abs(x) < 0x1p-60f, x, half + half);
 }
@@ -213,7 +213,8 @@ template <class R> SL_INLINE R precise_exp(R high, R low) {
   R x = at_most(SL_CONSTANT(750), at_least(SL_CONSTANT(-750), high));
   R n = round(x * kLog2E), first = floor(n * 0.5);
   R r = fma(n, SL_CONSTANT(-0x1.62e42fefa4p-1), x);
-  Sum<R> rest = ordered_sum(r, fma(n, SL_CONSTANT(0x1.8432a1b0e2634p-43), select(x == high, low, R{})));
+  low = fma(n, SL_CONSTANT(0x1.8432a1b0e2634p-43), select(x == high, low, R{}));
+  Sum<R> rest = ordered_sum(r, low);
   Sum<R> p = ordered_sum(SL_CONSTANT(1), rest.high);
   R tail = fma(rest.high * rest.high, polynomial(rest.high, kExpm1), fma(rest.low, p.high, p.low));
   constexpr f64 rounder = kRounder<R> + kExponentBias<R>;

@@ -23,10 +23,12 @@ template <class R> SL_OUTLINE R lgamma(R x) {
   R a = abs(x), n = round(a), t = a - n, one = SL_CONSTANT(1);
   // gamma(a) is gamma(2 + t) times these factors, or over them when a is below 3/2.
   R factors = select(n == 0, a * (a + 1), select(n == 1, a, one));
-  SL_UNROLL for (int k = 3; k <= kAsymptotic; ++k) factors *= select(n >= Lane<R>(k), t + Lane<R>(k - 1), one);
+  SL_UNROLL for (int k = 3; k <= kAsymptotic; ++k)
+    factors *= select(n >= Lane<R>(k), t + Lane<R>(k - 1), one);
   auto large = n > kAsymptotic;
   R logarithm = log(select(large, a, factors)), inverse = 1 / a;
-  R stirling = fma(inverse, polynomial(inverse * inverse, kStirling), SL_CONSTANT(0.4189385332046727));
+  R stirling = fma(inverse, polynomial(inverse * inverse, kStirling),
+                   SL_CONSTANT(0.4189385332046727));  // (log(2 pi) - 1) / 2
   R result = select(large, fma(a - 0.5f, logarithm - 1, stirling),
                     fma(t, polynomial(t, kLgamma), select(n < 2, 0 - logarithm, logarithm)));
   if (any(x < 0)) {
@@ -48,7 +50,8 @@ template <class R> SL_OUTLINE R digamma(R x) {
     a = select(a < kAsymptotic, a + kAsymptotic, a);
   }
   R inverse = 1 / a;
-  R result = log(a) - inverse * fma(inverse, polynomial(inverse * inverse, kDigamma), SL_CONSTANT(0.5)) - steps;
+  R series = fma(inverse, polynomial(inverse * inverse, kDigamma), SL_CONSTANT(0.5));
+  R result = log(a) - inverse * series - steps;
   if (!any(x < 0)) return result;
   R reflected = result - Lane<R>(kPi) * cos_pi_fraction(x) / sin_pi_fraction(x);
   return select(x < 0, select(x == round(x), SL_CONSTANT(kNan), reflected), result);

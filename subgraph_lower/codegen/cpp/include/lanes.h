@@ -83,8 +83,9 @@ template <int D, class R, int... I> SL_INLINE void transpose_from(R* rows, Seq<I
   if constexpr (D < count) {
     R old[] = {rows[I]...};
     if constexpr (D < block) {
-      ((rows[I] = permute<zipped_in_block, I % 2>(old[I / block * block + I % block / 2],
-                                                  old[I / block * block + (I % block + block) / 2])),
+      ((rows[I] = permute<zipped_in_block, I % 2>(
+            old[I / block * block + I % block / 2],
+            old[I / block * block + (I % block + block) / 2])),
        ...);
     } else {
       ((rows[I] = permute<(I & D ? upper_of_pairs : lower_of_pairs), D>(old[I & ~D], old[I | D])),

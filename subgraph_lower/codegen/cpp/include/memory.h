@@ -1,7 +1,7 @@
 // Loads and stores of every storage type.
 //
 // A vector access covers the first n of N lanes, and may take a mask as well. Other lanes touch no
-// memory and load as zero.
+// memory and load as zero. A strided load with every lane live may read the gaps between them.
 #pragma once
 
 #include "simd.h"
@@ -125,11 +125,12 @@ constexpr int every_other_in_block(int i, int lanes, int) {
   return i / block * block + (at < block ? at : lanes + at - block + 1);
 }
 
-template <class S, int... I> SL_INLINE Packed<S> read_strided(const S* p, i64 stride, Seq<I...>) {
-  constexpr int lanes = sizeof...(I);
-  if (__builtin_constant_p(stride) && stride == 1) return read(p);
-  if (__builtin_constant_p(stride) && stride == 2) {
-    Packed<S> low = read(p), high = read(p + lanes - 1);
+template <int Stride, class S> SL_INLINE Packed<S> read_every(const S* p) {
+  if constexpr (Stride == 1) {
+    return read(p);
+  } else {
+    Packed<S> low = read_every<Stride / 2>(p);
+    Packed<S> high = read_every<Stride / 2>(p + (kPackedLanes<S> - 1) * (Stride / 2));
 #if SL_AVX2
     if constexpr (sizeof(S) >= 4) {
       F64 mixed = sizeof(S) == 4 ? F64(permute<every_other_in_block>(F32(low), F32(high)))
@@ -139,9 +140,16 @@ template <class S, int... I> SL_INLINE Packed<S> read_strided(const S* p, i64 st
 #endif
     return permute<every_other>(low, high);
   }
+}
+template <class S, int... I> SL_INLINE Packed<S> read_strided(const S* p, i64 stride, Seq<I...>) {
+  if (__builtin_constant_p(stride) && stride == 2) return read_every<2>(p);
+  if constexpr (sizeof...(I) == 16) {  // With fewer lanes, inserting each is as quick.
+    if (__builtin_constant_p(stride) && stride == 4) return read_every<4>(p);
+  }
   return Packed<S>{reinterpret_cast<const Stored<S>*>(p)[I * stride]...};
 }
-template <class S, int... I> SL_INLINE void write_strided(S* p, i64 stride, Packed<S> x, Seq<I...>) {
+template <class S, int... I>
+SL_INLINE void write_strided(S* p, i64 stride, Packed<S> x, Seq<I...>) {
   ((reinterpret_cast<Stored<S>*>(p)[I * stride] = x[I]), ...);
 }
 template <class S, class O, int... I>
@@ -163,6 +171,10 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
   static SL_INLINE V unpacked(Buffer x) { SL_BY_PART(V, unpack<S>(x.part[K])); }
   static SL_INLINE Buffer packed(V x) { SL_BY_PART(Buffer, pack<S>(x.part[K])); }
 
+  static SL_INLINE Buffer read_all(const S* p) { return {{read(p + K * kStep)...}}; }
+  static SL_INLINE void write_all(S* p, Buffer x) { (write(p + K * kStep, x.part[K]), ...); }
+
+  // The copies keep the caller's registers from having their address taken.
   static SL_INLINE Buffer read_lanes(const S* p, i64 stride, u64 live) {
     Buffer x{};
     copy_lanes(x.words(), 1, reinterpret_cast<const W*>(p), stride, live);
@@ -174,24 +186,24 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
   }
 
   template <class L> static SL_INLINE Buffer read_run(const S* p, L live) {
-    if (SL_LIKELY(live.full())) return {{read(p + K * kStep)...}};
+    if (SL_LIKELY(live.full())) return read_all(p);
     if (live.empty()) return {};
     if constexpr (kHasMaskedMove<S>) return {{read_masked<K>(p + K * kStep, live)...}};
     else return read_lanes(p, 1, live.bits());
   }
   template <class L> static SL_INLINE void write_run(S* p, Buffer x, L live) {
-    if (SL_LIKELY(live.full())) (write(p + K * kStep, x.part[K]), ...);
+    if (SL_LIKELY(live.full())) write_all(p, x);
     else if (live.empty()) return;
     else if constexpr (kHasMaskedMove<S>) (write_masked<K>(p + K * kStep, x.part[K], live), ...);
     else write_lanes(p, 1, x, live.bits());
   }
 
   template <class L> static SL_INLINE V load_reversed(const S* p, L live) {
-    if (SL_LIKELY(live.full())) return sl::reversed(unpacked({{read(p - (N - 1) + K * kStep)...}}));
+    if (SL_LIKELY(live.full())) return sl::reversed(unpacked(read_all(p - (N - 1))));
     return unpacked(read_lanes(p, -1, live.bits()));
   }
   template <class L> static SL_INLINE void store_reversed(S* p, V x, L live) {
-    if (SL_LIKELY(live.full())) write_run(p - (N - 1), packed(sl::reversed(x)), Live<N, Unmasked>{N, {}});
+    if (SL_LIKELY(live.full())) write_all(p - (N - 1), packed(sl::reversed(x)));
     else write_lanes(p, -1, packed(x), live.bits());
   }
 
@@ -212,9 +224,10 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
     O first = offsets[0];
     return all(((start.part[J] == first) & ...));
   }
-  template <class O, class L> static SL_INLINE Buffer gather(const S* p, Vec<O, N> offsets, L live) {
+  template <class O, class L>
+  static SL_INLINE Buffer gather(const S* p, Vec<O, N> offsets, L live) {
     if (live.empty()) return {};
-    if (live.full() && consecutive(offsets)) return {{read(p + offsets[0] + K * kStep)...}};
+    if (live.full() && consecutive(offsets)) return read_all(p + offsets[0]);
 #if SL_AVX512
     if constexpr (kHasGather<S>) return {{gather_masked<K>(p, offsets, live.bits())...}};
 #endif
@@ -229,8 +242,9 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
                  live.bits());
     return {{x.part[K]...}};
   }
-  template <class O, class L> static SL_INLINE void scatter(S* p, Vec<O, N> offsets, Buffer x, L live) {
-    if (live.full() && consecutive(offsets)) return (write(p + offsets[0] + K * kStep, x.part[K]), ...);
+  template <class O, class L>
+  static SL_INLINE void scatter(S* p, Vec<O, N> offsets, Buffer x, L live) {
+    if (live.full() && consecutive(offsets)) return write_all(p + offsets[0], x);
     Buffer values{{x.part[K]...}};
     Vec<O, N> copy = offsets;
     scatter_lanes(reinterpret_cast<W*>(p), values.words(), reinterpret_cast<const O*>(copy.part),

@@ -323,7 +323,9 @@ template <class R> SL_INLINE R shr(R a, R count) {
 
 // Conversions between one register of 32-bit lanes and two of 64-bit lanes.
 constexpr int even_lanes(int i, int, int) { return 2 * i; }
-constexpr int even_in_blocks(int i, int lanes, int) { return i / 4 * 4 + i % 2 * 2 + (i & 2) / 2 * lanes; }
+constexpr int even_in_blocks(int i, int lanes, int) {
+  return i / 4 * 4 + i % 2 * 2 + (i & 2) / 2 * lanes;
+}
 constexpr int evens_then_odds(int i, int lanes, int) { return 2 * i % lanes + 2 * i / lanes; }
 
 template <int Which, class R> SL_INLINE auto half(R x) {

@@ -36,7 +36,8 @@ template <Chebyshev Kind, class R> SL_OUTLINE R chebyshev(R x, R n) {
                    [=](Lane<R>, R current, R previous) { return twice * current - previous; });
   if (any(inside)) {
     R angle = acos(x), offset = SL_CONSTANT(t ? 0 : u ? 1 : 0.5), phase = (n + offset) * angle;
-    result = select(inside, t || v ? cos(phase) / cos(offset * angle) : sin(phase) / sin(offset * angle), result);
+    R wave = t || v ? cos(phase) / cos(offset * angle) : sin(phase) / sin(offset * angle);
+    result = select(inside, wave, result);
   }
   R right = t || v ? one : u ? n + 1 : n + n + 1, left = u ? n + 1 : v ? n + n + 1 : one;
   return select(edge, select(x > 0, right, negated_if_odd(n, left)), result);

@@ -50,7 +50,9 @@ template <class R> constexpr int kExponentBias = kSingle<R> ? 127 : 1023;
 template <class R> constexpr Lane<R> kRounder = kSingle<R> ? 0x1.8p23 : 0x1.8p52;
 
 // The float whose exponent field is the low bits of x.
-template <class R> SL_INLINE R low_bits_as_exponent(R x) { return R(Bits<R>(x) << kMantissaBits<R>); }
+template <class R> SL_INLINE R low_bits_as_exponent(R x) {
+  return R(Bits<R>(x) << kMantissaBits<R>);
+}
 
 // a * b - product, where product is a * b rounded.
 template <class R> SL_INLINE R product_error(R a, R b, R product) {

@@ -22,7 +22,8 @@ template <class R> SL_INLINE R erfinv_ratio(R w) {
   R ratio = polynomial(fma(w, SL_CONSTANT(1.0 / 3), SL_CONSTANT(-1)), kErfinv);
   if (!any(w > 6)) return ratio;
   R v = log(w), tail = polynomial(v - 2.75f, kErfinvTail);
-  if (any(v > 3.75f)) tail = select(v > 3.75f, polynomial((v - 5.25f) / 1.5f, kErfinvFarTail), tail);
+  if (any(v > 3.75f))
+    tail = select(v > 3.75f, polynomial((v - 5.25f) / 1.5f, kErfinvFarTail), tail);
   return select(w > 6, select(w == SL_CONSTANT(kInfinity), w, sqrt(w) * tail), ratio);
 }
 template <class R> SL_OUTLINE R erfinv(R x) { return x * erfinv_ratio(-log((1 - x) * (1 + x))); }
@@ -31,8 +32,8 @@ template <class R> SL_OUTLINE R ndtri(R p) {
 }
 
 template <class R> SL_OUTLINE R log_ndtr(R x) {
-  R a = abs(x), minus_half = -0.5f * a, tail = 0.5f * erfcx_nonnegative(a * Lane<R>(0.7071067811865476));
-  R exponent = minus_half * a;
+  R a = abs(x), exponent = -0.5f * a * a;
+  R tail = 0.5f * erfcx_nonnegative(a * Lane<R>(0.7071067811865476));
   return select(x < 0, log(tail) + exponent, log1p(-tail * exp(exponent)));
 }
 

@@ -101,15 +101,19 @@ SL_INLINE bool any(bool mask) { return mask; }
 SL_INLINE bool all(bool mask) { return mask; }
 
 // Define the Vec form of a function of registers, or its scalar form as one lane of it.
-#define SL_VEC_FORM_1(name) \
-  SL_VEC_TEMPLATE SL_INLINE SL_VEC name(SL_VEC a) { SL_BY_PART(decltype(a), native::name(a.part[K])); }
+#define SL_VEC_FORM_1(name)                           \
+  SL_VEC_TEMPLATE SL_INLINE SL_VEC name(SL_VEC a) {   \
+    SL_BY_PART(decltype(a), native::name(a.part[K])); \
+  }
 #define SL_VEC_FORM_2(name)                                      \
   SL_VEC_TEMPLATE SL_INLINE SL_VEC name(SL_VEC a, SL_VEC b) {    \
     SL_BY_PART(decltype(a), native::name(a.part[K], b.part[K])); \
   }
-#define SL_BOTH_FORMS_1(name) \
-  SL_VEC_FORM_1(name)         \
-  template <class T> SL_INLINE T name(T a) { return native::name(native::splat<Register<T>>(a))[0]; }
+#define SL_BOTH_FORMS_1(name)                              \
+  SL_VEC_FORM_1(name)                                      \
+  template <class T> SL_INLINE T name(T a) {               \
+    return native::name(native::splat<Register<T>>(a))[0]; \
+  }
 #define SL_BOTH_FORMS_2(name)                                                              \
   SL_VEC_FORM_2(name)                                                                      \
   template <class T> SL_INLINE T name(T a, T b) {                                          \

@@ -52,7 +52,8 @@ template <class R> SL_OUTLINE R fmod(R x, R y) {
     easy &= (quotient < SL_EITHER(0x1p23, 0x1p26)) & (b > 0x1p-90f) & (a < 0x1p120f);
   }
   if (SL_LIKELY(all(easy))) return result;
-  return patch_lanes(result, mask_bits(~easy), [](f64 a, f64 b) { return __builtin_fmod(a, b); }, x, y);
+  auto libm = [](f64 a, f64 b) { return __builtin_fmod(a, b); };
+  return patch_lanes(result, mask_bits(~easy), libm, x, y);
 }
 
 template <class R> SL_INLINE R hypot(R x, R y) {
