@@ -1,43 +1,87 @@
-"""Which operators AOTAutograd splits into simpler ones before we see the graph."""
+"""Which operators AOTAutograd splits into simpler ones before we see the graph.
+
+Tracing a decomposition takes longer than lowering a rule, and can lose eager's strides and
+errors, so the common operators have rules. Random operators are never split: their numbers for a
+seed would change.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch._decomp import core_aten_decompositions, get_decompositions
+import torch
+from torch._decomp import get_decompositions
 
 from .foreach import foreach_decompositions
 from .nodes import aten
 from .registry import LOOPS, POINTWISE
 
-# Split before partitioning, so that the backward can recompute what is cheap instead of saving it.
-_ALSO = [
-    aten._log_softmax,
-    aten.native_layer_norm,
-    aten.native_group_norm,
-    aten.native_batch_norm,
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_functional,
-    aten._native_batch_norm_legit_no_training,
-    aten.linalg_vector_norm,
-]
-_NEVER = [
-    # Its decomposition loses the logsumexp that the backward needs.
-    aten._scaled_dot_product_flash_attention_for_cpu,
-    aten.baddbmm,
-    aten.embedding_dense_backward,
-]
+# The operators whose decompositions in torch agree with eager. A name that this version of torch
+# lacks is skipped. `_log_softmax` is split so that the backward can recompute it from its input.
+_FROM_TORCH = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _chunk_cat
+    _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax _unsafe_masked_index
+    _unsafe_masked_index_put_accumulate _weight_norm_interface addr affine_grid_generator aminmax
+    batch_norm_backward binary_cross_entropy_backward binary_cross_entropy_with_logits block_diag
+    channel_shuffle count_nonzero detach diag_embed diagonal_backward dist dot empty_like glu
+    glu_backward huber_loss huber_loss_backward im2col lift linalg_cross linspace
+    log_sigmoid_backward logspace mse_loss mse_loss_backward multi_margin_loss
+    multilabel_margin_loss_forward mv nansum new_empty new_full new_ones new_zeros
+    nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm pixel_shuffle
+    pixel_unshuffle renorm rot90 rrelu_with_noise_backward select_backward slice_backward
+    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward take trace
+    tril_indices triu_indices unsafe_split_with_sizes upsample_bicubic2d upsample_bilinear2d
+    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d vdot
+"""
+_COPIED_VIEWS = """
+    alias as_strided detach diagonal expand narrow permute select slice split split_with_sizes
+    squeeze t transpose unbind unfold unsqueeze view
+"""
+
+Decomposition = Callable[..., Any]
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Decomposition]:
     """An operator that has a rule is never decomposed."""
     return {op: how for op, how in _table().items() if op not in POINTWISE and op not in LOOPS}
 
 
 @functools.cache
-def _table() -> dict[Any, Callable[..., Any]]:
-    table = {**core_aten_decompositions(), **get_decompositions(_ALSO)}
+def _table() -> dict[Any, Decomposition]:
+    packets = [getattr(aten, name) for name in _FROM_TORCH.split() if hasattr(aten, name)]
+    table = {op: how for op, how in get_decompositions(packets).items() if _is_functional(op)}
+    table.update(_copied_views())
     table.update(foreach_decompositions())
-    return {op: how for op, how in table.items() if op.overloadpacket not in _NEVER}
+    table[aten._weight_norm_interface_backward.default] = _weight_norm_backward
+    return table
+
+
+def _is_functional(op: Any) -> bool:
+    return not op._schema.is_mutable
+
+
+def _copied_views() -> Iterator[tuple[Any, Decomposition]]:
+    for name in _COPIED_VIEWS.split():
+        packet = getattr(aten, f"{name}_copy")
+        for op in filter(_is_functional, (getattr(packet, each) for each in packet.overloads())):
+            yield op, functools.partial(_copy_of, getattr(getattr(aten, name), op._overloadname))
+
+
+def _copy_of(view: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if view is aten.view.default:
+        view = aten.reshape.default  # a copy can take any shape, whatever the strides
+    copy = lambda tensor: tensor.clone(memory_format=torch.contiguous_format)
+    result = view(x, *args, **kwargs)
+    return copy(result) if isinstance(result, torch.Tensor) else list(map(copy, result))
+
+
+def _weight_norm_backward(
+    grad: torch.Tensor, v: torch.Tensor, g: torch.Tensor, norms: torch.Tensor, dim: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    others = [each for each in range(v.dim()) if each != dim]
+    unit = v / norms
+    along = (grad * unit).sum(others, keepdim=True) if others else grad * unit
+    return (g / norms * (grad - unit * along)).to(v.dtype), along.to(g.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import fx
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from ..ir import TracingOpsHandler, Value, leaves
-from ..ir.dtypes import HALVES, value_dtype
+from ..ir.dtypes import HALVES, highest, lowest, value_dtype
 from .nodes import Unsupported, by_schema, call_by_schema, example
 from .registry import POINTWISE
 
@@ -32,6 +33,18 @@ def number_as_value(ops: TracingOpsHandler, number: Any, dtype: torch.dtype | No
     if type(number) not in _NUMBER_DTYPES:
         raise Unsupported(f"an operand is a {type(number).__name__}", expected=True)
     return ops.constant(number, dtype or _NUMBER_DTYPES[type(number)])
+
+
+def _checked_for(operand: Any, dtype: torch.dtype) -> torch.dtype:
+    """A number that overflows `dtype` is left to ATen, which raises eager's error."""
+    if isinstance(operand, (int, float)) and dtype != torch.bool:
+        if dtype.is_floating_point:
+            fits = not math.isfinite(operand) or abs(operand) <= torch.finfo(dtype).max
+        else:
+            fits = lowest(dtype) <= operand <= highest(dtype)
+        if not fits:
+            raise Unsupported(f"{operand} does not fit in {dtype}", expected=True)
+    return dtype
 
 
 def apply_rule(
@@ -58,12 +71,17 @@ def apply_rule(
     given = dict(arguments)
     for name in names:
         operand, dtype = read(arguments[name]), None if name in rule.keep else common
+        if name in rule.stores:
+            dtype = _checked_for(operand, result_dtypes[0])
         if not isinstance(operand, Value):
             given[name] = number_as_value(ops, operand, dtype)
         else:
             given[name] = operand if dtype is None else ops.cast(operand, dtype)
 
-    results = call_by_schema(rule.formula, node.target, ops, given)
+    formula = rule.formula
+    if rule.wants_dtype:
+        formula = lambda ops, *args, **kwargs: rule.formula(ops, result_dtypes[0], *args, **kwargs)
+    results = call_by_schema(formula, node.target, ops, given)
     values = []
     for result, dtype in zip(leaves(results), result_dtypes):
         rounds = emulate_precision and dtype in HALVES

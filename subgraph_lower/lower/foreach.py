@@ -32,7 +32,10 @@ def foreach_decompositions() -> Iterator[tuple[Any, Callable[..., Any]]]:
         for overload in packet.overloads() if packet else ():
             op = getattr(packet, overload)
             if op.__name__ in _TAKE_A_TENSOR_OF_SCALARS:
-                yield op, functools.partial(_with_scalars, getattr(torch, name.removeprefix("addc")))
+                yield (
+                    op,
+                    functools.partial(_with_scalars, getattr(torch, name.removeprefix("addc"))),
+                )
             elif not op._schema.is_mutable:
                 yield op, functools.partial(_each, _PER_TENSOR.get(name) or getattr(aten, name))
 

@@ -17,9 +17,16 @@ _FAMILIES = {
         r"_?(int_|scaled_|grouped_|weight_int\dpack_)?b?mm|addb?mm|baddbmm|addmv|_trilinear"
     ),
     "a convolution, which ATen's library runs near peak speed": r".*conv(olution|_|\dd).*",
-    "a fused library kernel": r"_scaled_dot.*|_flash.*|_efficient.*|_?(mkldnn|cudnn|miopen).*",
+    "a fused library kernel": (
+        r"_scaled_dot.*|_flash.*|_efficient.*|_?(mkldnn|cudnn|miopen).*|_fused_.*|_thnn_fused.*"
+        r"|_native_multi_head_attention|_transformer_encoder.*"
+    ),
+    "it samples at positions that depend on the data": (
+        r"grid_sampler_\dd|fractional_max_pool\dd|_upsample_.*_aa"
+    ),
+    "kernels do not compute in complex numbers": r"complex|polar",
     "it sorts or searches": (
-        r"(arg)?sort|topk|kthvalue|(nan)?median|mode|_?unique.*|searchsorted|bucketize|hist.*"
+        r"(arg)?sort|topk|kthvalue|(nan)?median|mode|_?unique.*|searchsorted|bucketize|_?hist.*|isin"
     ),
     "the size of its result depends on the data": (
         r"nonzero.*|masked_select|masked_scatter.*|bincount|repeat_interleave"
@@ -27,13 +34,16 @@ _FAMILIES = {
     "a scatter that accumulates": (
         r"scatter_(add|reduce)|index_(add|reduce)|put|_?embedding_(bag|dense).*|.*pool.*_backward"
         r"|_?upsample.*_backward|grid_sampler.*_backward|col2im|_?segment_reduce.*"
+        r"|scatter|unfold_backward|max_unpool\dd|multi.*_margin_loss_backward|embedding_renorm"
     ),
     "linear algebra": (
         r"_?linalg_.*|cholesky.*|lu_unpack|triangular_solve|geqrf|ormqr|_fft_.*|_[cp]dist.*"
     ),
     "a loss with a dynamic program": r"_ctc_loss.*",
 }
-_BOOKKEEPING = re.compile(r"(new_)?empty.*|_local_scalar_dense|sym_.*|_assert.*|_make_dep_token")
+_BOOKKEEPING = re.compile(
+    r"(new_)?empty.*|_local_scalar_dense|sym_.*|_assert.*|_make_dep_token|is_.*"
+)
 
 
 def missing_rule(target: Any) -> Unsupported | None:

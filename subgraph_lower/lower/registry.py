@@ -23,11 +23,15 @@ class PointwiseRule:
 
     Broadcasting and promotion have happened by then: to the result's dtype, to the common dtype
     of the operands (comparisons), or not at all. Arguments named in `keep` are never promoted.
+    Those in `stores` are written out as they are, so a number there must fit the result's dtype.
+    With `wants_dtype`, the dtype that the result is stored in comes right after `ops`.
     """
 
     formula: Callable[..., Any]
     promote: Promotion = "result"
     keep: tuple[str, ...] = ()
+    stores: tuple[str, ...] = ()
+    wants_dtype: bool = False
 
 
 POINTWISE: dict[Any, PointwiseRule] = {}
@@ -36,13 +40,17 @@ HIGHER_ORDER: dict[str, Callable[..., Any]] = {}
 
 
 def pointwise(
-    *operators: Any, promote: Promotion = "result", keep: tuple[str, ...] = ()
+    *operators: Any,
+    promote: Promotion = "result",
+    keep: tuple[str, ...] = (),
+    stores: tuple[str, ...] = (),
+    wants_dtype: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a rule that serves the outer graph and every kind of subgraph."""
 
     def register(formula: Function) -> Function:
         for op in _overloads(operators):
-            POINTWISE[op] = PointwiseRule(formula, promote, keep)
+            POINTWISE[op] = PointwiseRule(formula, promote, keep, stores, wants_dtype)
         return formula
 
     return register

@@ -43,7 +43,7 @@ class Site:
         self.program, self.node, self.origin = program, node, origin_of(node)
         self.steps: list[Any] = []
         self.value = map_leaves(self._new_result, node.meta["val"])
-        self.results: list[View] = list(leaves(self.value))
+        self.results: list[View] = [each for each in leaves(self.value) if each is not None]
 
     @property
     def result(self) -> View:
@@ -118,7 +118,9 @@ class Site:
         self.loop(kept if count == 0 else sizes, trace)
         return targets
 
-    def _new_result(self, example: torch.Tensor) -> View:
+    def _new_result(self, example: torch.Tensor | None) -> View | None:
+        if example is None:
+            return None  # a gradient that nobody asked for
         buffer = self.program.buffer_like(self.node.name, example)
         repeats = any(n != 1 and stride == 0 for n, stride in zip(buffer.sizes, buffer.strides))
         if repeats and buffer.numel != 0:

@@ -36,7 +36,7 @@ def is_nan(ops: Ops, x: Value) -> Value:
 
 @pointwise(aten.mul)
 def mul(ops: Ops, a: Value, b: Value) -> Value:
-    return a & b if a.dtype == torch.bool else times(a, b)
+    return a & b if a.dtype == torch.bool else a * b
 
 
 @pointwise(aten.add)
@@ -146,17 +146,20 @@ def _is_ordinary_bound(bound: Value) -> bool:
     return bound.dtype.is_floating_point and known is not None and not math.isnan(known)
 
 
-@pointwise(aten.maximum, aten.clamp_min)
+@pointwise(aten.maximum, aten.clamp_min.Tensor)
+@pointwise(aten.clamp_min.default, stores=("min",))
 def at_least(ops: Ops, x: Value, low: Value) -> Value:
     return ops.where(x < low, low, x) if _is_ordinary_bound(low) else ops.maximum(x, low)
 
 
-@pointwise(aten.minimum, aten.clamp_max)
+@pointwise(aten.minimum, aten.clamp_max.Tensor)
+@pointwise(aten.clamp_max.default, stores=("max",))
 def at_most(ops: Ops, x: Value, high: Value) -> Value:
     return ops.where(x > high, high, x) if _is_ordinary_bound(high) else ops.minimum(x, high)
 
 
-@pointwise(aten.clamp, aten.hardtanh)
+@pointwise(aten.clamp.Tensor, aten.hardtanh)
+@pointwise(aten.clamp.default, stores=("min", "max"))
 def clamp(ops: Ops, x: Value, low: Value | None, high: Value | None) -> Value:
     x = x if low is None else at_least(ops, x, low)
     return x if high is None else at_most(ops, x, high)
@@ -181,12 +184,12 @@ def where(ops: Ops, condition: Value, a: Value, b: Value) -> Value:
     return ops.where(ops.cast(condition, torch.bool), a, b)
 
 
-@pointwise(aten.masked_fill, keep=("mask",))
+@pointwise(aten.masked_fill, keep=("mask",), stores=("value",))
 def masked_fill(ops: Ops, x: Value, mask: Value, value: Value) -> Value:
     return where(ops, mask, value, x)
 
 
-@pointwise(aten.clone.default, aten.lift_fresh_copy.default)
+@pointwise(aten.clone.default, aten.lift_fresh_copy.default, aten._conj_physical.default)
 def clone(ops: Ops, x: Value, memory_format: Any = None) -> Value:
     return x
 
@@ -199,13 +202,3 @@ def convert(ops: Ops, x: Value, dtype: torch.dtype | None = None, **placement: A
 @pointwise(aten.copy.default)
 def copy(ops: Ops, destination: Value, source: Value, non_blocking: bool) -> Value:
     return source
-
-
-@pointwise(aten.full.default, aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor)
-def full(ops: Ops, shape: Any, value: Value, **placement: Any) -> Value:
-    return value
-
-
-@pointwise(aten.scalar_tensor.default)
-def scalar_tensor(ops: Ops, value: Value, **placement: Any) -> Value:
-    return value

@@ -118,6 +118,25 @@ def scatter(site: Site, x: View, dim: int, index: View, values: Any) -> None:
         _copy_then_overwrite(site, x, index.sizes, where, values)
 
 
+def _along(site: Site, x: View, dim: int, index: View, values: Any, wraps: bool) -> None:
+    """Overwrites the slices of `x` along `dim` that `index` names."""
+    x, index = _at_least_1d(x), _at_least_1d(index)
+    dim %= x.rank
+    pick = lambda ops, at: checked_index(ops, site.read(ops, index, [at[dim]]), x.sizes[dim], wraps)
+    where = lambda ops, at: replaced(at, dim, pick(ops, at))
+    _copy_then_overwrite(site, x, replaced(x.sizes, dim, index.numel), where, values)
+
+
+@loops(aten.index_copy.default)
+def index_copy(site: Site, x: View, dim: int, index: View, source: View) -> None:
+    _along(site, x, dim, index, source, wraps=False)
+
+
+@loops(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(site: Site, x: View, dim: int, index: View, value: Any) -> None:
+    _along(site, x, dim, index, value, wraps=True)
+
+
 @loops(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(
     site: Site, x: View, indices: Sequence[View | None], values: View, accumulate: bool

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ...index import ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, is_nonnegative, simplify
-from ...ir import FoldingTracer, Value, View
+from ...index import (
+    ONE,
+    ZERO,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    as_expr,
+    dot,
+    is_nonnegative,
+    simplify,
+)
+from ...ir import FoldingTracer, Value, View, contiguous_strides
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten, is_view
 from ..registry import loops
 from ..site import Position, Site, replaced
 
 _MOST_MASKED_PIECES = 8
+
+
+def narrowed(x: View, dim: int, start: Expr, length: Expr) -> View:
+    offset = x.offset + dot([start], [x.strides[dim]])
+    return View(x.buffer, replaced(x.sizes, dim, length), x.strides, offset)
 
 
 @loops(aten.cat.default)
@@ -43,23 +60,47 @@ def cat(site: Site, tensors: Sequence[View], dim: int) -> None:
     if len(pieces) <= _MOST_MASKED_PIECES:
         return site.define(result, select)  # one formula, which consumers can inline
     for tensor, start in pieces:
-        part = View(result.buffer, tensor.sizes, result.strides, start * result.strides[dim])
+        part = narrowed(result, dim, start, tensor.sizes[dim])
         site.define(part, lambda ops, at, tensor=tensor: site.read(ops, tensor, at))
 
 
-@loops(aten.constant_pad_nd.default)
-def constant_pad(site: Site, x: View, pad: Sequence[Any], fill: Any) -> None:
-    before = [0] * (x.rank - len(pad) // 2) + list(pad[-2::-2])
+@loops(aten.stack.default)
+def stack(site: Site, tensors: Sequence[View], dim: int) -> None:
+    dim %= site.result.rank
+    widened = lambda items, item: (*items[:dim], item, *items[dim:])
+    pieces = [
+        View(t.buffer, widened(t.sizes, ONE), widened(t.strides, ZERO), t.offset) for t in tensors
+    ]
+    cat(site, pieces, dim)
 
-    def select(ops: FoldingTracer, at: Position) -> Value:
-        source = [index - amount for index, amount in zip(at, before)]
-        inside = ops.constant(x.numel != 0, torch.bool)
-        for index, size in zip(source, x.sizes):
-            inside &= ops.within(index, 0, size)
-        filler = site.read(ops, fill, (), x.dtype)
-        return ops.where(inside, site.read(ops, x, source, mask=inside), filler)
 
-    site.define(site.result, select)
+@loops(aten.roll.default)
+def roll(site: Site, x: View, shifts: Sequence[Any], dims: Sequence[int]) -> None:
+    def along_dims(at: Position) -> Sequence[Expr]:
+        moved = dict.fromkeys((dim % x.rank for dim in dims), ZERO)
+        for dim, shift in zip(dims, shifts):
+            moved[dim % x.rank] += shift
+        return [Mod(i - moved[d], x.sizes[d]) if d in moved else i for d, i in enumerate(at)]
+
+    def flattened(at: Position) -> Sequence[Expr]:
+        steps = contiguous_strides(x.sizes)
+        flat = Mod(dot(at, steps) - shifts[0], x.numel)
+        return [Mod(FloorDiv(flat, step), size) for step, size in zip(steps, x.sizes)]
+
+    source = along_dims if dims and x.rank else flattened
+    site.define(site.result, lambda ops, at: site.read(ops, x, source(at)))
+
+
+def _triangle(sign: int) -> Callable[..., None]:
+    def rule(site: Site, x: View, diagonal: Any) -> None:
+        kept = lambda ops, at: ops.nonnegative(sign * (at[-1] - at[-2] - diagonal))
+        site.define(site.result, lambda ops, at: ops.where(kept(ops, at), site.read(ops, x, at), 0))
+
+    return rule
+
+
+loops(aten.triu.default)(_triangle(1))
+loops(aten.tril.default)(_triangle(-1))
 
 
 @loops(aten.flip.default)
@@ -145,24 +186,6 @@ def as_strided_scatter(
     site.define(result, lambda ops, at: site.read(ops, x, at))
     overwrite = lambda ops, at: site.write(ops, window, at, site.read(ops, part, at))
     site.loop(part.sizes, overwrite, overwrites=True)
-
-
-@loops(aten.arange.start_step)
-def arange(site: Site, start: Any, end: Any, step: Any, **placement: Any) -> None:
-    wide = torch.float64 if site.result.dtype.is_floating_point else torch.int64
-    whole = all(isinstance(n, int) or getattr(n, "is_integer", None) is True for n in (start, step))
-    dtype = torch.int64 if whole else wide
-
-    def ramp(ops: FoldingTracer, at: Position) -> Value:
-        first, gap = site.read(ops, start, (), dtype), site.read(ops, step, (), dtype)
-        return first + ops.index_value(at[0], dtype) * gap
-
-    site.define(site.result, ramp)
-
-
-@loops(torch.ops.prims.iota.default)
-def iota(site: Site, length: Any, *, start: Any, step: Any, **placement: Any) -> None:
-    arange(site, start, None, step)
 
 
 @loops(aten.view.dtype)

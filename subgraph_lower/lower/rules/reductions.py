@@ -1,19 +1,21 @@
-"""Reductions and cumulative operators. Each is a fold by a `Combiner`."""
+"""Reductions. Each is a fold by a `Combiner`."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ...index import ONE, ZERO, Expr, dot, product
+from ...index import ONE, ZERO, Expr, dot, estimate, product
 from ...ir import Combiner, FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
 from ..reasons import missing_rule
 from ..registry import loops
-from ..site import Position, Site
+from ..site import Formula, Position, Site
+from .elementary import power_of_number
 
 Dims = int | Sequence[int] | None
 
@@ -31,6 +33,20 @@ def with_kept_dims(result: View, x: View, dims: Sequence[int]) -> View:
     rest = iter(zip(result.sizes, result.strides))
     sizes, strides = zip(*[(ONE, ZERO) if dim in dims else next(rest) for dim in range(x.rank)])
     return View(result.buffer, sizes, strides)
+
+
+def temporary_like(site: Site, like: View, dtype: torch.dtype, name: str) -> View:
+    """A temporary whose dims lie in memory in the same order as those of `like`."""
+    hints = site.program.sizes.hints
+    order = sorted(range(like.rank), key=lambda dim: -estimate(like.strides[dim], hints))
+    dense = site.temporary([like.sizes[dim] for dim in order], dtype, name)
+    strides = tuple(dense.strides[order.index(dim)] for dim in range(like.rank))
+    return View(dense.buffer, like.sizes, strides)
+
+
+def summed(site: Site, x: View, dims: Sequence[int], dtype: torch.dtype, term: Formula) -> View:
+    """The sum of `term` over `dims` of the positions of `x`, with those dims kept."""
+    return site.reduce(combiners.total(dtype), x.sizes, dims, term)[0]
 
 
 def _fold(
@@ -93,29 +109,67 @@ def mean(site: Site, x: View, dim: Dims = None, keepdim: bool = False, dtype: An
     _mean(site, x, dims, value_dtype(site.result.dtype), with_kept_dims(site.result, x, dims))
 
 
-@loops(aten.var.correction, aten.var_mean.correction)
-def var_mean(site: Site, x: View, dim: Dims, *, correction: Any, keepdim: bool) -> None:
-    """Two passes: as stable as Welford's method, and cheaper on a row that is in cache."""
-    dims, dtype = reduced_dims(x, dim), value_dtype(x.dtype)
-    results = [with_kept_dims(result, x, dims) for result in site.results]
+def mean_and_squares(site: Site, x: View, dims: list[int]) -> tuple[View, View]:
+    """The mean, and the sum of squared deviations from it.
+
+    Two passes: as stable as Welford's method, and cheaper on a row that is in cache.
+    """
+    dtype = value_dtype(x.dtype)
     centre = _mean(site, x, dims, dtype, None)
 
     def squared_deviation(ops: FoldingTracer, at: Position) -> Value:
         deviation = site.read(ops, x, at) - site.read(ops, centre, at)
         return deviation * deviation
 
-    def variance(ops: FoldingTracer, at: Position) -> Value:
-        count = ops.index_value(product(x.sizes[dim] for dim in dims), dtype)
-        freedom = count - site.read(ops, 1 if correction is None else correction, (), dtype)
-        return site.read(ops, squares, at) / ops.maximum(freedom, 0)
-
-    (squares,) = site.reduce(combiners.total(dtype), x.sizes, dims, squared_deviation)
-    site.define(results[0], variance)
-    for result in results[1:]:
-        site.define(result, lambda ops, at: site.read(ops, centre, at))
+    return centre, summed(site, x, dims, dtype, squared_deviation)
 
 
-def _position_dtype(count: Expr) -> torch.dtype:
+def _spread(root: bool) -> Callable[..., None]:
+    def rule(site: Site, x: View, dim: Dims, *, correction: Any, keepdim: bool) -> None:
+        dims, dtype = reduced_dims(x, dim), value_dtype(x.dtype)
+        results = [with_kept_dims(result, x, dims) for result in site.results]
+        centre, squares = mean_and_squares(site, x, dims)
+
+        def spread(ops: FoldingTracer, at: Position) -> Value:
+            count = ops.index_value(product(x.sizes[dim] for dim in dims), dtype)
+            freedom = count - site.read(ops, 1 if correction is None else correction, (), dtype)
+            variance = site.read(ops, squares, at) / ops.maximum(freedom, 0)
+            return ops.sqrt(variance) if root else variance
+
+        site.define(results[0], spread)
+        for result in results[1:]:
+            site.define(result, lambda ops, at: site.read(ops, centre, at))
+
+    return rule
+
+
+loops(aten.var.correction, aten.var_mean.correction)(_spread(root=False))
+loops(aten.std.correction, aten.std_mean.correction)(_spread(root=True))
+
+
+@loops(aten.linalg_vector_norm.default)
+def vector_norm(site: Site, x: View, order: Any, dim: Dims, keepdim: bool, *, dtype: Any) -> None:
+    if not isinstance(order, (int, float)):
+        raise Unsupported("its order is known only at run time")
+    dims, dtype = reduced_dims(x, dim), value_dtype(site.result.dtype)
+    result = with_kept_dims(site.result, x, dims)
+    raised = lambda ops, base, power: power_of_number(ops, base, ops.constant(power, torch.float64))
+
+    def term(ops: FoldingTracer, at: Position) -> Value:
+        value = site.read(ops, x, at, dtype)
+        if order == 0:
+            return ops.ne(value, 0)
+        if math.isinf(order):
+            return ops.abs(value)
+        return value * value if order == 2 else raised(ops, ops.abs(value), order)
+
+    combiner = combiners.extremum(dtype, order > 0) if math.isinf(order) else combiners.total(dtype)
+    (total,) = site.reduce(combiner, x.sizes, dims, term)
+    root = 1 if order == 0 or math.isinf(order) else 1 / order
+    site.define(result, lambda ops, at: raised(ops, site.read(ops, total, at), root))
+
+
+def position_dtype(count: Expr) -> torch.dtype:
     """Twice as many 32-bit positions fit in a vector."""
     return torch.int32 if count.is_Integer and count < 2**31 else torch.int64
 
@@ -124,7 +178,7 @@ def _arg_extremum(largest: bool) -> Callable[..., None]:
     def rule(site: Site, x: View, dim: int | None, keepdim: bool) -> None:
         dims = reduced_dims(x, dim)
         sizes = [x.sizes[each] for each in dims]
-        dtype = _position_dtype(product(sizes))
+        dtype = position_dtype(product(sizes))
 
         def candidate(ops: FoldingTracer, at: Position) -> list[Value]:
             position = dot([at[each] for each in dims], contiguous_strides(sizes))
@@ -141,22 +195,6 @@ def _arg_extremum(largest: bool) -> Callable[..., None]:
 
 loops(aten.argmax.default, aten.max.dim)(_arg_extremum(True))
 loops(aten.argmin.default, aten.min.dim)(_arg_extremum(False))
-
-
-@loops(aten._softmax.default)
-def softmax(site: Site, x: View, dim: int, half_to_float: bool) -> None:
-    dims, dtype = reduced_dims(x, dim), value_dtype(x.dtype)
-    read = lambda view: lambda ops, at: site.read(ops, view, at)
-    (peak,) = site.reduce(combiners.extremum(dtype, True), x.sizes, dims, read(x))
-    weights = site.temporary(x.sizes, dtype, "weights")
-    shifted = lambda ops, at: site.read(ops, x, at) - site.read(ops, peak, at)
-    site.define(weights, lambda ops, at: ops.exp_nonpositive(shifted(ops, at)))
-    (total,) = site.reduce(combiners.total(dtype), x.sizes, dims, read(weights))
-    scale = site.temporary(total.sizes, dtype, "scale")
-    site.define(scale, lambda ops, at: 1 / site.read(ops, total, at))
-    site.define(
-        site.result, lambda ops, at: site.read(ops, weights, at) * site.read(ops, scale, at)
-    )
 
 
 @loops(aten.bmm.default, aten.mm.default)
@@ -177,50 +215,3 @@ def thin_product(site: Site, a: View, b: View) -> None:
     result = site.result
     into = View(result.buffer, (*result.sizes, ONE), (*result.strides, ZERO))
     site.reduce(combiners.total(dtype), (*batch, rows, columns, inner), [result.rank], term, [into])
-
-
-def _cumulate(
-    site: Site, x: View, dim: int, combiner: Combiner, read: Callable[..., list[Value]]
-) -> None:
-    def trace(ops: FoldingTracer, at: Position) -> None:
-        axis = at[dim] if at else ZERO
-        values = list(map(ops.cast, read(ops, at, axis), combiner.dtypes))
-        for result, value in zip(
-            site.results, values if axis == 0 else ops.scan(combiner, axis, values)
-        ):
-            site.write(ops, result, at, value)
-
-    site.loop(x.sizes, trace)
-
-
-def _cumulative(combiner: Callable[[torch.dtype], Combiner], widens: bool) -> Callable[..., None]:
-    def rule(site: Site, x: View, dim: int, dtype: Any = None) -> None:
-        result = site.result
-        # Like eager on CPU, so that a long running total does not drift.
-        wide = widens and result.dtype == torch.float32 and result.buffer.device.type == "cpu"
-        state = torch.float64 if wide else value_dtype(result.dtype)
-        read = lambda ops, at, axis: [site.read(ops, x, at, result.dtype)]
-        _cumulate(site, x, dim, combiner(state), read)
-
-    return rule
-
-
-loops(aten.cumsum.default)(_cumulative(combiners.total, widens=True))
-loops(aten.cumprod.default)(_cumulative(combiners.product, widens=True))
-loops(aten.logcumsumexp.default, aten._logcumsumexp.default)(
-    _cumulative(combiners.log_sum_exp, widens=False)
-)
-
-
-def _running_extremum(largest: bool) -> Callable[..., None]:
-    def rule(site: Site, x: View, dim: int) -> None:
-        dtype = _position_dtype(x.sizes[dim] if x.rank else ONE)
-        combiner = combiners.arg_extremum(value_dtype(x.dtype), dtype, largest, last_tie=True)
-        read = lambda ops, at, axis: [site.read(ops, x, at), ops.index_value(axis, dtype)]
-        _cumulate(site, x, dim, combiner, read)
-
-    return rule
-
-
-loops(aten.cummax.default)(_running_extremum(True))
-loops(aten.cummin.default)(_running_extremum(False))
