@@ -63,16 +63,18 @@ def is_nonnegative(size: Expr) -> bool:
     """Whether an expression of sizes alone is certainly at least zero."""
     if size.is_Integer:
         return int(size) >= 0
-    shifted = substitute(expand(size), {s: s + 1 for s in _bare_symbols(size) if s.is_positive})
+    size = expand(size)
+    for term in sympy.Add.make_args(size):
+        scale, extreme = term.as_coeff_Mul()
+        if isinstance(extreme, (Min, Max)):
+            cases = (is_nonnegative(size - term + scale * arg) for arg in extreme.args)
+            return any(cases) if isinstance(extreme, Max) == (scale > 0) else all(cases)
+    shifted = substitute(size, {s: s + 1 for s in symbols(size) if s.is_positive})
     return all(
         _factor_is_nonnegative(factor)
         for term in sympy.Add.make_args(shifted)
         for factor in sympy.Mul.make_args(term)
     )
-
-
-def _bare_symbols(size: Expr) -> frozenset[sympy.Symbol]:
-    return symbols(size) - variables(size)
 
 
 def _factor_is_nonnegative(factor: Expr) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import sympy
@@ -28,6 +28,7 @@ class Origin(NamedTuple):
     file: str = ""
     line: int = 0
     code: str = ""
+    function: str = ""
 
     @property
     def source(self) -> str:
@@ -139,6 +140,14 @@ class Body:
         """Roughly the arithmetic of one run, in vector instructions."""
         folds = sum(each.attrs[0].body.cost for each in self.having("reduce", "scan"))
         return folds + sum(PRIMITIVES[i.op].cost for i in self.instructions if i.op in PRIMITIVES)
+
+    def needed_by(self, numbers: Iterable[int]) -> list[int]:
+        """These values and all that they are computed from, in order."""
+        needed = set(numbers)
+        for number in range(max(needed, default=0), len(self.params) - 1, -1):
+            if number in needed:
+                needed.update(self.instructions[number - len(self.params)].inputs)
+        return sorted(needed)
 
     def replay(
         self, handler: OpsHandler[T], *args: T, indices: Mapping[Any, Expr] | None = None

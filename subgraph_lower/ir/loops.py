@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -11,7 +11,7 @@ import torch
 
 from ..index import Expr, Ranges, Variable, product, ranges_of, symbols, variables
 from .body import Body, Instruction, Origin
-from .buffer import Buffer
+from .buffer import Buffer, Element
 
 
 class Axis(NamedTuple):
@@ -138,3 +138,24 @@ class Kernel:
 
 def origins_of(bodies: Sequence[Body]) -> tuple[Origin, ...]:
     return unique(origin for body in bodies for origin in body.origins if origin)
+
+
+def arguments_of(step: Any) -> tuple[tuple[Buffer, ...], tuple[sympy.Symbol, ...]]:
+    """What the host passes to a kernel or an attention step, on every target."""
+    return unique(step.reads + step.writes), tuple(sorted(step.sizes, key=str))
+
+
+def structure_of(step: Nest | Kernel) -> Hashable:
+    """Equal for two steps if one's code serves the other, given the other's arguments."""
+    nests = step.nests if isinstance(step, Kernel) else (step,)
+    buffers = arguments_of(step)[0] + tuple(buffer for nest in nests for buffer in nest.locals)
+    numbers = {buffer: (n, buffer.dtype, buffer.device) for n, buffer in enumerate(buffers)}
+
+    def anonymous(attr: Any) -> Any:
+        return (numbers[attr.buffer], attr.offset) if isinstance(attr, Element) else attr
+
+    def of_stage(stage: Loop) -> Hashable:
+        code = [(*each[:3], *map(anonymous, each.attrs)) for each in stage.body.instructions]
+        return stage.axes, stage.overwrites, *code
+
+    return tuple((nest.shared, len(nest.locals), *map(of_stage, nest.stages)) for nest in nests)

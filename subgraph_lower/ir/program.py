@@ -99,6 +99,23 @@ class Program:
     def with_steps(self, steps: Any) -> Program:
         return dataclasses.replace(self, steps=tuple(steps))
 
+    def transformed(self, change: Callable[[Program], Program]) -> Program:
+        """Applies a pass to each nested program, once, and then to this one."""
+        done: dict[Program, Program] = {}
+
+        def visit(leaf: Any) -> Any:
+            if isinstance(leaf, Program) and leaf not in done:
+                done[leaf] = change(leaf.with_steps(map(visit_step, leaf.steps)))
+            return done[leaf] if isinstance(leaf, Program) else leaf
+
+        def visit_step(step: Any) -> Any:
+            if isinstance(step, Call) and step.programs:
+                return dataclasses.replace(step, args=map_leaves(visit, step.args))
+            return step
+
+        result: Program = visit(self)
+        return result
+
     def walk(self) -> Iterator[Program]:
         """This program and all that are nested in it, each once."""
         nested = (p for step in self.steps if isinstance(step, Call) for p in step.programs)

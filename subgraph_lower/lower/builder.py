@@ -29,8 +29,8 @@ from ..options import Options
 from .nodes import is_plain
 from .sizes import Sizes
 
-# Names that generated code gives to axes, values and sizes.
-_TAKEN = re.compile(r"([ijsuv]|size)\d+(_.*)?")
+# Names that generated code gives to axes, kernels, values and sizes, or calls.
+_TAKEN = re.compile(r"([ijksuv]|size)\d+(_.*)?|min|max")
 
 
 class ProgramBuilder:

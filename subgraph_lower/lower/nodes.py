@@ -15,7 +15,7 @@ from ..ir import Origin
 
 aten = torch.ops.aten
 
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n(?:(?!\s*File ")\s*(.*))?', re.MULTILINE)
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)\n(?:(?!\s*File ")\s*(.*))?', re.MULTILINE)
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
@@ -45,11 +45,11 @@ def origin_of(node: fx.Node) -> Origin:
 
 
 @functools.lru_cache(maxsize=4096)
-def _user_frame(trace: str) -> tuple[str, int, str]:
+def _user_frame(trace: str) -> tuple[str, int, str, str]:
     """The innermost frame outside torch and this package, or failing that the innermost."""
-    frames = [(file, int(line), code.strip()) for file, line, code in _FRAME.findall(trace)]
+    frames = [(file, int(n), code.strip(), name) for file, n, name, code in _FRAME.findall(trace)]
     users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-    return (users or frames or [("", 0, "")])[-1]
+    return (users or frames or [("", 0, "", "")])[-1]
 
 
 def example(argument: Any) -> Any:

@@ -1,0 +1,78 @@
+// What generated loop nests need beside vectors: threads, scratch memory and index arithmetic.
+#pragma once
+
+#include "memory.h"
+
+using sl::bf16, sl::f16, sl::f32, sl::f64, sl::i16, sl::i32, sl::i64, sl::i8, sl::u8, sl::Vec;
+
+namespace sl {
+
+// These match ir.Fault.
+constexpr int kBadIndex = 1, kZeroDivision = 2, kOutOfMemory = 4;
+
+SL_INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+SL_INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+template <class T> SL_INLINE T floormod(T a, T b) { return a - floordiv(a, b) * b; }
+
+// True in the lanes where first + stride * lane >= 0.
+template <int N> SL_INLINE Vec<bool, N> nonnegative(i64 first, i32 stride) {
+  constexpr i64 far = 1 << 30;
+  return iota<i32, N>() * stride >= i32(min(max(-first, -far), far));
+}
+
+// The first n lanes of x, and fill in the others.
+template <class T, int N> SL_INLINE Vec<T, N> first_or(Vec<T, N> x, i64 n, T fill) {
+  return SL_LIKELY(n == N) ? x : where(first_lanes<N>(n), x, Vec<T, N>(fill));
+}
+
+// Calls step with the distances 1, 2, 4, ... below N, each as a type whose `value` it is.
+template <int D> struct Distance { static constexpr int value = D; };
+template <int N, int D = 1, class Step> SL_INLINE void doubling(Step step) {
+  if constexpr (D < N) {
+    step(Distance<D>{});
+    doubling<N, 2 * D>(step);
+  }
+}
+#define SL_STEP(distance) [&](auto distance) __attribute__((always_inline))
+
+// Memory that is too large for a thread's stack. `data` is null if there was none to be had.
+template <class T> struct Scratch {
+  void* block;
+  T* data;
+  explicit Scratch(i64 count) {
+    u64 bytes;
+    bool overflows = __builtin_mul_overflow(u64(count), sizeof(T), &bytes) || bytes >> 62;
+    block = overflows ? nullptr : __builtin_malloc(bytes + 64);
+    data = block ? reinterpret_cast<T*>((reinterpret_cast<u64>(block) + 63) & ~u64(63)) : nullptr;
+  }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { __builtin_free(block); }
+};
+
+// A count of elements after which another thread's can follow without sharing a cache line.
+template <class T> constexpr i64 padded(i64 count) { return count + (127 + sizeof(T)) / sizeof(T); }
+
+SL_INLINE i64 chunk_count(i64 threads, i64 tasks, i64 worthwhile) {
+  return max(min(min(threads, tasks), worthwhile), 1);
+}
+
+// The first task of a chunk.
+SL_INLINE i64 share(i64 tasks, i64 chunk, i64 chunks) {
+  return tasks / chunks * chunk + min(chunk, tasks % chunks);
+}
+
+// A copy of the closure lets the compiler keep its captures in registers across stores.
+template <class Work> __attribute__((noinline)) int run_chunk(Work work, i64 chunk) {
+  return work(chunk);
+}
+
+// Runs every chunk, however many threads OpenMP grants, and joins their faults.
+template <class Work> SL_INLINE int parallel(i64 chunks, Work work) {
+  if (chunks == 1) return run_chunk(work, 0);  // A forked child must not touch the thread pool.
+  int faults = 0;
+#pragma omp parallel for schedule(static) reduction(| : faults)
+  for (i64 chunk = 0; chunk < chunks; ++chunk) faults |= run_chunk(work, chunk);
+  return faults;
+}
+
+}  // namespace sl

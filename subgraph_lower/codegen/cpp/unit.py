@@ -1,0 +1,98 @@
+"""Kernels' entry points, and the translation units that they are compiled in."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...ir import Kernel, arguments_of, structure_of, unique
+from ...ir.printer import Line, as_text
+from ..source import KernelSource
+from .body import headers_for
+from .nest import nest_function
+from .spelling import cpp_writer, storage_type
+
+INCLUDE_DIR = Path(__file__).parent / "include"
+_LINES_PER_UNIT = 250  # fewer compile in less time than another compiler takes to start
+
+Definition = tuple[Line, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class CppSource(KernelSource):
+    """`entry` is `extern "C" int entry(const i64* args)`, and returns the faults.
+
+    Its arguments are the number of threads, the buffers' addresses and the sizes.
+    """
+
+    entry: str
+    headers: tuple[str, ...]
+    definitions: tuple[Definition, ...]
+
+    @staticmethod
+    def of(
+        name: str, entry: str, headers: Iterable[str], definitions: Iterable[Definition]
+    ) -> CppSource:
+        headers, definitions = unique(headers), unique(definitions)
+        return CppSource(name, "cpp", _file(headers, definitions), entry, headers, definitions)
+
+
+def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
+    """The source of each kernel or attention step, by name."""
+    functions: dict[Hashable, tuple[str, Definition]] = {}
+    sources: dict[str, CppSource] = {}
+    for step in steps:
+        if step.name in sources:
+            continue
+        if isinstance(step, Kernel):
+            sources[step.name] = _kernel_source(step, functions)
+        else:
+            raise NotImplementedError(type(step).__name__)
+    return sources
+
+
+def _kernel_source(kernel: Kernel, functions: dict[Hashable, tuple[str, Definition]]) -> CppSource:
+    buffers, sizes = arguments_of(kernel)
+    slots = {argument: f"args[{n}]" for n, argument in enumerate(buffers + sizes, 1)}
+    out, definitions = cpp_writer(), []
+    with out.block(f'extern "C" int {kernel.name}(const i64* args) {{', "}"):
+        out.line("int faults = 0;")
+        for number, nest in enumerate(kernel.nests):
+            key = structure_of(nest)
+            if key not in functions:
+                name = f"{kernel.name}_nest{number}"
+                functions[key] = name, tuple(nest_function(nest, name))
+            name, definition = functions[key]
+            definitions.append(definition)
+            its_buffers, its_sizes = arguments_of(nest)
+            args = [f"({storage_type(buffer.dtype)}*){slots[buffer]}" for buffer in its_buffers]
+            args += [*(slots[size] for size in its_sizes), "args[0]"]
+            # Stopping at a fault keeps later nests from updating the user's tensors.
+            out.line(f"if (!faults) faults = {name}({', '.join(args)});")
+        out.line("return faults;")
+    headers = headers_for(stage.body for nest in kernel.nests for stage in nest.stages)
+    return CppSource.of(kernel.name, kernel.name, headers, [*definitions, tuple(out.lines)])
+
+
+def translation_units(sources: Iterable[CppSource], cores: int) -> Mapping[str, str]:
+    """The text to compile for each kernel, by name: a few files of about equal length."""
+    sources = sorted(sources, key=lambda source: -len(source.lines))
+    loops = [source for source in sources if source.headers[0] == "kernel.h"]
+    count = min(cores, sum(len(source.lines) for source in loops) // _LINES_PER_UNIT + 1)
+    groups: list[list[CppSource]] = [[] for _ in range(count)]
+    for source in loops:
+        min(groups, key=lambda group: sum(len(each.lines) for each in group)).append(source)
+    units = {source.name: source.text for source in sources}  # attention takes long enough alone
+    for group in groups:
+        headers = unique(header for source in group for header in source.headers)
+        definitions = unique(each for source in group for each in source.definitions)
+        units.update(dict.fromkeys([s.name for s in group], as_text(_file(headers, definitions))))
+    return units
+
+
+def _file(headers: Sequence[str], definitions: Sequence[Definition]) -> tuple[Line, ...]:
+    includes = [Line(f'#include "{header}"') for header in headers]
+    texts = {as_text(definition): definition for definition in definitions}
+    return (*includes, *(line for each in texts.values() for line in (Line(""), *each)))

@@ -1,0 +1,120 @@
+"""Lines a loop's axes up with those of loops that touch the same memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ..index import (
+    Expr,
+    Variable,
+    exact_quotient,
+    expand,
+    is_nonnegative,
+    simplify,
+    stride_of,
+    variables,
+)
+from ..ir import Axis, Buffer, Element, Loop
+from .axes import digit, magnitude, retraced, split_axis, strides_in, unused_variable
+
+
+def align(
+    stages: Sequence[Loop], shared: frozenset[Variable], loop: Loop, weigh: Callable[[Buffer], int]
+) -> tuple[list[Loop], frozenset[Variable], Loop]:
+    """Renames the axes of `loop` after the axes of `stages` that walk memory as they do.
+
+    An axis on either side is split when it spans several of the other's, and one of the loop's
+    is reversed when it runs the other way. Axes with no counterpart get unused names.
+    """
+    stages = list(stages)
+    for _ in range(8):
+        mapping, split = _match(stages, loop, weigh)
+        if split is None:
+            break
+        in_loop, variable, inner = split
+        outer = unused_variable([*stages, loop])
+        if in_loop:
+            loop = split_axis(loop, variable, inner, outer)
+        else:
+            stages = [split_axis(stage, variable, inner, outer) for stage in stages]
+            shared |= {outer} if variable in shared else set()
+    else:
+        mapping = {}
+    names, indices = {}, {}
+    for variable, size in loop.axes:
+        name, reverses = mapping.get(variable) or (unused_variable(stages, names.values()), False)
+        names[variable] = name
+        indices[variable] = size - 1 - name if reverses else name
+    axes = [Axis(names[variable], size) for variable, size in loop.axes]
+    return stages, shared, retraced(loop, axes, indices)
+
+
+def _match(
+    stages: Sequence[Loop], loop: Loop, weigh: Callable[[Buffer], int]
+) -> tuple[dict[Variable, tuple[Variable, bool]], tuple[bool, Variable, Expr] | None]:
+    """The counterparts, or else an axis to split first: (is it the loop's, which, inner size)."""
+    mapping: dict[Variable, tuple[Variable, bool]] = {}
+    scanned = frozenset().union(*(stage.scanned for stage in stages))
+    for stage, theirs, ours in _anchors(stages, loop, weigh):
+        others = {magnitude(s): (a, s) for a, s in strides_in(theirs.offset, stage.axes)}
+        for axis, stride in strides_in(ours.offset, loop.axes):
+            other, other_stride = others.get(magnitude(stride), (None, None))
+            taken = {name for name, _ in mapping.values()}
+            if other is None or axis.variable in mapping or other.variable in taken:
+                continue
+            reverses = stride != other_stride
+            if axis.size == other.size:
+                if not (reverses and axis.variable in loop.scanned):
+                    mapping[axis.variable] = other.variable, reverses
+            elif _continues(axis, other, others) and axis.variable not in loop.scanned:
+                return mapping, (True, axis.variable, other.size)
+            elif other.variable not in scanned:
+                mine = {magnitude(s): (a, s) for a, s in strides_in(ours.offset, loop.axes)}
+                if _continues(other, axis, mine):
+                    return mapping, (False, other.variable, axis.size)
+    return mapping, None
+
+
+def _continues(long: Axis, short: Axis, beside: dict[Expr, tuple[Axis, Expr]]) -> bool:
+    """Whether `long` covers `short` and then goes on along one of the axes `beside` it."""
+    stride = next(size for size, (axis, _) in beside.items() if axis == short)
+    return (
+        exact_quotient(long.size, short.size) is not None and expand(stride * short.size) in beside
+    )
+
+
+def _anchors(
+    stages: Sequence[Loop], loop: Loop, weigh: Callable[[Buffer], int]
+) -> list[tuple[Loop, Element, Element]]:
+    """Pairs of accesses to one buffer. Dependences come first, then the larger buffers."""
+    ranked = []
+    for stage in stages:
+        for rank, theirs, ours in (
+            (0, stage.body.writes, loop.body.reads),
+            (1, stage.body.reads, loop.body.reads),
+            (2, stage.body.writes, loop.body.writes),
+        ):
+            by_buffer = {element.buffer: element for element in reversed(theirs)}
+            for element in ours:
+                if other := by_buffer.get(element.buffer):
+                    ranked.append(((rank, -weigh(element.buffer)), (stage, other, element)))
+    return [anchor for _, anchor in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def meet_only_within(variable: Variable, a: Loop, at_a: Expr, b: Loop, at_b: Expr) -> bool:
+    """Whether the two indices can be equal only when `variable` has one value in both loops.
+
+    It looks for a digit of the offset that is the same one-to-one function of `variable` in each.
+    """
+    stride = stride_of(at_a, variable)
+    if stride is None or stride == 0 or not is_nonnegative(magnitude(stride)):
+        return False
+    size = next(axis.size for axis in a.axes if axis.variable == variable)
+    larger = [magnitude(s) for _, s in strides_in(at_a, a.axes)]
+    counts = [exact_quotient(each, magnitude(stride)) for each in larger]
+    for count in (size, *(each for each in counts if each not in (None, 1, size))):
+        here = simplify(digit(at_a, stride, count), a.ranges)
+        one_to_one = variables(here) == {variable} and stride_of(here, variable) in (1, -1)
+        if one_to_one and here == simplify(digit(at_b, stride, count), b.ranges):
+            return True
+    return False

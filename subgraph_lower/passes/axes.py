@@ -1,0 +1,120 @@
+"""Changes of a loop's axes that keep the set of its iterations."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from ..index import (
+    ZERO,
+    Expr,
+    FloorDiv,
+    Mod,
+    Variable,
+    exact_quotient,
+    expand,
+    is_nonnegative,
+    linear,
+    operations,
+    spell,
+    stride_of,
+)
+from ..ir import Axis, FoldingTracer, Loop, Program, axis_variable
+
+
+def retraced(loop: Loop, axes: Sequence[Axis], mapping: Mapping[Variable, Expr]) -> Loop:
+    """`loop` over other axes. `mapping` gives the old variables in terms of the new."""
+    if all(old == new for old, new in mapping.items()) and set(axes) == set(loop.axes):
+        return Loop(tuple(axes), loop.body, loop.overwrites)
+    ops = FoldingTracer(axes)
+    loop.body.replay(ops, indices=mapping)
+    return Loop(tuple(axes), ops.finish(), loop.overwrites)
+
+
+def unused_variable(loops: Iterable[Loop], also: Collection[Variable] = ()) -> Variable:
+    used = {axis.variable for loop in loops for axis in loop.axes}.union(also)
+    return next(v for v in map(axis_variable, itertools.count()) if v not in used)
+
+
+def split_axis(loop: Loop, variable: Variable, inner: Expr, outer: Variable) -> Loop:
+    """Makes `variable` run to `inner` only, inside the new axis `outer`."""
+    axes: list[Axis] = []
+    for axis in loop.axes:
+        if axis.variable == variable:
+            axes += [Axis(outer, exact_quotient(axis.size, inner)), Axis(variable, inner)]
+        else:
+            axes.append(axis)
+    if len(axes) == len(loop.axes):
+        return loop
+    return retraced(loop, axes, {variable: outer * inner + variable})
+
+
+def strides_in(index: Expr, axes: Iterable[Axis]) -> list[tuple[Axis, Expr]]:
+    """The axes that `index` moves along evenly, each with its stride."""
+    found = ((axis, stride_of(index, axis.variable)) for axis in axes)
+    return [(axis, stride) for axis, stride in found if stride is not None and stride != 0]
+
+
+def magnitude(stride: Expr) -> Expr:
+    return -stride if is_nonnegative(-stride) else stride
+
+
+def digit(index: Expr, stride: Expr, size: Expr) -> Expr:
+    """The position along the dimension of a dense layout that has this stride and size."""
+    return Mod(FloorDiv(index, magnitude(stride)), size)
+
+
+def merge_axes(loops: Sequence[Loop], shared: Collection[Variable] = ()) -> list[Loop]:
+    """Joins axes that every index of every loop walks as if they were one."""
+    scanned = frozenset().union(*(loop.scanned for loop in loops))
+    indices = list({index for loop in loops for index in loop.body.indices})
+    sizes = {variable: size for loop in loops for variable, size in loop.axes}
+    strides = {v: [stride_of(index, v) for index in indices] for v in sizes if v not in scanned}
+    strides = {variable: each for variable, each in strides.items() if None not in each}
+    kind = {v: (v in shared, [Axis(v, sizes[v]) in loop.axes for loop in loops]) for v in strides}
+    absorbed: dict[Variable, Expr] = {}
+    while True:
+        pairs = (
+            (outer, inner)
+            for outer, inner in itertools.permutations(strides, 2)
+            if kind[outer] == kind[inner]
+            and all(a == expand(b * sizes[inner]) for a, b in zip(strides[outer], strides[inner]))
+        )
+        outer, inner = next(pairs, (None, None))
+        if outer is None:
+            break
+        sizes[inner] = expand(sizes[inner] * sizes[outer])
+        absorbed[outer] = ZERO
+        del strides[outer]
+    if not absorbed:
+        return list(loops)
+    remaining = lambda loop: [Axis(v, sizes[v]) for v, _ in loop.axes if v not in absorbed]
+    return [retraced(loop, remaining(loop), absorbed) for loop in loops]
+
+
+def remove_divisions(program: Program) -> Program:
+    """Splits an axis that a reshape divides, so that the indices are linear again."""
+    return program.with_steps(
+        _without_divisions(step) if isinstance(step, Loop) else step for step in program.steps
+    )
+
+
+def _divisions(loop: Loop) -> list[Expr]:
+    found = {each for index in loop.body.indices for each in operations(index)}
+    return sorted((each for each in found if isinstance(each, (FloorDiv, Mod))), key=spell)
+
+
+def _without_divisions(loop: Loop) -> Loop:
+    divisions = _divisions(loop)
+    for division in divisions:
+        dividend, divisor = division.args
+        for variable, size in loop.axes:
+            coefficient = linear(dividend).get(variable)
+            inner = coefficient and exact_quotient(divisor, magnitude(coefficient))
+            if inner in (None, 1, size) or variable in loop.scanned:
+                continue
+            if is_nonnegative(inner) and exact_quotient(size, inner) is not None:
+                split = split_axis(loop, variable, inner, unused_variable([loop]))
+                if len(_divisions(split)) < len(divisions):
+                    return _without_divisions(split)
+    return loop

@@ -1,0 +1,23 @@
+"""Planning for the C++ target."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from ...ir import Nest, Program
+from .pack import pack_operands
+from .plan import plan_nest
+
+
+def plan_for_cpu(program: Program, width: int, threads: int) -> Program:
+    """`width` is the number of float32 lanes in a register. `threads` only guides the tiling."""
+    steps: list[Any] = []
+    serial = itertools.count()
+    for step in program.steps:
+        if isinstance(step, Nest) and step.device.type == "cpu":
+            nests = pack_operands(program, step, width, serial)
+            steps += [plan_nest(program, nest, width, threads) for nest in nests]
+        else:
+            steps.append(step)
+    return program.with_steps(steps)

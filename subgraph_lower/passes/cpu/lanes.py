@@ -1,0 +1,114 @@
+"""Chooses the axis that a stage's vector lanes run along, and how many lanes it uses."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ...index import Variable, product, stride_of, variables
+from ...ir import Axis, Instruction, Loop, Nest, Program
+
+_LONG_ROW = 96  # beside rows this long, work that is done once per row may as well be scalar
+_PACKING_REUSE = 16
+
+
+def reuse(program: Program, stage: Loop, access: Instruction) -> int:
+    """How many iterations touch each element, as far as the index's variables tell."""
+    moving = variables(access.elements[0].offset)
+    if access.inputs != access.args:
+        return 1
+    return program.estimate(product(a.size for a in stage.axes if a.variable not in moving))
+
+
+def is_packable(program: Program, nest: Nest, stage: Loop, access: Instruction) -> bool:
+    """Whether a load is repeated so often that copying its operand to a better layout pays."""
+    return (
+        access.op == "load"
+        and not access.args
+        and all(access.attrs[0].buffer not in each.writes for each in nest.stages)
+        and reuse(program, stage, access) >= _PACKING_REUSE
+        and program.estimate(stage.iterations) >= 1 << 14
+    )
+
+
+def lane_axis(program: Program, nest: Nest, stage: Loop, width: int) -> Axis | None:
+    """The cheapest by a rough count of instructions per element, or None if scalar code is."""
+    iterations = program.estimate(stage.iterations)
+    longest = max(program.estimate(each.iterations) for each in nest.stages)
+    is_static = stage.iterations.is_Integer
+    is_once_per_row = len(stage.axes) == len(nest.shared) and iterations * _LONG_ROW <= longest
+    if is_once_per_row or (is_static and iterations < width // 2):
+        return None
+    costs: dict[Axis | None, float] = {
+        axis: _vector_cost(program, nest, stage, axis, width) for axis in reversed(stage.axes)
+    }
+    if is_static:
+        costs[None] = stage.body.cost + len(stage.body.reads) + len(stage.body.writes) + 1
+    return min(costs, key=costs.__getitem__, default=None)
+
+
+def _vector_cost(program: Program, nest: Nest, stage: Loop, axis: Axis, width: int) -> float:
+    size = max(program.estimate(axis.size), 1 if axis.size.is_Integer else width)
+    cost: float = stage.body.cost + 1
+    for access in stage.body.having("load", "store"):
+        stride = _lane_stride(stage, access, axis.variable)
+        if stride in (0, 1):
+            cost += 1 if stride else 0.25
+        elif is_packable(program, nest, stage, access):
+            cost += 1.25
+        elif stride == -1 or (stride == 2 and access.op == "load"):
+            cost += 3
+        else:
+            cost += width * (2 if access.op == "store" or stride is None else 1.25)
+    steps = math.log2(width)
+    for fold in stage.body.having("scan", "reduce"):
+        shuffle_and_combine = fold.attrs[0].body.cost + 2 * len(fold.attrs[0].dtypes)
+        if fold.op == "scan":
+            cost += steps * shuffle_and_combine * (fold.attrs[1] == axis.variable)
+            continue
+        reduced = stage.reduced_by(fold)
+        extent = max(
+            program.estimate(product(a.size for a in stage.axes if a.variable in reduced)), 1
+        )
+        if axis.variable in reduced:
+            cost += 1.5 * steps * shuffle_and_combine * min(width / extent, 1)
+        elif stride_of(fold.elements[0].offset, axis.variable) != 1:
+            cost += 2 * width / extent
+    vectors = math.ceil(size / width)
+    return (cost * vectors + (cost / 2 if size % width else 0)) / size
+
+
+def _lane_stride(stage: Loop, access: Instruction, variable: Variable) -> object:
+    """The stride from lane to lane, or None if each lane has its own index."""
+    for number in access.inputs[len(access.args) :]:
+        feeding = (stage.body.instructions[n] for n in stage.body.needed_by([number]))
+        if any(variable in variables(index) for each in feeding for index in each.indices):
+            return None
+    return stride_of(access.attrs[0].offset, variable)
+
+
+def lane_count(program: Program, stage: Loop, axis: Axis, width: int) -> int:
+    """Several registers at a time hide the latency of an accumulator or a polynomial."""
+    size, body = program.estimate(axis.size), stage.body
+    if (
+        axis.variable in stage.scanned
+        or body.cost > 120
+        or program.estimate(stage.iterations) < 4096
+    ):
+        return width
+    fits = lambda lanes: size >= 16 * lanes or (axis.size.is_Integer and size % lanes == 0)
+    wide = any(each.dtype in (torch.float64, torch.int64) for each in body.instructions)
+    accumulators = sum(
+        len(fold.args) for fold in body.having("reduce") if axis.variable in stage.reduced_by(fold)
+    )
+    if (
+        accumulators == 1
+        and body.cost <= 10
+        and not wide
+        and size >= 16 * width
+        and fits(4 * width)
+    ):
+        return 4 * width
+    has_latency = 0 < accumulators <= 4 or body.cost >= 14
+    return 2 * width if has_latency and fits(2 * width) else width

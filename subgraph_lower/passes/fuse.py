@@ -1,0 +1,171 @@
+"""Groups loops into nests, greedily and in order. `join` says which groupings are allowed."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from ..index import ZERO, stride_of
+from ..ir import Axis, Buffer, Call, FoldingTracer, Instruction, Loop, Nest, Program, axis_variable
+from .axes import merge_axes, retraced
+from .join import Group, join
+
+_MOST_CANDIDATES = 4
+_WORTHWHILE_SHARE = 1 / 6  # of a loop's traffic, which a group must have in common with it
+
+
+@dataclasses.dataclass(eq=False)
+class _Slot:
+    """A place in the schedule. Positions are tuples, so that there is always one in between."""
+
+    position: tuple[int, ...]
+    content: Any  # a Group, or a step that is not a loop
+    buffers: set[Buffer]
+    dependents: list[_Slot] = dataclasses.field(default_factory=list)
+
+
+def fuse(program: Program) -> Program:
+    schedule = _Schedule(program)
+    for step in program.steps:
+        schedule.add(step)
+    slots = sorted(schedule.slots, key=lambda slot: slot.position)
+    users: dict[Buffer, int] = defaultdict(int)
+    for slot in slots:
+        for buffer in slot.buffers:
+            users[buffer] += 1
+    private = {buffer for buffer, count in users.items() if count == 1} - program.kept_buffers
+    contents = [slot.content for slot in slots]
+    steps = [
+        _as_nest(program, each, private) if isinstance(each, Group) else each for each in contents
+    ]
+    return program.with_steps(step for step in steps if step is not None)
+
+
+class _Schedule:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.slots: list[_Slot] = []
+        self._clock = itertools.count()
+        self._barrier: tuple[int, ...] = ()
+        self._sources: dict[Any, list[_Slot]] = defaultdict(list)  # by buffer or size
+        self._groups: dict[Buffer, list[_Slot]] = defaultdict(list)
+        self._reach = _largest_consumers(program)
+        self._fewest_tasks = max(4, 2 * torch.get_num_threads())
+
+    def add(self, step: Any) -> None:
+        inputs = [*step.reads, *step.writes, *getattr(step, "sizes", ())]
+        needs = list({slot: None for each in inputs for slot in self._sources[each]})
+        slot = self._join_best(step, needs) if isinstance(step, Loop) else None
+        if slot is None:
+            content = Group.of(step) if isinstance(step, Loop) else step
+            slot = _Slot((next(self._clock),), content, set())
+            self.slots.append(slot)
+        for need in needs:
+            if need is not slot:
+                need.dependents.append(slot)
+        for buffer in {*step.reads, *step.writes} - slot.buffers:
+            slot.buffers.add(buffer)
+            self._groups[buffer] += [slot] * isinstance(step, Loop)
+        bound = [binding.symbol for binding in step.bindings] if isinstance(step, Call) else []
+        for made in (*step.writes, *bound):
+            self._sources[made].append(slot)
+        if isinstance(step, Call) and step.barrier:
+            self._barrier = slot.position
+
+    def _join_best(self, loop: Loop, needs: list[_Slot]) -> _Slot | None:
+        iterations = self.program.estimate(loop.iterations)
+        is_reread = any(self._reach.get(buffer, 0) >= 4 * iterations for buffer in loop.writes)
+        for slot in self._candidates(loop, needs):
+            # The loop moves up to the group, or the group down to just after what the loop needs.
+            latest = max((need.position for need in needs if need is not slot), default=())
+            position = slot.position if slot.position > latest else (*latest, next(self._clock))
+            if slot.position < self._barrier or any(d.position < position for d in slot.dependents):
+                continue
+            largest = max(self.program.estimate(each.iterations) for each in slot.content.stages)
+            rereads = is_reread or iterations * 2 >= largest
+            if joined := join(self.program, slot.content, loop, self._fewest_tasks, rereads):
+                slot.content, slot.position = joined, position
+                return slot
+        return None
+
+    def _candidates(self, loop: Loop, needs: list[_Slot]) -> list[_Slot]:
+        """The groups that have enough memory in common with the loop, most first."""
+        iterations = self.program.estimate(loop.iterations)
+        traffic = {
+            buffer: min(self.program.estimate(buffer.numel), iterations) * buffer.dtype.itemsize
+            for buffer in loop.reads + loop.writes
+        }
+        common: dict[_Slot, int] = defaultdict(int)
+        for buffer, size in traffic.items():
+            for slot in self._groups[buffer][-_MOST_CANDIDATES:]:
+                common[slot] += size
+        least = _WORTHWHILE_SHARE * max(traffic.values())
+        worthwhile = [slot for slot, size in common.items() if size >= least]
+        ranked = sorted(worthwhile, key=lambda slot: (common[slot], slot in needs, slot.position))
+        return ranked[: -_MOST_CANDIDATES - 1 : -1]
+
+
+def _largest_consumers(program: Program) -> dict[Buffer, int]:
+    """For each buffer, the iterations of the largest loop that needs it through loops alone."""
+    reach: dict[Buffer, int] = {}
+    for loop in reversed(program.steps):
+        if isinstance(loop, Loop):
+            largest = max(
+                program.estimate(loop.iterations), *(reach.get(b, 0) for b in loop.writes)
+            )
+            for buffer in loop.reads:
+                reach[buffer] = max(reach.get(buffer, 0), largest)
+    return reach
+
+
+def _as_nest(program: Program, group: Group, private: set[Buffer]) -> Nest | None:
+    stages: list[Loop] = []
+    read: set[Buffer] = set()
+    for stage in reversed(group.stages):
+        stage = _without_writes(stage, private.intersection(stage.writes) - read)
+        read.update(stage.reads)
+        stages[:0] = [stage] * bool(stage.writes)
+    if not stages:
+        return None
+    shared = group.shared if len(stages) > 1 else Group.of(stages[0]).shared
+    stages = merge_axes(stages, shared)
+
+    writes = [element.buffer for stage in stages for element in stage.body.writes]
+    local = tuple(buffer for buffer in writes if buffer in private and writes.count(buffer) == 1)
+    axes = {axis for stage in stages for axis in stage.axes}
+    in_order = sorted(axes, key=lambda a: (a.variable not in shared, *_depth(program, stages, a)))
+    names = {axis.variable: axis_variable(number) for number, axis in enumerate(in_order)}
+    renamed = lambda some: tuple(Axis(names[a.variable], a.size) for a in in_order if a in some)
+    return Nest(
+        renamed([axis for axis in in_order if axis.variable in shared]),
+        tuple(retraced(stage, renamed(stage.axes), names) for stage in stages),
+        local,
+    )
+
+
+def _depth(program: Program, stages: list[Loop], axis: Axis) -> tuple[int, str]:
+    """Sorts axes as the largest access that moves along each lays them out in memory."""
+    best = 0, 0
+    for stage in stages:
+        if axis in stage.axes:
+            iterations = program.estimate(stage.iterations)
+            for buffer, offset in stage.body.writes + stage.body.reads:
+                stride = abs(program.estimate(stride_of(offset, axis.variable) or ZERO))
+                weight = min(program.estimate(buffer.numel), iterations)
+                best = (weight, stride) if stride and weight > best[0] else best
+    return -best[1] if best[0] else -(2**63), axis.variable.name
+
+
+def _without_writes(loop: Loop, unread: set[Buffer]) -> Loop:
+    def unused(effect: Instruction) -> bool:
+        return effect.op != "check" and all(each.buffer in unread for each in effect.elements)
+
+    if not unread:
+        return loop
+    ops = FoldingTracer(loop.axes)
+    loop.body.replay(ops)
+    return Loop(loop.axes, ops.finish(unused=unused), loop.overwrites)

@@ -1,0 +1,217 @@
+"""Replaces loads of a pointwise result by its formula, where that beats a trip through memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from ..index import (
+    ONE,
+    Expr,
+    FloorDiv,
+    Mod,
+    always_within,
+    expand,
+    linear,
+    simplify,
+    variables,
+)
+from ..ir import Axis, Buffer, Call, Fault, FoldingTracer, Instruction, Loop, Program, Replay, Value
+from .axes import merge_axes, strides_in
+
+_CHEAP = 8  # arithmetic that is worth repeating to save a buffer
+_MOST_INSTRUCTIONS = 300
+_DEEPEST = 32
+
+
+@dataclasses.dataclass
+class _Formula:
+    """A pointwise producer, measured with everything that is inlined into it."""
+
+    loop: Loop
+    cost: int
+    instructions: int
+    depth: int
+    sources: frozenset[Buffer]
+
+
+def inline(program: Program) -> Program:
+    formulas = _choose(program)
+    recipes = {buffer: _Recipe.of(buffer, each.loop) for buffer, each in formulas.items()}
+    needed = set(program.kept_buffers)
+    steps = []
+    for step in reversed(program.steps):
+        if isinstance(step, Loop):
+            if needed.isdisjoint(step.writes):
+                continue
+            if not formulas.keys().isdisjoint(step.reads):
+                ops = _Inliner(step.axes, recipes)
+                step.body.replay(ops)
+                step = Loop(step.axes, ops.finish(), step.overwrites)
+        needed.update(step.reads)
+        steps.append(step)
+    return program.with_steps(reversed(steps))
+
+
+def _choose(program: Program) -> dict[Buffer, _Formula]:
+    writers: dict[Buffer, int] = defaultdict(int)
+    reads: dict[Buffer, list[tuple[Loop, Instruction]]] = defaultdict(list)
+    in_memory = set(program.kept_buffers)
+    pinned = {value for _, value in program.updates}  # their formulas read inputs that will change
+    era, era_of = 0, {}
+    for step in program.steps:
+        era += isinstance(step, Call) and step.barrier
+        pinned.update(buffer for buffer in step.reads if era_of.get(buffer, era) != era)
+        for buffer in step.writes:
+            writers[buffer] += 1
+            era_of[buffer] = era
+        if isinstance(step, Loop):
+            for load in step.body.having("load"):
+                reads[load.attrs[0].buffer].append((step, load))
+        else:
+            in_memory.update(step.reads)
+
+    chosen: dict[Buffer, _Formula] = {}
+    for loop in program.steps:
+        if not isinstance(loop, Loop) or loop.body.having("reduce", "scan"):
+            continue
+        formula = _measure(loop, chosen)
+        for buffer in loop.writes:
+            invertible = writers[buffer] == 1 and _nested_strides(buffer, loop) is not None
+            if invertible and reads[buffer] and buffer not in pinned:  # noqa: SIM102
+                if _pays(program, buffer, formula, reads[buffer], buffer in in_memory):
+                    chosen[buffer] = formula
+    return chosen
+
+
+def _measure(loop: Loop, chosen: dict[Buffer, _Formula]) -> _Formula:
+    inner = [chosen[read.buffer] for read in loop.body.reads if read.buffer in chosen]
+    direct = frozenset(buffer for buffer in loop.reads if buffer not in chosen)
+    return _Formula(
+        loop,
+        loop.body.cost + sum(each.cost for each in inner),
+        len(loop.body.instructions) - 1 - len(inner) + sum(each.instructions for each in inner),
+        1 + max((each.depth for each in inner), default=0),
+        direct.union(*(each.sources for each in inner)),
+    )
+
+
+def _pays(
+    program: Program,
+    buffer: Buffer,
+    formula: _Formula,
+    reads: list[tuple[Loop, Instruction]],
+    in_memory: bool,
+) -> bool:
+    if formula.depth > _DEEPEST or formula.instructions > _MOST_INSTRUCTIONS:
+        return False
+    if formula.cost <= (0 if formula.sources else _CHEAP) and formula.instructions <= 2 * _CHEAP:
+        return True
+    if in_memory:
+        return False  # fusion can pass the value on as it is stored
+    numel = max(program.estimate(buffer.numel), 1)
+    evaluations = sum(_evaluations(program, numel, *read) for read in reads) / numel
+    if evaluations <= 1.25:
+        return formula.instructions * len(reads) <= _MOST_INSTRUCTIONS
+    if evaluations > 1.25 * len(reads):
+        return formula.cost <= 1  # it is broadcast, so its buffer is the small one
+    traffic = sum(
+        min(program.estimate(source.numel), numel) * source.dtype.itemsize
+        for source in formula.sources
+    ) / (numel * buffer.dtype.itemsize)
+    # Storing costs about two loads, since the line is read before it is written.
+    saves_traffic = len(reads) * traffic <= traffic + 2 + len(reads)
+    return formula.cost <= _CHEAP and formula.instructions <= 4 * _CHEAP and saves_traffic
+
+
+def _evaluations(program: Program, numel: int, reader: Loop, load: Instruction) -> int:
+    """How often one load would run the formula."""
+    iterations = program.estimate(reader.iterations)
+    if not load.args:
+        return iterations
+    # Under a mask, as in `cat`, only what the index repeats counts.
+    moving, repeats = variables(load.attrs[0].offset), 1
+    for axis in reader.axes:
+        repeats *= 1 if axis.variable in moving else program.estimate(axis.size)
+    return min(iterations, numel * repeats)
+
+
+def _nested_strides(buffer: Buffer, loop: Loop) -> list[tuple[Axis, Expr]] | None:
+    """The store's axes from the outermost, if it fills the buffer densely."""
+    (offset,) = [write.offset for write in loop.body.writes if write.buffer == buffer]
+    by_stride = {stride: axis for axis, stride in strides_in(offset, loop.axes)}
+    chain, stride = [], ONE
+    while stride in by_stride and len(chain) < len(loop.axes):
+        chain.append((by_stride[stride], stride))
+        stride = expand(stride * by_stride[stride].size)
+    whole = len(chain) == len(loop.axes) and linear(offset).get(ONE, 0) == 0
+    return chain[::-1] if whole else None
+
+
+@dataclasses.dataclass
+class _Recipe:
+    """The instructions that give one buffer's element, and how to find its position."""
+
+    loop: Loop
+    strides: list[tuple[Axis, Expr]]
+    numbers: list[int]
+    result: int
+
+    @staticmethod
+    def of(buffer: Buffer, loop: Loop) -> _Recipe:
+        (loop,) = merge_axes([loop])  # fewer axes leave fewer divisions to simplify away
+        stores = loop.body.having("store")
+        (result,) = [store.args[0] for store in stores if store.attrs[0].buffer == buffer]
+        checks = [number for number, each in loop.body.numbered() if each.op == "check"]
+        strides = _nested_strides(buffer, loop)
+        assert strides is not None
+        return _Recipe(loop, strides, loop.body.needed_by([result, *checks]), result)
+
+
+class _Inliner(FoldingTracer):
+    """Expands loads of inlined buffers. A formula inherits the mask of the load it replaces."""
+
+    def __init__(self, axes: Iterable[Axis], recipes: dict[Buffer, _Recipe]) -> None:
+        super().__init__(axes)
+        self._recipes = recipes
+        self._mask = self.constant(True, torch.bool)
+        self._expanded: dict[tuple[Buffer, Expr, int], Value] = {}
+
+    def load(self, buffer: Buffer, index: Expr, mask: Value | None = None) -> Value:
+        mask = self._mask if mask is None else self._mask & mask
+        if mask.constant is None and not self._needs_mask(index, mask, buffer):
+            mask = self.constant(True, torch.bool)
+        if buffer not in self._recipes or mask.constant is False:
+            return super().load(buffer, index, mask)
+        key = buffer, index, mask.number
+        if key not in self._expanded:
+            outer = self._mask, self.origin
+            self._mask = mask
+            self._expanded[key] = self._expand(self._recipes[buffer], index)
+            self._mask, self.origin = outer
+        return self._expanded[key]
+
+    def check(self, holds: Value, fault: Fault) -> None:
+        super().check(holds | ~self._mask, fault)
+
+    def _needs_mask(self, index: Expr, mask: Value, buffer: Buffer) -> bool:
+        """A scale inside one piece of a `cat` does not, and can then be shared and hoisted."""
+        narrowed = {each.variable for each in self.ranges_under(mask) - self.ranges}
+        if buffer in self._recipes or not narrowed or narrowed & variables(index):
+            return True
+        return not always_within(index, buffer.span, self.ranges)
+
+    def _expand(self, recipe: _Recipe, index: Expr) -> Value:
+        ranges, position = self.ranges_under(self._mask), {}
+        for axis, stride in recipe.strides:
+            whole = stride == 1
+            position[axis.variable] = simplify(index if whole else FloorDiv(index, stride), ranges)
+            index = index if whole else simplify(Mod(index, stride), ranges)
+        replay = Replay(recipe.loop.body, self, (), position)
+        for number in recipe.numbers:
+            replay.run(number)
+        value: Value = replay.values[recipe.result]
+        return value

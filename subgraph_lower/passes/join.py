@@ -1,0 +1,125 @@
+"""Adds one loop to a group of fused loops, if that is legal and worth it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from ..index import Expr, Variable, product, stride_of
+from ..ir import Axis, Buffer, Element, FoldingTracer, Loop, Program, Value
+from .align import align, meet_only_within
+
+_MOST_STAGES = 16
+_MOST_INSTRUCTIONS = 500
+_SERIAL_ITERATIONS = 16384  # fewer than this run on one thread anyway
+_TALLEST_COLUMNS = 1024  # a tile of columns any taller leaves the cache between stages
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """A `Nest` in the making."""
+
+    stages: tuple[Loop, ...]
+    shared: frozenset[Variable]
+
+    @staticmethod
+    def of(loop: Loop) -> Group:
+        return Group((loop,), frozenset(axis.variable for axis in loop.axes))
+
+
+def join(
+    program: Program, group: Group, loop: Loop, fewest_tasks: int, is_reread: bool
+) -> Group | None:
+    """`is_reread` says that a large loop will want to join later for the sake of this one."""
+    if loop.overwrites or any(stage.overwrites for stage in group.stages):
+        return None
+    weigh = lambda buffer: program.estimate(buffer.numel)
+    stages, shared, loop = align(group.stages, group.shared, loop, weigh)
+    if len(loop.scanned.union(*(stage.scanned for stage in stages))) > 1:
+        return None
+    home = _home_stage(stages, loop)
+    common = shared & {axis.variable for axis in loop.axes}
+    for stage in stages[:home]:
+        common = _still_shared(common, stage, loop)
+    if home is None:
+        stages.append(loop)
+    else:
+        stages[home] = _merged(stages[home], loop)
+    joined = Group(tuple(stages), common)
+    if len(stages) > _MOST_STAGES:
+        return None
+    if len(stages) == 1 or (common == shared and len(group.stages) > 1):
+        return joined
+    return joined if _keeps_its_speed(program, joined, fewest_tasks, is_reread) else None
+
+
+def _home_stage(stages: Sequence[Loop], loop: Loop) -> int | None:
+    """The first stage whose body the loop can become part of."""
+    reads = set(loop.reads)
+    needs = [number for number, stage in enumerate(stages) if not reads.isdisjoint(stage.writes)]
+    for number in range(max(needs, default=0), len(stages)):
+        stage = stages[number]
+        stored = {store.attrs[0] for store in stage.body.having("store") if len(store.args) == 1}
+        if (
+            set(stage.axes) == set(loop.axes)
+            and all(read in stored for read in loop.body.reads if read.buffer in stage.writes)
+            and len(stage.body.instructions) + len(loop.body.instructions) <= _MOST_INSTRUCTIONS
+        ):
+            return number
+    return None
+
+
+def _still_shared(shared: frozenset[Variable], stage: Loop, loop: Loop) -> frozenset[Variable]:
+    """The axes along which `loop` reads only what `stage` wrote at the same position."""
+    for write in stage.body.writes:
+        for read in loop.body.reads:
+            if read.buffer == write.buffer:
+                pair = stage, write.offset, loop, read.offset
+                shared = frozenset(v for v in shared if meet_only_within(v, *pair))
+    return shared
+
+
+def _keeps_its_speed(program: Program, group: Group, fewest_tasks: int, is_reread: bool) -> bool:
+    largest = max(group.stages, key=lambda stage: program.estimate(stage.iterations))
+    iterations = program.estimate(largest.iterations)
+    if iterations < _SERIAL_ITERATIONS:
+        return True
+    scanned = frozenset().union(*(stage.scanned for stage in group.stages))
+    extent = lambda keep: program.estimate(
+        product(a.size for a in largest.axes if keep(a.variable))
+    )
+    if extent(lambda v: v in group.shared and v not in scanned) < fewest_tasks:
+        return False
+    accesses = largest.body.reads + largest.body.writes
+    streams = [each for each in accesses if program.estimate(each.buffer.numel) * 2 >= iterations]
+    if any(stride_of(each.offset, v) in (1, -1) for each in streams for v in group.shared):
+        height = extent(lambda v: v not in group.shared)
+        return height <= (_TALLEST_COLUMNS if is_reread else 16)
+    return True
+
+
+def _merged(stage: Loop, loop: Loop) -> Loop:
+    ops = _Forwarder(stage.axes)
+    stage.body.replay(ops)
+    loop.body.replay(ops)
+    return Loop(stage.axes, ops.finish())
+
+
+class _Forwarder(FoldingTracer):
+    """Hands a stored value straight to a later load of it."""
+
+    def __init__(self, axes: Iterable[Axis]) -> None:
+        super().__init__(axes)
+        self._stored: dict[Element, Value] = {}
+
+    def store(self, buffer: Buffer, index: Expr, value: Value, mask: Value | None = None) -> None:
+        super().store(buffer, index, value, mask)
+        if mask is None:
+            self._stored[Element(buffer, index)] = value
+
+    def load(self, buffer: Buffer, index: Expr, mask: Value | None = None) -> Value:
+        value = self._stored.get(Element(buffer, index))
+        # Half precision rounds, so that every reader sees the same number.
+        return (
+            super().load(buffer, index, mask) if value is None else self.cast(value, buffer.dtype)
+        )

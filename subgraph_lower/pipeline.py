@@ -1,0 +1,98 @@
+"""The stages of compiling one graph, in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from . import passes
+from .codegen.host import HostSource, emit_host
+from .codegen.source import KernelSource
+from .errors import InternalError
+from .ir import Call, Program
+from .ir.verify import verify
+from .lower import lower_graph
+from .options import Options
+from .runtime import launch, memory
+from .targets import TARGETS
+
+
+def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
+    def plan(program: Program) -> Program:
+        return functools.reduce(
+            lambda p, target: target.plan(p, options), TARGETS.values(), program
+        )
+
+    return {
+        "inline": passes.inline,
+        "remove_divisions": passes.remove_divisions,  # fusion can only match linear indices
+        "cut": passes.cut_at_conditions,  # before fusion, which rejoins pieces that share work
+        "fuse": passes.fuse,
+        "update_inputs": passes.update_inputs,  # after fusion, which settles who reads first
+        "plan": plan,
+        "bundle": functools.partial(passes.bundle, names={}),
+        "release": passes.plan_releases,
+    }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CompiledGraph:
+    """Every stage of one graph. Nothing is built until `launchers` is asked for."""
+
+    module: fx.GraphModule
+    options: Options
+    stages: Mapping[str, Program]  # after "lower" and after each pass
+    sources: Mapping[str, KernelSource]
+    host: HostSource
+
+    @property
+    def program(self) -> Program:
+        return self.stages["release"]
+
+    @functools.cached_property
+    def launchers(self) -> dict[str, launch.Launcher]:
+        launchers: dict[str, launch.Launcher] = {}
+        for target, steps in _steps_by_target(self.program, self.options).items():
+            sources = {step.name: self.sources[step.name] for step in steps}
+            launchers.update(TARGETS[target].load(steps, sources, self.options))
+        return launchers
+
+    def load(self, launchers: Mapping[str, launch.Launcher] | None = None) -> launch.Host:
+        """The graph as a function of a list, which it clears. `launchers` replace its own."""
+        host = self.host
+        return launch.load_host(host.text, host.entry, host.objects, launchers or self.launchers)
+
+
+def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> CompiledGraph:
+    program = _verified(lower_graph(module, options, name), "lower")
+    stages = {"lower": program}
+    for stage, change in _passes(options).items():
+        stages[stage] = program = _verified(program.transformed(change), stage)
+    sources: dict[str, KernelSource] = {}
+    for target, steps in _steps_by_target(program, options).items():
+        sources.update(TARGETS[target].emit(steps, options))
+    return CompiledGraph(module, options, stages, sources, emit_host(program, memory.LARGE_BYTES))
+
+
+def _steps_by_target(program: Program, options: Options) -> dict[Any, list[Any]]:
+    steps = defaultdict(list)
+    for each in program.walk():
+        for step in each.steps:
+            if not isinstance(step, Call):
+                steps[options.target_for(step.device.type)].append(step)
+    return steps
+
+
+def _verified(program: Program, stage: str) -> Program:
+    if os.environ.get("SUBGRAPH_LOWER_VERIFY"):
+        try:
+            verify(program)
+        except InternalError as error:
+            raise InternalError(f"after the stage {stage!r}, {error}") from error
+    return program

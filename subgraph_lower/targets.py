@@ -1,0 +1,47 @@
+"""Each back end as three functions: plan the nests, print the kernels, and load them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .codegen import cpp
+from .codegen.source import KernelSource
+from .ir import Program, arguments_of
+from .options import Options
+from .passes import plan_for_cpu
+from .runtime import compiler, launch, library
+
+_MOST_UNITS = 8
+
+
+class Target(NamedTuple):
+    """Each function sees only what runs on this target. Loading alone needs a compiler."""
+
+    plan: Callable[[Program, Options], Program]
+    emit: Callable[[Sequence[Any], Options], Mapping[str, KernelSource]]
+    load: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, launch.Launcher]]
+
+
+def _plan_cpp(program: Program, options: Options) -> Program:
+    if options.target_for("cpu") != "cpp":
+        return program
+    return plan_for_cpu(program, compiler.vector_lanes(), torch.get_num_threads())
+
+
+def _load_cpp(
+    steps: Sequence[Any], sources: Mapping[str, cpp.CppSource], options: Options
+) -> dict[str, launch.Launcher]:
+    units = cpp.translation_units(sources.values(), min(os.cpu_count() or 1, _MOST_UNITS))
+    libraries = dict(zip(units, library.load_libraries(list(units.values()), cpp.INCLUDE_DIR)))
+    launchers = {}
+    for name, step in {step.name: step for step in steps}.items():
+        entry = libraries[name][sources[name].entry]
+        launchers[name] = launch.cpu_launcher(entry, name, *map(len, arguments_of(step)))
+    return launchers
+
+
+TARGETS = {"cpp": Target(_plan_cpp, lambda steps, _: cpp.emit_cpp(steps), _load_cpp)}
