@@ -19,7 +19,7 @@ _FAMILIES = {
     "a convolution, which ATen's library runs near peak speed": r".*conv(olution|_|\dd).*",
     "a fused library kernel": (
         r"_scaled_dot.*|_flash.*|_efficient.*|_?(mkldnn|cudnn|miopen).*|_fused_.*|_thnn_fused.*"
-        r"|_native_multi_head_attention|_transformer_encoder.*"
+        r"|hash_tensor|_native_multi_head_attention|_transformer_encoder.*"
     ),
     "it samples at positions that depend on the data": (
         r"grid_sampler_\dd|fractional_max_pool\dd|_upsample_.*_aa"
@@ -42,7 +42,7 @@ _FAMILIES = {
     "a loss with a dynamic program": r"_ctc_loss.*",
 }
 _BOOKKEEPING = re.compile(
-    r"(new_)?empty.*|_local_scalar_dense|sym_.*|_assert.*|_make_dep_token|is_.*"
+    r"(new_)?empty.*|resize.*|_local_scalar_dense|sym_.*|_assert.*|_make_dep_token|is_.*"
 )
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from ...ir import TracingOpsHandler as Ops
 from ...ir import Value
+from ...ir.dtypes import convert
 from ..nodes import aten
 from ..registry import pointwise
 from .arithmetic import at_least, at_most, between, times
@@ -14,6 +17,7 @@ from .division import div
 # (1 + tanh(u)) / 2 is sigmoid(2u), and for the tanh GELU 2u is x * (_LINEAR + _CUBIC * x * x).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
+_SINGLE_SIXTH = convert(1 / 6, torch.float32)  # eager uses it in float64 too
 
 
 @pointwise(aten.relu)
@@ -165,7 +169,7 @@ def hardsigmoid(ops: Ops, x: Value) -> Value:
 
 @pointwise(aten.hardsigmoid_backward)
 def hardsigmoid_backward(ops: Ops, grad: Value, x: Value) -> Value:
-    return ops.where(ops.abs(x) < 3, grad * (1 / 6), 0)
+    return ops.where(ops.abs(x) < 3, grad * _SINGLE_SIXTH, 0)
 
 
 @pointwise(aten.hardswish)
@@ -180,7 +184,7 @@ def hardswish_backward(ops: Ops, grad: Value, x: Value) -> Value:
 
 @pointwise(aten.hardshrink)
 def hardshrink(ops: Ops, x: Value, width: Value) -> Value:
-    return shrink_backward(ops, x, x, width)
+    return ops.where(ops.abs(x) <= width, 0, x)
 
 
 @pointwise(aten.softshrink)
@@ -190,7 +194,7 @@ def softshrink(ops: Ops, x: Value, width: Value) -> Value:
 
 @pointwise(aten.hardshrink_backward, aten.softshrink_backward)
 def shrink_backward(ops: Ops, grad: Value, x: Value, width: Value) -> Value:
-    return ops.where(ops.abs(x) <= width, 0, grad)
+    return ops.where(ops.abs(x) > width, grad, 0)
 
 
 @pointwise(aten.native_dropout_backward)

@@ -30,11 +30,11 @@ def _cumulate(
     site.loop(x.sizes, trace)
 
 
-def _cumulative(combiner: Callable[[torch.dtype], Combiner], widens: bool) -> Callable[..., None]:
+def _cumulative(combiner: Callable[[torch.dtype], Combiner]) -> Callable[..., None]:
     def rule(site: Site, x: View, dim: int, dtype: Any = None) -> None:
         result = site.result
         # Like eager on CPU, so that a long running total does not drift.
-        wide = widens and result.dtype == torch.float32 and result.buffer.device.type == "cpu"
+        wide = result.dtype == torch.float32 and result.buffer.device.type == "cpu"
         state = torch.float64 if wide else value_dtype(result.dtype)
         read = lambda ops, at, axis: [site.read(ops, x, at, result.dtype)]
         _cumulate(site, x, dim, combiner(state), read)
@@ -42,11 +42,9 @@ def _cumulative(combiner: Callable[[torch.dtype], Combiner], widens: bool) -> Ca
     return rule
 
 
-loops(aten.cumsum.default)(_cumulative(combiners.total, widens=True))
-loops(aten.cumprod.default)(_cumulative(combiners.product, widens=True))
-loops(aten.logcumsumexp.default, aten._logcumsumexp.default)(
-    _cumulative(combiners.log_sum_exp, widens=False)
-)
+loops(aten.cumsum.default)(_cumulative(combiners.total))
+loops(aten.cumprod.default)(_cumulative(combiners.product))
+loops(aten.logcumsumexp.default, aten._logcumsumexp.default)(_cumulative(combiners.log_sum_exp))
 
 
 def _running_extremum(largest: bool) -> Callable[..., None]:

@@ -100,22 +100,36 @@ def _copy_then_overwrite(
     site.loop(sizes, overwrite, overwrites=True)
 
 
+def _added(old: Value, new: Value) -> Value:
+    return old | new if old.dtype == torch.bool else old + new
+
+
 @loops(aten.scatter.src, aten.scatter.value)
-def scatter(site: Site, x: View, dim: int, index: View, values: Any) -> None:
+def scatter(
+    site: Site, x: View, dim: int, index: View, values: Any, accumulate: bool = False
+) -> None:
     x, index = _at_least_1d(x), _at_least_1d(index)
     dim %= x.rank
     pick = lambda ops, at: checked_index(ops, site.read(ops, index, at), x.sizes[dim], wraps=False)
 
     def select(ops: FoldingTracer, at: Position) -> Value:
-        chosen = pick(ops, at)
-        new = site.read(ops, values, replaced(at, dim, ZERO), value_dtype(x.dtype))
-        return ops.where(ops.within(at[dim], chosen, chosen + 1), new, site.read(ops, x, at))
+        chosen, old = pick(ops, at), site.read(ops, x, at)
+        new = site.read(ops, values, replaced(at, dim, ZERO), old.dtype)
+        hit = ops.within(at[dim], chosen, chosen + 1)
+        return ops.where(hit, _added(old, new) if accumulate else new, old)
 
     if index.sizes == replaced(x.sizes, dim, ONE):
         site.define(_at_least_1d(site.result), select)  # one index per row: consumers can inline it
+    elif accumulate:
+        raise Unsupported("a scatter that accumulates", expected=True)
     else:
         where = lambda ops, at: replaced(at, dim, pick(ops, at))
         _copy_then_overwrite(site, x, index.sizes, where, values)
+
+
+@loops(aten.scatter_add.default)
+def scatter_add(site: Site, x: View, dim: int, index: View, values: View) -> None:
+    scatter(site, x, dim, index, values, accumulate=True)
 
 
 def _along(site: Site, x: View, dim: int, index: View, values: Any, wraps: bool) -> None:
@@ -147,8 +161,7 @@ def index_put(
         def select(ops: FoldingTracer, at: Position) -> Value:
             old = site.read(ops, x, at)
             new = site.read(ops, values, [ZERO] * values.rank, old.dtype)
-            if accumulate:
-                new = old | new if old.dtype == torch.bool else old + new
+            new = _added(old, new) if accumulate else new
             return ops.where(site.read(ops, mask, at[: mask.rank], torch.bool), new, old)
 
         return site.define(site.result, select)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +12,14 @@ import torch
 from ...index import ONE, ZERO, Expr, dot, estimate, product
 from ...ir import Combiner, FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import value_dtype
-from ..nodes import Unsupported, aten
+from ..nodes import Unsupported, aten, example
 from ..reasons import missing_rule
 from ..registry import loops
 from ..site import Formula, Position, Site
 from .elementary import power_of_number
 
 Dims = int | Sequence[int] | None
+_MOST_COMPARED = 32
 
 
 def reduced_dims(x: View, dims: Dims) -> list[int]:
@@ -92,6 +94,21 @@ def _logical(combiner: Callable[[torch.dtype], Combiner]) -> Callable[..., None]
 
 loops(aten.any.default, aten.any.dim, aten.any.dims)(_logical(combiners.total))
 loops(aten.all.default, aten.all.dim, aten.all.dims)(_logical(combiners.product))
+
+
+@loops(aten.isin.Tensor_Tensor)
+def isin(site: Site, x: View, choices: View, *, assume_unique: bool, invert: bool) -> None:
+    if not choices.numel.is_Integer or choices.numel > _MOST_COMPARED:
+        raise Unsupported("it sorts or searches", expected=True)
+    dtype = torch.result_type(*example(site.node.args[:2]))
+
+    def found(ops: FoldingTracer, at: Position) -> Value:
+        value, hit = site.read(ops, x, at, dtype), ops.constant(False, torch.bool)
+        for place in itertools.product(*map(range, choices.sizes)):
+            hit |= ops.eq(value, site.read(ops, choices, place, dtype))
+        return ~hit if invert else hit
+
+    site.define(site.result, found)
 
 
 def _mean(site: Site, x: View, dims: list[int], dtype: torch.dtype, into: View | None) -> View:
