@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..index import Expr, Variable, as_expr
-from .body import EFFECTS, Body, Combiner, Instruction, Origin, Replay, indirect_variable
+from ..index import Expr, Variable, as_expr, substitute
+from .body import EFFECTS, Body, Combiner, Instruction, Origin, indirect_variable
 from .buffer import Buffer, Element
 from .dtypes import Number, convert, value_dtype
 from .faults import Fault
@@ -93,17 +93,19 @@ class TracingOpsHandler(OpsHandler[Value]):
                 live.update(instruction.inputs)
         params = [n for n, each in enumerate(self.instructions) if each.op == "param"]
         order = params + sorted(live.difference(params))
-        numbers = tuple(value.number for value in results)
-        if order == list(range(len(order))):
-            count, dtypes = len(params), tuple(self.values[n].dtype for n in params)
-            kept = slice(count, len(order))
-            return Body(dtypes, tuple(self.instructions[kept]), numbers, tuple(self._origins[kept]))
-        tidy = TracingOpsHandler()
-        replay = Replay(Body((), tuple(self.instructions), (), tuple(self._origins)), tidy)
-        replay.values = {number: tidy.param(self.values[number].dtype) for number in params}
-        for number in order[len(params) :]:
-            replay.run(number)
-        return tidy.finish(*(replay.values[number] for number in numbers))
+        renumbered = {old: new for new, old in enumerate(order)}
+        code = order[len(params) :]
+        renamed = {
+            indirect_variable(number): indirect_variable(renumbered[number])
+            for number in code
+            if self.instructions[number].op == "as_index"
+        }
+        return Body(
+            tuple(self.values[number].dtype for number in params),
+            tuple(_renumbered(self.instructions[number], renumbered, renamed) for number in code),
+            tuple(renumbered[value.number] for value in results),
+            tuple(self._origins[number] for number in code),
+        )
 
     def locate(self, origin: Origin | None) -> None:
         self.origin = origin
@@ -175,3 +177,16 @@ class TracingOpsHandler(OpsHandler[Value]):
             self.values.append(value)
             self._origins.append(self.origin)
         return value
+
+
+def _renumbered(
+    instruction: Instruction, numbers: dict[int, int], variables: dict[Variable, Variable]
+) -> Instruction:
+    def renamed(attr: Any) -> Any:
+        if isinstance(attr, Element):
+            return Element(attr.buffer, substitute(attr.offset, variables))
+        return substitute(attr, variables) if isinstance(attr, Expr) else attr
+
+    op, dtype, args, attrs = instruction
+    attrs = tuple(map(renamed, attrs)) if variables else attrs
+    return Instruction(op, dtype, tuple([numbers[arg] for arg in args]), attrs)
