@@ -10,6 +10,7 @@ from typing import Any
 from ...ir import Kernel, arguments_of, structure_of, unique
 from ...ir.printer import Line, as_text
 from ..source import KernelSource
+from .attention import attention_function
 from .body import headers_for
 from .nest import nest_function
 from .spelling import cpp_writer, storage_type
@@ -49,7 +50,8 @@ def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
         if isinstance(step, Kernel):
             sources[step.name] = _kernel_source(step, functions)
         else:
-            raise NotImplementedError(type(step).__name__)
+            entry, headers, lines = attention_function(step)
+            sources[step.name] = CppSource.of(step.name, entry, headers, [tuple(lines)])
     return sources
 
 

@@ -20,10 +20,11 @@ template <class S, class L> struct BackwardTensors {
 // number of teams has a copy, and takes a fixed set of shares.
 struct CapturedSums {
   f64* data;
-  i64 size, copies;
+  i64 size, copies, threads;
 
   // Writes the sums from `first` on into a gradient of `count` contiguous elements.
   template <class S> void write(S* to, i64 first, i64 count) const {
+#pragma omp parallel for num_threads(threads) if (count * copies > 1 << 16)
     for (i64 at = 0; at < count; at += kLanes) {
       const int n = lesser(kLanes, count - at);
       Vec<f64, kLanes> sum = 0.0;
@@ -269,8 +270,8 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
 
   const Scratch<f64> captured_memory(teams * captured_size);
   const Scratch<Sums> shared_memory(shares > 1 ? tasks * panels : 0);
-  const CapturedSums captured{captured_memory.get(), captured_size, teams};
-  Sums* const shared_sums = shared_memory.get();
+  const CapturedSums captured{captured_memory.data, captured_size, teams, p.threads};
+  Sums* const shared_sums = shared_memory.data;
   if (!captured.data || !shared_sums) return kOutOfMemory;
 
   int error = 0;
@@ -280,10 +281,10 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
     const Scratch<Worker> memory(1);
     const Scratch<Counter> counter_memory(kRecount);
     const Scratch<Sums> own_memory(shares > 1 ? 0 : panels);
-    Worker* const worker = memory.get();
+    Worker* const worker = memory.data;
     BlockRow blocks(p.blocks, p.keys);
     int faults =
-        worker && counter_memory.get() && own_memory.get() && blocks.allocated() ? 0 : kOutOfMemory;
+        worker && counter_memory.data && own_memory.data && blocks.allocated() ? 0 : kOutOfMemory;
     if (!faults) worker->clear();
 
     const auto store_sums = [&](const Sums& sums, i64 owner, i64 panel) {
@@ -293,7 +294,7 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
     };
     const auto run_share = [&](i64 task, f64* captured_sums) {
       const i64 owner = task / shares;
-      Sums* const sums = shares > 1 ? shared_sums + task * panels : own_memory.get();
+      Sums* const sums = shares > 1 ? shared_sums + task * panels : own_memory.data;
       __builtin_memset(sums, 0, panels * sizeof *sums);
       for (i64 round = 0, at;
            (at = dealt_tile(round, task % shares, shares)) < tiling.per_key_head(); ++round) {
@@ -301,7 +302,7 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
         faults |= blocks.read(worker->tile);
         worker->load_tile(p, t);
         if constexpr (kRecount)
-          faults |= worker->recount(*counter_memory.get(), p, blocks, mask, score);
+          faults |= worker->recount(*counter_memory.data, p, blocks, mask, score);
         faults |= worker->attend(p, blocks, sums, captured_sums, mask, joint);
         worker->store_tile(p, t.query_gradient);
       }

@@ -171,8 +171,8 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& m
   const i64 part_keys = round_up(ceil_div(p.keys, parts), Worker::N), part_rows = tiling.max_rows();
   const Scratch<typename Worker::Row> partial_memory(parts > 1 ? tasks * part_rows : 0);
   const Scratch<i64> done_memory(tiling.count());
-  auto* const partials = partial_memory.get();
-  i64* const parts_done = done_memory.get();
+  auto* const partials = partial_memory.data;
+  i64* const parts_done = done_memory.data;
   if (!partials || !parts_done) return kOutOfMemory;
   __builtin_memset(parts_done, 0, tiling.count() * sizeof(i64));
 
@@ -181,7 +181,7 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& m
 #pragma omp parallel num_threads(p.threads) if (tasks > 1 && p.worth_threads(kKeyDim + kValueDim))
   {
     const Scratch<Worker> memory(1);
-    Worker* const worker = memory.get();
+    Worker* const worker = memory.data;
     BlockRow blocks(p.blocks, p.keys);
     int faults = worker && blocks.allocated() ? 0 : kOutOfMemory;
     for (i64 task; !faults && (task = take_next(next)) < tasks;) {

@@ -38,8 +38,8 @@ struct Walk {
   int tiles;
 };
 
-// For each tile: c[r][:] (+)= the sum over k < depth of a[r * kARow + k * kAStep] * b[k *
-// kBStep][:]
+// For each tile, c[r][:] is set to, or with kAdd increased by, the sum over k < depth of
+// a[r * kARow + k * kAStep] * b[k * kBStep][:].
 template <class Product, int kRows, int kARow, int kAStep, int kBStep, bool kAdd, class T,
           class Element>
 SL_OUTLINE void multiply_rows(const Element* a_tile, const Element* b_tile, T* c_tile, i64 c_row,

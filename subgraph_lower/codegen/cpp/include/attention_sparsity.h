@@ -31,7 +31,7 @@ class BlockRow {
       : mask_(mask),
         count_(ceil_div(keys, mask.key_block)),
         memory_(count_),
-        state_(memory_.get()) {}
+        state_(memory_.data) {}
 
   bool allocated() const { return state_; }
   i64 block() const { return mask_.key_block; }

@@ -1,13 +1,11 @@
 // What an attention kernel is given, and how its queries are cut into tiles.
 #pragma once
 
-#include "memory.h"
-#include "simd.h"
+#include "kernel.h"
 
 namespace sl::attention {
 
-constexpr int kBadIndex = 1;
-constexpr int kOutOfMemory = 4;
+constexpr i64 kAll = i64(1) << 60;  // more than any size
 constexpr int kMaxTileRows = 256;
 
 constexpr i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
@@ -26,13 +24,12 @@ template <class S> struct Tensor {
 // For each row of blocks, how many blocks are listed, and which.
 struct BlockList {
   Tensor<const i32> counts, indices;
-  i64 capacity;
+  i64 batches, heads, rows, capacity;  // how far they reach
 };
 
 struct BlockMask {
   i64 query_block, key_block;
-  i64 batches, heads, rows;  // what the lists cover, after broadcasting
-  BlockList partial, full;   // with no lists, every block is partial
+  BlockList partial, full;  // with no lists, every block is partial
 };
 
 template <class S> struct Problem {
@@ -48,9 +45,12 @@ template <class S> struct Problem {
   }
 
   bool lists_cover_the_queries() const {
-    if (blocks.query_block <= 0 || blocks.key_block <= 0) return false;
-    return !blocks.partial.counts.data || (blocks.batches >= batches && blocks.heads >= heads &&
-                                           blocks.rows >= ceil_div(queries, blocks.query_block));
+    const auto covers = [&](const BlockList& list) {
+      return !list.counts.data || (list.batches >= batches && list.heads >= heads &&
+                                   list.rows >= ceil_div(queries, blocks.query_block));
+    };
+    return blocks.query_block > 0 && blocks.key_block > 0 && covers(blocks.partial) &&
+           covers(blocks.full);
   }
 };
 
@@ -129,19 +129,6 @@ class Tiling {
   i64 key_heads_, key_head_count_, queries_;
   i64 batch_group_ = 0, head_group_ = 0, block_ = 0;
   i64 tile_queries_ = 0, tile_heads_ = 0, tiles_per_block_ = 0, query_tiles_ = 0, head_tiles_ = 0;
-};
-
-// Heap memory on a cache line's boundary. It is null when there is none to be had.
-template <class T> class Scratch {
- public:
-  explicit Scratch(i64 count) : block_(__builtin_malloc(count * sizeof(T) + 64)) {}
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { __builtin_free(block_); }
-
-  T* get() const { return block_ ? (T*)(((__UINTPTR_TYPE__)block_ + 63) & -64) : nullptr; }
-
- private:
-  void* block_;
 };
 
 // Hands out 0, 1, 2, ... to whichever thread asks first.
