@@ -1,5 +1,7 @@
 """A `torch.compile` backend that lowers scans, flex attention and the graph around them."""
 
+from . import counters, testing
+from .api import capture, lower
 from .dynamo_backend import backend
 from .errors import (
     BuildError,
@@ -13,13 +15,19 @@ from .lower import InputDescriptor, PointwiseSubgraphLowering, lower_pointwise_s
 from .operators.associative_scan import associative_scan
 from .operators.enable import disable, enable
 from .operators.flex_attention import flex_attention
+from .report.fallbacks import Fallback
+from .report.graph import LoweredGraph
+from .report.kernels import Kernel
 
 __all__ = [
     "Body",
     "BuildError",
+    "Fallback",
     "FallbackError",
     "InputDescriptor",
     "InternalError",
+    "Kernel",
+    "LoweredGraph",
     "OpsHandler",
     "PointwiseSubgraphLowering",
     "SubgraphLowerError",
@@ -27,8 +35,12 @@ __all__ = [
     "TracingOpsHandler",
     "associative_scan",
     "backend",
+    "capture",
+    "counters",
     "disable",
     "enable",
     "flex_attention",
+    "lower",
     "lower_pointwise_subgraph",
+    "testing",
 ]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +13,23 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from .lower import decompositions
+from . import counters
+from .errors import InternalError, SubgraphLowerError
+from .ir import Call
+from .lower import decompositions, keep_resampling_whole
 from .operators.scan_torch import repair
 from .options import Options, parse_options
-from .pipeline import compile_graph
+from .pipeline import CompiledGraph, compile_graph
+from .report.fallbacks import fallbacks_of, refuse_unexpected
+from .report.graph import LoweredGraph
+from .report.runner import Runner
+
+# From an ATen graph and its kind ("forward", "backward" or "inference") to a boxed callable.
+Compile = Callable[[fx.GraphModule, str], Any]
+
+captures: list[list[LoweredGraph]] = []  # one for each `capture()` that is open
+
+_log = logging.getLogger("subgraph_lower")
 
 
 def backend(
@@ -27,22 +42,111 @@ def backend(
 ) -> Callable[..., Any]:
     """Splits a Dynamo graph into forward and backward ATen graphs, and compiles each."""
     parsed = parse_options(options, mode)
-    repair(module)
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=functools.partial(_compile, "forward", parsed),
-        bw_compiler=functools.partial(_compile, "backward", parsed),
-        inference_compiler=functools.partial(_compile, "inference", parsed),
-        decompositions=decompositions(),
-        partition_fn=_partition,
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    if not captures:
+        load = lambda graph, kind: lower_checked(graph, parsed, kind).load()
+        return split(module, example_inputs, parsed, functools.partial(_or_raise_later, load))
+    runners: list[Runner] = []
+    keep = functools.partial(_or_raise_later, keeping(runners, parsed))
+    compiled = split(module, example_inputs, parsed, keep, backward_now=True)
+    for graphs in captures:
+        graphs.extend(LoweredGraph(runner) for runner in runners if not runner.forward)
     return compiled
 
 
-def _compile(kind: str, options: Options, module: fx.GraphModule, inputs: Any) -> Any:
-    host: Any = compile_graph(module, options, kind).load()
-    host._boxed_call = True
-    return host
+def split(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    compile: Compile,
+    backward_now: bool = False,
+) -> Callable[..., Any]:
+    """Runs AOTAutograd, which leaves the backward until it is needed unless `backward_now`."""
+    repair(module)
+    keep_resampling_whole(module)
+    whole = options.forces_fallback
+    compiler = aot_autograd(
+        fw_compiler=lambda graph, _: compile(graph, "forward"),
+        bw_compiler=lambda graph, _: compile(graph, "backward"),
+        inference_compiler=lambda graph, _: compile(graph, "inference"),
+        decompositions={op: how for op, how in decompositions().items() if not whole(str(op))},
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )
+    # Kernels never overwrite saved tensors, and donating those would forbid `retain_graph`.
+    settings = {"donated_buffer": False}
+    if backward_now:
+        settings["force_non_lazy_backward_lowering"] = True
+    with functorch_config.patch(settings):
+        compiled: Callable[..., Any] = compiler(module, example_inputs)
+    return compiled
+
+
+def keeping(runners: list[Runner], options: Options) -> Compile:
+    """Compiles without building, and adds each graph to `runners`."""
+
+    def compile(graph: fx.GraphModule, kind: str) -> Any:
+        forward = runners[-1] if kind == "backward" and runners else None
+        runners.append(runner := Runner(lower_checked(graph, options, kind), forward))
+        return _boxed(lambda inputs: runner(inputs))
+
+    return compile
+
+
+def lower_checked(graph: fx.GraphModule, options: Options, kind: str) -> CompiledGraph:
+    """`compile_graph`, counted, logged and held to `strict`."""
+    start = time.perf_counter()
+    try:
+        compiled = compile_graph(graph, options, kind)
+    except Exception as error:
+        if isinstance(error, SubgraphLowerError) and not isinstance(error, InternalError):
+            raise
+        raise InternalError(
+            f"subgraph_lower failed on the {kind} graph. This is a bug in subgraph_lower, not in "
+            f"your program.\n  {type(error).__name__}: {error}\n"
+        ) from error
+    _count(compiled, time.perf_counter() - start)
+    if options.strict:
+        refuse_unexpected(compiled)
+    return compiled
+
+
+def _count(compiled: CompiledGraph, seconds: float) -> None:
+    steps = [step for program in compiled.program.walk() for step in program.steps]
+    kernels, fallbacks = sum(not isinstance(s, Call) for s in steps), fallbacks_of(compiled)
+    totals = {
+        "graphs": 1,
+        "kernels": kernels,
+        "fallbacks": len(fallbacks),
+        "lower_seconds": seconds,
+    }
+    for name, amount in totals.items():
+        counters.add(name, amount)
+    summary = "lowered the %s graph in %.3f s: kernels=%d, fallbacks=%d"
+    _log.info(summary, compiled.program.name, seconds, kernels, len(fallbacks))
+    for fallback in fallbacks:
+        _log.log(logging.DEBUG if fallback.expected else logging.INFO, "not fused: %s", fallback)
+
+
+def _or_raise_later(compile: Compile, graph: fx.GraphModule, kind: str) -> Any:
+    """Our errors wait for the graph's call, where Dynamo can neither wrap nor suppress them."""
+    try:
+        host = compile(graph, kind)
+    except SubgraphLowerError as error:
+        pending = [error]
+        retry = functools.cache(lambda: compile(graph, kind))  # a compiler may get installed
+
+        def host(inputs: list[Any]) -> Any:
+            if pending:
+                raise pending.pop()
+            return retry()(inputs)
+
+    return _boxed(host)
+
+
+def _boxed(function: Any) -> Any:
+    """Tells AOTAutograd to pass one list, so that the function can free its inputs early."""
+    function._boxed_call = True
+    return function
 
 
 def _partition(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:

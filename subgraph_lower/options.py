@@ -27,12 +27,14 @@ class Options:
         return "triton" if device_type == "cuda" else None
 
     def forces_fallback(self, operator: str) -> bool:
-        """`operator` is like "aten.add.Tensor"; "add", "aten.add" and "add.Tensor" match it too."""
-        if not self.fallback_ops:
-            return False
-        parts = operator.split(".")
-        spellings = {".".join(parts[a:b]) for a in (0, 1) for b in (2, 3)} | {operator}
-        return not self.fallback_ops.isdisjoint(spellings)
+        return bool(self.fallback_ops) and names_operator(self.fallback_ops, operator)
+
+
+def names_operator(names: Iterable[str], operator: str) -> bool:
+    """`operator` is like "aten.add.Tensor"; "add", "aten.add" and "add.Tensor" name it too."""
+    parts = operator.split(".")
+    spellings = {".".join(parts[a:b]) for a in (0, 1) for b in (2, 3)} | {operator}
+    return not spellings.isdisjoint(names)
 
 
 def parse_options(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:

@@ -1,0 +1,1 @@
+"""What people read about a compiled graph: its kernels and fallbacks, timings, files and page."""

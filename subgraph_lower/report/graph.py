@@ -1,0 +1,80 @@
+"""A lowered graph, as a user sees it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..ir.printer import format_program
+from .fallbacks import Fallback, fallbacks_of
+from .kernels import Kernel, kernels_of
+from .runner import Engine, Runner, with_evaluator, with_kernels
+
+
+class LoweredGraph:
+    """Every stage of one graph. Only running and `Kernel.assembly` need a compiler.
+
+    The graph that `lower` returns is called like the function that it came from. Backward and
+    captured graphs take one argument for each placeholder of `graph`, and return flat results.
+    """
+
+    def __init__(
+        self, runner: Runner, run: Callable[[Engine, Sequence[Any]], Any] | None = None
+    ) -> None:
+        self._runner, self._compiled = runner, runner.compiled
+        self._run = run or self._run_flat
+
+    @property
+    def graph(self) -> fx.GraphModule:
+        """The functional ATen graph that was lowered."""
+        return self._compiled.module
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """What `after` can be: "lower", then each pass in order."""
+        return tuple(self._compiled.stages)
+
+    def ir(self, after: str | None = None) -> str:
+        """The loop IR after one of the `stages`, by default the last."""
+        return format_program(self._runner.stage(after))
+
+    @functools.cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """One for each launch, in order. Those inside control flow come last."""
+        return kernels_of(self._compiled)
+
+    @functools.cached_property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        return fallbacks_of(self._compiled)
+
+    @property
+    def host_source(self) -> str:
+        """The Python that allocates buffers, launches the kernels and calls ATen."""
+        return self._compiled.host.text
+
+    @property
+    def backward(self) -> LoweredGraph | None:
+        """The backward graph, or None if no input needs a gradient."""
+        return self._runner.backward and LoweredGraph(self._runner.backward)
+
+    def __call__(self, *args: Any) -> Any:
+        """Builds the kernels, once, and runs them."""
+        return self._run(with_kernels, args)
+
+    def evaluate(self, *args: Any, after: str | None = None) -> Any:
+        """Runs the IR on the reference evaluator, which is slow and needs no compiler."""
+        self._runner.stage(after)
+        return self._run(with_evaluator(after), args)
+
+    def __repr__(self) -> str:
+        counts = f"kernels={len(self.kernels)}, fallbacks={len(self.fallbacks)}"
+        return f"<LoweredGraph {self._compiled.program.name}: {counts}>"
+
+    def _run_flat(self, engine: Engine, args: Sequence[Any]) -> Any:
+        self._runner.require_fit(args)
+        with torch.no_grad():
+            return engine(self._runner, list(args))

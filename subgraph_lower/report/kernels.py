@@ -1,0 +1,107 @@
+"""One generated kernel, as a user sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .. import ir
+from ..codegen import cpp
+from ..codegen.source import KernelSource
+from ..index import product, variables
+from ..ir.printer import format_step, loops_in
+from ..pipeline import CompiledGraph
+from ..runtime import compiler
+
+
+class Kernel:
+    """One launch of generated code. Launches of equal code have the same `name` and `source`."""
+
+    def __init__(self, step: Any, program: ir.Program, source: KernelSource) -> None:
+        self._step, self._program, self._source = step, program, source
+
+    @property
+    def name(self) -> str:
+        """The function's name in its source, and its label in `torch.profiler`."""
+        return self._source.name
+
+    @property
+    def target(self) -> str:
+        """Which back end wrote it: "cpp" or "triton"."""
+        return self._source.target
+
+    @property
+    def source(self) -> str:
+        return self._source.text
+
+    @property
+    def ir(self) -> str:
+        return format_step(self._step)
+
+    @property
+    def nests(self) -> int:
+        """How many loop nests run one after another. Work within one nest is fused."""
+        return len(self._step.nests) if isinstance(self._step, ir.Kernel) else 1
+
+    @property
+    def plan(self) -> str:
+        """The order of the loops, and what is spread over threads and vector lanes."""
+        if isinstance(self._step, ir.Kernel):
+            return "\n".join(str(nest.plan) for nest in self._step.nests)
+        return "tiles of queries by tiles of keys"
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The operators that were fused into it, each once."""
+        return ir.unique(origin.operator for origin in self._step.origins)
+
+    @property
+    def bytes_moved(self) -> int:
+        """Bytes read and written, counting an element once for each nest that touches it."""
+        parts = self._step.nests if isinstance(self._step, ir.Kernel) else (self._step,)
+        return sum(_bytes_moved(part, self._program) for part in parts)
+
+    def assembly(self) -> str:
+        """What the C++ compiler makes of it, under the flags of a real build."""
+        if self.target != "cpp":
+            raise ValueError(f"{self.name} is a Triton kernel: use compile_for('sm_90') instead")
+        return compiler.assembly(self.source, cpp.INCLUDE_DIR)
+
+    def compile_for(self, architecture: str) -> Any:
+        """Compiles a Triton kernel for a GPU such as "sm_90", which need not be present."""
+        if not hasattr(self._source, "compile_for"):
+            raise ValueError(f"{self.name} is C++: lower with target='triton' to compile for a GPU")
+        return self._source.compile_for(architecture)
+
+    def __repr__(self) -> str:
+        return f"<{self.target} kernel {self.name}>"
+
+
+def launches(compiled: CompiledGraph) -> Iterator[tuple[Any, ir.Program]]:
+    """Each step that is generated code, with the program that it belongs to."""
+    for program in compiled.program.walk():
+        yield from ((step, program) for step in program.steps if not isinstance(step, ir.Call))
+
+
+def kernels_of(compiled: CompiledGraph) -> tuple[Kernel, ...]:
+    return tuple(Kernel(s, program, compiled.sources[s.name]) for s, program in launches(compiled))
+
+
+def _bytes_moved(part: Any, program: ir.Program) -> int:
+    total = 0
+    for side in ("reads", "writes"):
+        for buffer in getattr(part, side):
+            bounds = [buffer.numel, buffer.span]
+            if loops := loops_in(part):  # which may touch only a slice, or a few rows of a table
+                uses = [(loop, e) for loop in loops for e in getattr(loop.body, side)]
+                bounds.append(sum(_reach(loop, e) for loop, e in uses if e.buffer == buffer))
+            total += min(map(program.estimate, bounds)) * buffer.dtype.itemsize
+    return total
+
+
+def _reach(loop: ir.Loop, element: ir.Element) -> Any:
+    """At most how many different elements one load or store touches."""
+    used = variables(element.offset)
+    if not used <= {axis.variable for axis in loop.axes}:
+        return loop.iterations
+    return product(axis.size for axis in loop.axes if axis.variable in used)

@@ -1,0 +1,135 @@
+"""Runs one compiled graph in any of several ways, and keeps inputs to run it on again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..ir import Buffer, Program
+from ..ir.evaluate import Machine, evaluate
+from ..ir.printer import format_buffer
+from ..lower.nodes import is_plain
+from ..pipeline import CompiledGraph
+from ..runtime.launch import Host
+
+# How to run a graph: from the graph and its flat inputs to its flat outputs.
+Engine = Callable[["Runner", list[Any]], Any]
+
+
+def with_kernels(runner: Runner, inputs: list[Any]) -> Any:
+    return runner.host(inputs)
+
+
+def with_evaluator(after: str | None = None) -> Engine:
+    return lambda runner, inputs: evaluate(runner.stage(after), inputs)
+
+
+def with_aten(runner: Runner, inputs: list[Any]) -> Any:
+    """The FX graph as it came from torch, one operator at a time."""
+    with torch.no_grad():
+        return fx.Interpreter(runner.compiled.module).run(*inputs, enable_io_processing=False)
+
+
+class Runner:
+    """What AOTAutograd calls for a graph that is being inspected. It builds at the first call."""
+
+    def __init__(self, compiled: CompiledGraph, forward: Runner | None = None) -> None:
+        self.compiled = compiled
+        self.forward = forward  # if this is a backward graph
+        self.backward: Runner | None = None
+        self.engine: Engine = with_kernels
+        self.first_inputs: list[Any] | None = None
+        if forward:
+            forward.backward = self
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self.first_inputs is None:
+            self.first_inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
+        return (self.forward or self).engine(self, inputs)
+
+    @functools.cached_property
+    def host(self) -> Host:
+        return self.compiled.load()
+
+    @property
+    def placeholders(self) -> list[fx.Node]:
+        return list(self.compiled.module.graph.find_nodes(op="placeholder"))
+
+    def stage(self, after: str | None) -> Program:
+        stages = self.compiled.stages
+        if after is not None and after not in stages:
+            raise ValueError(f"there is no stage {after!r}. The stages are: {', '.join(stages)}.")
+        return stages[after] if after else self.compiled.program
+
+    def require_fit(self, inputs: Sequence[Any]) -> None:
+        """Stands in for Dynamo's guards: kernels trust the dtypes and sizes that they are given."""
+        program = self.compiled.program
+        if len(inputs) != len(program.inputs):
+            wanted = ", ".join(map(format_buffer, program.inputs))
+            raise TypeError(f"the graph takes ({wanted}), but got {len(inputs)} arguments")
+        given, machine = dict(zip(program.inputs, inputs)), Machine()
+        buffers = [holder for holder in given if isinstance(holder, Buffer)]
+        for buffer in buffers:
+            tensor, kind = given[buffer], (buffer.dtype, buffer.device, len(buffer.sizes))
+            if not is_plain(tensor) or (tensor.dtype, tensor.device, tensor.dim()) != kind:
+                raise _misfit(buffer, tensor)
+        for symbol, holder, method, args in program.bindings:
+            held = given[holder]
+            machine.sizes[symbol] = int(getattr(held, method)(*args) if method else held)
+        for buffer in buffers:
+            if list(given[buffer].shape) != machine.layout(buffer)[0]:
+                raise _misfit(buffer, given[buffer])
+
+    def example_inputs(self, engine: Engine = with_kernels) -> list[Any]:
+        """Copies of the first call's inputs, or for a backward, of what its forward saves."""
+        if self.first_inputs is not None:
+            return copies(self.first_inputs)
+        saved = {}
+        if forward := self.forward:
+            (output,) = forward.compiled.module.graph.find_nodes(op="output")
+            results = engine(forward, forward.example_inputs())
+            saved = {node.name: value for node, value in zip(output.args[0], results) if node}
+        return [
+            saved[node.name] if node.name in saved else made_up(node.meta.get("val"))
+            for node in self.placeholders
+        ]
+
+
+def _misfit(buffer: Buffer, given: Any) -> ValueError:
+    is_tensor = isinstance(given, torch.Tensor)
+    found = f"{given.dtype}{list(given.shape)} on {given.device}" if is_tensor else repr(given)
+    return ValueError(f"the graph was lowered for {format_buffer(buffer)}, but got {found}")
+
+
+def copies(values: Sequence[Any]) -> list[Any]:
+    return [copy_of(each) if isinstance(each, torch.Tensor) else each for each in values]
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `clone`, this keeps gaps and overlaps, since kernels are compiled for the strides."""
+    tensor = tensor.detach()
+    if type(tensor) is not torch.Tensor or not is_plain(tensor) or not tensor.numel():
+        return tensor.clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def made_up(example: Any) -> Any:
+    """A real value like a fake one: floats between 0 and 1, and zeros, which index anything."""
+    if not isinstance(example, torch.Tensor):
+        return _typical(example)
+    sizes, strides = list(map(_typical, example.shape)), list(map(_typical, example.stride()))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+    memory = torch.rand(max(span, 0), generator=torch.Generator().manual_seed(0))
+    memory = memory if example.is_floating_point() or example.is_complex() else memory.zero_()
+    return memory.to(example.device, example.dtype).as_strided(sizes, strides)
+
+
+def _typical(number: Any) -> Any:
+    if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return number
+    return 2 if number.node.hint is None else number.node.hint

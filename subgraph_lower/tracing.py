@@ -1,0 +1,104 @@
+"""Takes a function through Dynamo as one graph, apart from the user's own `torch.compile`."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.exc import BackendCompilerFailed
+
+from .dynamo_backend import keeping, split
+from .errors import SubgraphLowerError
+from .options import Options
+from .report.runner import Engine, Runner
+
+
+class _Stop(Exception):
+    """Ends the first call when the graph's inputs are known, before anything is computed."""
+
+
+class TracedFunction:
+    """One graph of `function`, with Dynamo's guards around it. Making it runs nothing."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], dynamic: bool, options: Options
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function or a module, not {type(function).__name__}")
+        self._options = options
+        self._runners: list[Runner] = []
+        self._versions: Any = None
+        self._is_traced = False
+        self._compiled = torch.compile(
+            _private_caller(function), backend=self._backend, fullgraph=True, dynamic=dynamic
+        )
+        try:
+            self._call(args)
+        except _Stop:
+            self._is_traced = True
+        else:
+            raise ValueError("there is no graph to lower: the function runs no operator on tensors")
+        finally:
+            if self._versions:
+                self._versions.__exit__()
+
+    @property
+    def runner(self) -> Runner:
+        return self._runners[0]
+
+    def run(self, engine: Engine, args: Sequence[Any]) -> Any:
+        """Calls the function. Backward passes use `engine` too, until the next call."""
+        self.runner.engine = engine
+        return self._call(args)
+
+    def _call(self, args: Sequence[Any]) -> Any:
+        try:
+            with torch._dynamo.config.patch(suppress_errors=False):
+                return self._compiled(*args)
+        except BackendCompilerFailed as failure:
+            if not isinstance(failure.inner_exception, (SubgraphLowerError, _Misfit)):
+                raise
+            error = failure.inner_exception
+        raise error
+
+    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self._is_traced:
+            raise _Misfit(
+                "these arguments need another graph than the one that was lowered. Shapes (unless "
+                "dynamic=True), dtypes, strides, requires_grad, Python values and the grad mode "
+                "must be the same."
+            )
+        self._runners.clear()  # Dynamo may start over
+        keep = keeping(self._runners, self._options)
+        compiled = split(module, inputs, self._options, keep, backward_now=True)
+        self.runner.engine = _stop
+
+        def call(*inputs: Any) -> Any:
+            if not self._is_traced:
+                # AOTAutograd marks the inputs that the graph mutates as changed, ahead of time.
+                tensors = [x for x in inputs if torch.is_tensor(x) and not x.is_inference()]
+                self._versions = torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+            return compiled(*inputs)
+
+        return call
+
+
+class _Misfit(ValueError):
+    pass
+
+
+def _stop(runner: Runner, inputs: list[Any]) -> Any:
+    raise _Stop
+
+
+def _private_caller(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps graphs, and counts recompilations, by code object. This one is new."""
+
+    def lowered(*args: Any) -> Any:
+        return function(*args)
+
+    namespace = {"__name__": __name__, "__builtins__": __builtins__}
+    return types.FunctionType(lowered.__code__.replace(), namespace, closure=lowered.__closure__)
