@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import fx
 from torch._decomp import get_decompositions
+from torch._dispatch.python import no_python_dispatcher
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 
 from .foreach import foreach_decompositions
@@ -20,10 +22,12 @@ from .nodes import aten
 from .registry import LOOPS, POINTWISE
 
 # The operators whose decompositions in torch agree with eager. A name that this version of torch
-# lacks is skipped. `_log_softmax` is split so that the backward can recompute it from its input.
+# lacks is skipped. `_log_softmax` and its backward are split so that the partitioner sees it is
+# cheaper to recompute than to save.
 _FROM_TORCH = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _chunk_cat
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax _unsafe_masked_index
+    _log_softmax_backward_data
     _unsafe_masked_index_put_accumulate _weight_norm_interface addr affine_grid_generator aminmax
     batch_norm_backward binary_cross_entropy_backward binary_cross_entropy_with_logits block_diag
     count_nonzero detach diag_embed diagonal_backward dist dot empty_like glu
@@ -33,9 +37,7 @@ _FROM_TORCH = """
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm pixel_shuffle
     pixel_unshuffle renorm rot90 rrelu_with_noise_backward select_backward slice_backward
     smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward take trace
-    tril_indices triu_indices unsafe_split_with_sizes upsample_bicubic2d upsample_bilinear2d
-    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d vdot
+    tril_indices triu_indices unsafe_split_with_sizes vdot
 """
 _COPIED_VIEWS = """
     alias as_strided detach diagonal expand narrow permute select slice split split_with_sizes
@@ -58,6 +60,37 @@ def decompositions() -> dict[Any, Decomposition]:
     table.update({op: functools.partial(_in_format_of_input, op) for op in _KEEP_THE_FORMAT})
     table[aten.pow.Scalar] = _contiguous_power
     return table
+
+
+def keep_resampling_whole(module: fx.GraphModule) -> None:
+    """Rewrites a Dynamo graph so that `interpolate` is differentiated as one operator.
+
+    Otherwise torch splits it into gathers first, and the backward is a slow scatter for each.
+    """
+    for graph in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        nodes = [node for node in graph.graph.nodes if node.target in _RESAMPLERS]
+        for node in nodes:
+            node.target = _RESAMPLERS[node.target]
+        if nodes:
+            graph.recompile()
+
+
+def _as_in_eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    def resample(*args: Any, **kwargs: Any) -> Any:
+        with no_python_dispatcher():
+            return function(*args, **kwargs)
+
+    resample.__name__ = resample.__qualname__ = f"whole_{function.__name__}"
+    return resample
+
+
+_RESAMPLERS = {
+    function: _as_in_eager(function)
+    for function in (
+        torch.nn.functional.interpolate,
+        *(value for name, value in vars(torch._C._nn).items() if "upsample_" in name),
+    )
+}
 
 
 @functools.cache

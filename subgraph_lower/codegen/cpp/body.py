@@ -30,7 +30,11 @@ _INFIX = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 _MAY_OVERFLOW = {"add", "sub", "mul", "neg", "abs", "not_", "shl", "floordiv", "truncdiv", "gcd"}
-_FAULTS = {Fault.BAD_INDEX: "sl::kBadIndex", Fault.ZERO_DIVISION: "sl::kZeroDivision"}
+_FAULTS = {
+    Fault.BAD_INDEX: "sl::kBadIndex",
+    Fault.ZERO_DIVISION: "sl::kZeroDivision",
+    Fault.BAD_PROBABILITY: "sl::kBadProbability",
+}
 
 
 class Operand(NamedTuple):

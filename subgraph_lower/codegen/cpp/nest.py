@@ -6,7 +6,7 @@ import contextlib
 from collections import defaultdict
 
 from ...index import ZERO, Expr, Range, product, ranges_of, variables
-from ...ir import Element, Loop, Nest, Replay, arguments_of
+from ...ir import Body, Element, Loop, Nest, Replay, arguments_of
 from ...ir.cpu_plan import PER_CHUNK, WORK_PER_THREAD, CpuPlan, StagePlan
 from ...ir.printer import Line
 from .body import BodyPrinter
@@ -116,6 +116,19 @@ class _NestPrinter:
             fold.leave(depth)
 
 
+class _ScratchReplay(Replay):
+    """Indices read from a tensor get new names, under which the plan would not know a local."""
+
+    def __init__(self, body: Body, printer: BodyPrinter, plan: CpuPlan) -> None:
+        super().__init__(body, printer)
+        self._offsets = plan.scratch_offsets
+
+    def element(self, element: Element) -> Element:
+        if element in self._offsets and super().element(element) != element:
+            element = Element(element.buffer, self._offsets[element])
+        return super().element(element)
+
+
 class _StagePrinter(BodyPrinter):
     """Puts each instruction in the outermost of the stage's loops that has all its inputs."""
 
@@ -125,7 +138,7 @@ class _StagePrinter(BodyPrinter):
         super().__init__(nest.out, nest.address, ranges, plan.lane_axis, plan.lanes, "n" * ragged)
         self._body, self._plan, self._frame = stage.body, plan, nest.frame
         self._outer_depth, self._gates_stores = len(nest.plan.outer), nest.plan.splits_scan
-        self._replay = Replay(stage.body, self)
+        self._replay = _ScratchReplay(stage.body, self, nest.plan)
         self._placed = self._place()
         self.folds: dict[int, Reduction | Scan] = {}
         for number, states in plan.states.items():

@@ -16,6 +16,7 @@ from . import (
     pooling,
     reductions,
     representation,
+    resampling,
     softmax,
     special,
 )

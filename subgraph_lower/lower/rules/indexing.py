@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from ...index import ONE, ZERO, Expr
+from ...index import ONE, ZERO, Expr, product
 from ...ir import FoldingTracer, Value, View
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
 from ..registry import loops
 from ..site import Position, Site, checked_index, replaced
+from .reductions import position_dtype
 
 
 def _at_least_1d(x: View) -> View:
@@ -21,6 +22,19 @@ def _at_least_1d(x: View) -> View:
 
 def _is_mask(index: View | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _checked(
+    site: Site, index: View, size: Expr, wraps: bool, uses: Sequence[Expr]
+) -> Callable[[FoldingTracer, Sequence[Expr]], Expr]:
+    """Reads `index` in a loop over `uses`."""
+    read = lambda ops, at: checked_index(ops, site.read(ops, index, at), size, wraps)
+    if index.numel == product(uses) or not index.rank or not index.sizes[-1] == uses[-1] != 1:
+        return read
+    # Every row gathers by the same indices, so they are checked once, and narrowed.
+    safe = site.temporary(index.sizes, position_dtype(size), "checked")
+    site.define(safe, lambda ops, at: ops.index_value(read(ops, at), safe.dtype))
+    return lambda ops, at: ops.as_index(site.read(ops, safe, at, torch.int64), size)
 
 
 def _advanced_indexing(
@@ -37,16 +51,14 @@ def _advanced_indexing(
     first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     others = [size for dim, size in enumerate(x.sizes) if dim not in chosen]
 
+    sizes = [*others[:first], *common, *others[first:]]
+    readers = {d: _checked(site, index, x.sizes[d], True, sizes) for d, index in chosen.items()}
+
     def source(ops: FoldingTracer, at: Position) -> list[Expr]:
         rest, picks = iter(at[:first] + at[first + rank :]), at[first : first + rank]
-        return [
-            checked_index(ops, site.read(ops, chosen[dim], picks), size, wraps=True)
-            if dim in chosen
-            else next(rest)
-            for dim, size in enumerate(x.sizes)
-        ]
+        return [readers[d](ops, picks) if d in chosen else next(rest) for d in range(x.rank)]
 
-    return [*others[:first], *common, *others[first:]], source
+    return sizes, source
 
 
 @loops(aten.index.Tensor, aten._unsafe_index.Tensor)

@@ -58,15 +58,6 @@ def softmax_backward(site: Site, grad: View, y: View, dim: int, input_dtype: Any
     site.define(site.result, lambda ops, at: site.read(ops, y, at) * excess(ops, at))
 
 
-@loops(aten._log_softmax_backward_data.default)
-def log_softmax_backward(site: Site, grad: View, y: View, dim: int, input_dtype: Any) -> None:
-    dtype = value_dtype(y.dtype)
-    read = lambda ops, at: site.read(ops, grad, at, dtype)
-    total = summed(site, y, reduced_dims(y, dim), dtype, read)
-    share = lambda ops, at: ops.exp(site.read(ops, y, at)) * site.read(ops, total, at)
-    site.define(site.result, lambda ops, at: read(ops, at) - share(ops, at))
-
-
 @loops(aten.logsumexp.default)
 def logsumexp(site: Site, x: View, dim: Dims, keepdim: bool) -> None:
     dims, dtype = reduced_dims(x, dim), value_dtype(site.result.dtype)

@@ -8,7 +8,7 @@ using sl::bf16, sl::f16, sl::f32, sl::f64, sl::i16, sl::i32, sl::i64, sl::i8, sl
 namespace sl {
 
 // These match ir.Fault.
-constexpr int kBadIndex = 1, kZeroDivision = 2, kOutOfMemory = 4;
+constexpr int kBadIndex = 1, kZeroDivision = 2, kOutOfMemory = 4, kBadProbability = 8;
 
 SL_INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 SL_INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
