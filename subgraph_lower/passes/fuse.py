@@ -29,10 +29,11 @@ class _Slot:
 
 
 def fuse(program: Program) -> Program:
-    schedule = _Schedule(program)
-    for step in program.steps:
-        schedule.add(step)
-    slots = sorted(schedule.slots, key=lambda slot: slot.position)
+    slots = _Schedule(program).slots
+    if any(map(_feeds_another_group, slots)):
+        # A loop joins one group only. Now that loops have grown, whole groups can follow it.
+        parts = (getattr(slot.content, "stages", [slot.content]) for slot in slots)
+        slots = _Schedule(program.with_steps(itertools.chain.from_iterable(parts))).slots
     users: dict[Buffer, int] = defaultdict(int)
     for slot in slots:
         for buffer in slot.buffers:
@@ -45,6 +46,11 @@ def fuse(program: Program) -> Program:
     return program.with_steps(step for step in steps if step is not None)
 
 
+def _feeds_another_group(slot: _Slot) -> bool:
+    is_group = lambda each: isinstance(each.content, Group)
+    return is_group(slot) and any(map(is_group, slot.dependents))
+
+
 class _Schedule:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -55,8 +61,11 @@ class _Schedule:
         self._groups: dict[Buffer, list[_Slot]] = defaultdict(list)
         self._reach = _largest_consumers(program)
         self._fewest_tasks = max(4, 2 * torch.get_num_threads())
+        for step in program.steps:
+            self._add(step)
+        self.slots.sort(key=lambda slot: slot.position)
 
-    def add(self, step: Any) -> None:
+    def _add(self, step: Any) -> None:
         inputs = [*step.reads, *step.writes, *getattr(step, "sizes", ())]
         needs = list({slot: None for each in inputs for slot in self._sources[each]})
         slot = self._join_best(step, needs) if isinstance(step, Loop) else None
