@@ -11,7 +11,17 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from ...index import ZERO, Expr, Variable, product, ranges_of, variables
+from ...index import (
+    ZERO,
+    Expr,
+    Min,
+    Variable,
+    fits_32_bits,
+    product,
+    ranges_of,
+    simplify,
+    variables,
+)
 from ...ir import Body, Buffer, Element, Replay, View, arguments_of
 from ...ir.attention import BATCH, HEAD, KEY, QUERY, Attention, BlockList, Gradients
 from ...ir.printer import Line
@@ -32,6 +42,12 @@ def attention_function(step: Attention) -> tuple[str, list[str], list[Line]]:
 
 class _ModPrinter(BodyPrinter):
     """A mod's stores add to the sums of a captured tensor's gradient."""
+
+    def nonnegative(self, index: Expr) -> Operand:
+        # In this form the lanes' keys stay out of the mask's loop over rows.
+        if self._varies(index) and fits_32_bits(index, self.ranges):
+            return self.define(f"{self._by_lane(index)[0]} >= 0", torch.bool, True)
+        return super().nonnegative(index)
 
     def store(
         self, buffer: Buffer, index: Expr, value: Operand, mask: Operand | None = None
@@ -85,19 +101,16 @@ class _AttentionPrinter:
     def _blocks(self) -> str:
         if not (blocks := self.step.blocks):
             return "{at::kAll, at::kAll}"
-        lists = [blocks.partial, blocks.full]
-        return f"{{{self._list(blocks[:2])}, {', '.join(map(self._block_list, lists))}}}"
+        lists = map(self._block_list, (blocks.partial, blocks.full))
+        return f"{{{self._list(blocks[:2])}, {', '.join(lists)}}}"
 
     def _block_list(self, blocks: BlockList | None) -> str:
         if blocks is None:
             return "{}"
-        # How far both tensors reach: everywhere along a batch or head that broadcasts.
-        reach = [
-            "sl::min({}, {})".format(
-                *("at::kAll" if dim < 2 and n == 1 else self.spell(n) for n in sizes)
-            )
-            for dim, sizes in enumerate(zip(blocks.counts.sizes, blocks.indices.sizes))
-        ]
+        reach = []  # of both tensors; a batch or head of one broadcasts, so it has no end
+        for dim, sizes in enumerate(zip(blocks.counts.sizes, blocks.indices.sizes)):
+            ends = [size for size in sizes if dim == 2 or size != 1]
+            reach.append(self.spell(simplify(Min(ends[0], ends[-1]))) if ends else "at::kAll")
         fields = [*map(self._tensor, blocks), *reach, self.spell(blocks.indices.sizes[3])]
         return f"{{{', '.join(fields)}}}"
 
