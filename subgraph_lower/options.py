@@ -20,6 +20,14 @@ class Options:
     fallback_ops: frozenset[str] = frozenset()
     mode: str = "default"
 
+    @property
+    def autotunes(self) -> bool:
+        return self.mode.startswith("max-autotune")
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
+
     def target_for(self, device_type: str) -> str | None:
         """The back end that runs kernels on this kind of device, if any does."""
         if device_type == "cpu":

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .codegen import cpp
+from .codegen import cpp, triton
 from .codegen.source import KernelSource
 from .ir import Program, arguments_of
 from .options import Options
 from .passes import plan_for_cpu
-from .runtime import compiler, launch, library
+from .passes.gpu import plan_for_gpu
+from .runtime import compiler, launch, library, triton_compile, triton_launch
 
 _MOST_UNITS = 8
 
@@ -44,4 +46,36 @@ def _load_cpp(
     return launchers
 
 
-TARGETS = {"cpp": Target(_plan_cpp, lambda steps, _: cpp.emit_cpp(steps), _load_cpp)}
+@dataclasses.dataclass(frozen=True)
+class TritonSource(triton.TritonModule):
+    def compile_for(self, architecture: str) -> triton_compile.CompiledKernel:
+        """Compiles for a GPU such as "sm_90" or "gfx942", which need not be present."""
+        return triton_compile.compile_offline(self.text, self.script, architecture)
+
+
+def _plan_triton(program: Program, options: Options) -> Program:
+    runs_on = lambda device: options.target_for(device.type) == "triton"
+    return plan_for_gpu(program, runs_on, options.autotunes)
+
+
+def _emit_triton(steps: Sequence[Any], options: Options) -> dict[str, TritonSource]:
+    modules = triton.emit_triton(steps, options)
+    return {name: TritonSource(**vars(module)) for name, module in modules.items()}
+
+
+def _load_triton(
+    steps: Sequence[Any], sources: Mapping[str, TritonSource], options: Options
+) -> dict[str, launch.Launcher]:
+    devices = {step.name: step.device for step in steps}
+    return {
+        name: triton_launch.triton_launcher(
+            name, sources[name].text, sources[name].script, device, options.autotunes
+        )
+        for name, device in devices.items()
+    }
+
+
+TARGETS = {
+    "cpp": Target(_plan_cpp, lambda steps, _: cpp.emit_cpp(steps), _load_cpp),
+    "triton": Target(_plan_triton, _emit_triton, _load_triton),
+}

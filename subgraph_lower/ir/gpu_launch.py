@@ -1,0 +1,50 @@
+"""What the host does to run one step on a GPU, as data that the runtime follows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import sympy
+
+from ..index import Expr
+from .buffer import Buffer
+
+
+class Config(NamedTuple):
+    """One way to compile a function. `constants` gives its `tl.constexpr` parameters."""
+
+    constants: Mapping[str, int]
+    warps: int = 4
+    stages: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """One run of a Triton function over a one-dimensional grid.
+
+    Its parameters are `buffers`, the fault word if it `checks`, `sizes`, the constants of a config,
+    and `INDEX`: int32 while every expression in `reach` is small, and otherwise int64.
+    """
+
+    function: str
+    buffers: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    sizes: tuple[sympy.Symbol, ...]
+    programs: Expr  # of the sizes, and of symbols named after the constants
+    configs: tuple[Config, ...]  # the first that fits the chip is used, unless they are timed
+    reach: tuple[Expr, ...]
+    checks: bool = False
+    contracts: bool = False  # whether a * b + c may round once
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """Given `buffers` and `sizes`: allocate `workspace`, clear `zeroed`, and launch in order."""
+
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[sympy.Symbol, ...]
+    launches: tuple[Launch, ...]
+    workspace: tuple[Buffer, ...] = ()
+    zeroed: tuple[Buffer, ...] = ()

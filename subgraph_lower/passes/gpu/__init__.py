@@ -1,0 +1,3 @@
+"""Planning for the Triton target."""
+
+from .plan import plan_for_gpu

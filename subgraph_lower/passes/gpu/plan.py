@@ -1,0 +1,140 @@
+"""Turns each nest into grids: one if its stages can share programs, and else several."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import torch
+
+from ...index import Expr, Variable, variables
+from ...ir import Axis, Buffer, Element, Loop, Nest, Program, contiguous_strides, unique
+from ...ir.gpu_plan import GpuPlan, Grid, Walk, folded_axes
+from ..axes import merge_axes
+from .partials import split_reductions, split_scans
+from .rewrite import flattened, recomputed, with_checks_outside_scans
+from .tiles import SERIAL_ITERATIONS, Tiler, with_alternatives
+
+_LEAST_OCCUPANCY = 0.8
+_TUNED_ITERATIONS = 16 * SERIAL_ITERATIONS  # less takes the time of a launch, whatever the blocks
+
+
+def plan_for_gpu(program: Program, runs_on: Callable[[torch.device], bool], tunes: bool) -> Program:
+    """If it `tunes`, large grids get several configurations for the runtime to time."""
+    serial = itertools.count()
+    return program.with_steps(
+        dataclasses.replace(step, plan=_Planner(program, step, tunes, serial).plan())
+        if isinstance(step, Nest) and runs_on(step.device)
+        else step
+        for step in program.steps
+    )
+
+
+class _Planner:
+    def __init__(self, program: Program, nest: Nest, tunes: bool, serial: Iterator[int]) -> None:
+        self.program, self.nest, self.tunes, self.serial = program, nest, tunes, serial
+        self.grids: list[Grid] = []
+
+    def plan(self) -> GpuPlan:
+        stages = [with_checks_outside_scans(stage) for stage in self.nest.stages]
+        if len(stages) == 1 or not self._add_together(stages):
+            for stage in recomputed(stages, self.nest.locals):
+                self._add_alone(merge_axes([stage])[0] if len(stages) > 1 else stage)
+        in_memory = unique(
+            b for g in self.grids for s in g.stages for b in s.writes if b in g.writes
+        )
+        return GpuPlan(tuple(self.grids), tuple(b for b in in_memory if b not in self.nest.writes))
+
+    def _add_together(self, stages: Sequence[Loop]) -> bool:
+        tiler = Tiler(self.program, stages, (axis.variable for axis in self.nest.shared))
+        grid = tiler.grid()
+        if tiler.is_starved or _misplaced_loop(grid):
+            return False
+        stages = recomputed(stages, set(self.nest.locals) - _in_registers(grid, self.nest.locals))
+        grid = dataclasses.replace(grid, stages=tuple(stages))
+        registers, barriers = _in_registers(grid, self.nest.locals), frozenset(_reloads(grid))
+        self._add(dataclasses.replace(grid, registers=registers, barriers=barriers))
+        return True
+
+    def _add_alone(self, stage: Loop) -> None:
+        tiler = Tiler(self.program, [stage], (axis.variable for axis in stage.axes))
+        grid = tiler.grid()
+        if _is_better_flat(tiler, grid):
+            return self._add_alone(flattened(stage, [Axis(t.variable, t.size) for t in grid.tiles]))
+        while loop := _misplaced_loop(grid):
+            tiles = [
+                t._replace(walk=Walk.SPREAD, splits=1) if t[0] == loop else t for t in grid.tiles
+            ]
+            grid = dataclasses.replace(grid, tiles=tuple(tiles))
+        if any(tile.is_shared_out for tile in grid.tiles if tile.variable in stage.scanned):
+            preparations, stage = split_scans(stage, grid.tiles, self._allocate)
+            for totals, prefixes in preparations:
+                self.grids.append(dataclasses.replace(grid, stages=(totals,)))
+                self._add_alone(prefixes)
+        self._add(dataclasses.replace(grid, stages=(stage,)))
+
+    def _add(self, grid: Grid) -> None:
+        folded = frozenset().union(*itertools.starmap(folded_axes, grid.folds()))
+        stages, finishes = zip(
+            *(split_reductions(s, grid.tiles, self._allocate) for s in grid.stages)
+        )
+        grid = dataclasses.replace(grid, stages=stages)
+        iterations = max(self.program.estimate(stage.iterations) for stage in stages)
+        if self.tunes and iterations >= _TUNED_ITERATIONS:
+            # These blocks have settled the size of the workspace.
+            fixed = [
+                t.variable for t in grid.tiles if t.walk is Walk.SPREAD and t.variable in folded
+            ]
+            grid = with_alternatives(grid, fixed)
+        self.grids.append(grid)
+        for finish in itertools.chain(*finishes):
+            self._add_alone(finish)
+
+    def _allocate(self, stem: str, dtype: torch.dtype, sizes: Sequence[Expr]) -> Buffer:
+        name = f"{stem}_{next(self.serial)}_of_{self.nest.stages[0].writes[0].name}"
+        return Buffer(name, dtype, self.nest.device, tuple(sizes), contiguous_strides(sizes))
+
+
+def _is_better_flat(tiler: Tiler, grid: Grid) -> bool:
+    """Rows that fit no block waste lanes, and those of odd length cannot be loaded as vectors."""
+    if len(grid.tiles) < 2 or any(grid.folds()) or len(tiler.contiguous) > 1:
+        return False
+    if not all(tile.size.is_Integer and tile.size > 0 for tile in grid.tiles):
+        return False
+    return tiler.occupancy < _LEAST_OCCUPANCY or grid.tiles[-1].size % 4 != 0
+
+
+def _misplaced_loop(grid: Grid) -> Variable | None:
+    """A reduced axis whose loop would make some fold keep a state for each of another's trips."""
+    scanned = frozenset().union(*(stage.scanned for stage in grid.stages))
+    for stage, fold in grid.folds():
+        loops = [tile.variable for tile in grid.outer_loops + grid.inner_loops(stage)]
+        folded = folded_axes(stage, fold)
+        for outer, inner in itertools.pairwise(loops):
+            if outer in folded and inner not in folded:
+                return outer if inner in scanned else inner
+    return None
+
+
+def _reloads(grid: Grid) -> dict[int, set[Buffer]]:
+    """By stage, what it must read from memory although an earlier stage computed it."""
+    at_hand: set[Element] = set()
+    written: set[Buffer] = set()
+    found = {}
+    for number, stage in enumerate(grid.stages):
+        if missed := {r.buffer for r in stage.body.reads if r not in at_hand} & written:
+            found[number] = missed
+        loops = {tile.variable for tile in grid.inner_loops(stage)}
+        stores = [s.attrs[0] for s in stage.body.having("store") if len(s.args) == 1 and not loops]
+        results = [e for fold in stage.body.having("reduce") for e in fold.elements]
+        at_hand.update(
+            stores, (each for each in results if loops.isdisjoint(variables(each.offset)))
+        )
+        written.update(stage.writes)
+    return found
+
+
+def _in_registers(grid: Grid, local: Collection[Buffer]) -> frozenset[Buffer]:
+    written = frozenset(buffer for stage in grid.stages for buffer in stage.writes)
+    return written.intersection(local).difference(*_reloads(grid).values())

@@ -1,0 +1,211 @@
+"""Imports generated Triton modules, and compiles their functions. Neither needs a GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from ..errors import BuildError
+from ..index import Expr, estimate, symbols
+from ..ir.dtypes import NAMES
+from ..ir.gpu_launch import Config, Launch, Script
+from . import cache
+
+# The interpreter replaces parts of `triton.language` while it runs, and the compiler reads them.
+LANGUAGE_LOCK = threading.RLock()
+
+SHARED_KIB = {
+    **{"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227},
+    **{"sm_100": 227, "sm_103": 227, "sm_120": 99, "gfx90a": 64, "gfx942": 64, "gfx950": 160},
+}
+_NARROW_REACH = 2**31 - 2**24  # the lanes of a last tile pass the end
+_POINTEES = {
+    **NAMES,
+    **{torch.bool: "u8", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"},
+}
+
+
+class Variant(NamedTuple):
+    """What a binary assumes about its arguments."""
+
+    is_wide: bool
+    multiples: tuple[bool, ...]  # for each buffer's address and each size: is it one of 16?
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledFunction:
+    """One launch's binary. `spills` is the bytes that each thread keeps on its stack."""
+
+    name: str
+    assembly: str = dataclasses.field(repr=False)
+    registers: int
+    spills: int
+    shared_memory: int
+    config: Config
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel:
+    """The binaries of all of a kernel's launches. Each figure is the greatest among them."""
+
+    architecture: str
+    functions: tuple[CompiledFunction, ...]
+
+    @property
+    def assembly(self) -> str:
+        return "\n".join(function.assembly for function in self.functions)
+
+    @property
+    def registers(self) -> int:
+        return max((function.registers for function in self.functions), default=0)
+
+    @property
+    def spills(self) -> int:
+        return max((function.spills for function in self.functions), default=0)
+
+    @property
+    def shared_memory(self) -> int:
+        return max((function.shared_memory for function in self.functions), default=0)
+
+
+def require_triton() -> Any:
+    try:
+        import triton
+    except ImportError as error:
+        raise BuildError(
+            "Kernels for a GPU, and the target 'triton', need Triton 3.6 or later: "
+            "pip install 'subgraph_lower[triton]'"
+        ) from error
+    if triton.knobs.runtime.interpret:
+        raise BuildError(
+            "Unset TRITON_INTERPRET. subgraph_lower uses Triton's interpreter by itself for CPU "
+            "tensors when SUBGRAPH_LOWER_TARGET=triton."
+        )
+    return triton
+
+
+def load_module(text: str) -> ModuleType:
+    """`triton.jit` reads a function's source, so the text goes through a file."""
+    require_triton()
+    digest = cache.key(text)
+    name = f"subgraph_lower_triton_{digest[:24]}"
+    with LANGUAGE_LOCK:
+        if name not in sys.modules:
+            path = cache.text_file(f"{digest}.py", text)
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec is not None and spec.loader is not None
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            sys.modules[name] = module
+        return sys.modules[name]
+
+
+def pointer_type(dtype: torch.dtype) -> str:
+    return f"*{_POINTEES[dtype]}"
+
+
+def count_programs(launch: Launch, config: Config, sizes: Mapping[sympy.Symbol, int]) -> int:
+    named = {s: config.constants.get(s.name) for s in symbols(launch.programs)}
+    constants = {symbol: value for symbol, value in named.items() if value is not None}
+    return estimate(launch.programs, {**sizes, **constants})
+
+
+def variant_for(
+    launch: Launch, addresses: Sequence[int], sizes: Mapping[sympy.Symbol, int]
+) -> Variant:
+    reach: Sequence[Expr] = launch.reach
+    is_wide = any(abs(estimate(each, sizes)) >= _NARROW_REACH for each in reach)
+    numbers = [*addresses, *(estimate(size, sizes) for size in launch.sizes)]
+    return Variant(is_wide, tuple(number % 16 == 0 for number in numbers))
+
+
+def constants_for(config: Config, variant: Variant) -> dict[str, Any]:
+    language = require_triton().language
+    return {**config.constants, "INDEX": language.int64 if variant.is_wide else language.int32}
+
+
+def argument_types(launch: Launch, variant: Variant) -> list[str]:
+    pointers = [pointer_type(buffer.dtype) for buffer in launch.buffers]
+    sizes = ["i64" if variant.is_wide else "i32"] * len(launch.sizes)
+    return pointers + ["*i32"] * launch.checks + sizes
+
+
+def build(module: ModuleType, launch: Launch, config: Config, variant: Variant, target: Any) -> Any:
+    """Triton's compiled kernel. Triton keeps a cache of these on disk."""
+    triton, function = require_triton(), getattr(module, launch.function)
+    constants = constants_for(config, variant)
+    kinds = argument_types(launch, variant) + ["constexpr"] * len(constants)
+    multiples = list(variant.multiples)
+    multiples[len(launch.buffers) : len(launch.buffers)] = [False] * launch.checks
+    hints = {(n,): [["tt.divisibility", 16]] for n, holds in enumerate(multiples) if holds}
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    options |= {"enable_fp_fusion": launch.contracts}
+    if target.backend == "cuda":
+        options["enable_reflect_ftz"] = False  # or libdevice flushes denormals
+    signature = dict(zip(function.arg_names, kinds, strict=True))
+    with LANGUAGE_LOCK:
+        try:
+            source = triton.compiler.ASTSource(function, signature, constants, hints)
+            return triton.compile(source, target, options)
+        except (triton.TritonError, RuntimeError) as error:
+            raise BuildError(
+                f"Triton could not compile {launch.function} in {module.__file__} "
+                f"for {target.backend} {target.arch}:\n{error}"
+            ) from error
+
+
+def compile_offline(
+    text: str, script: Script, architecture: str, sizes: Mapping[sympy.Symbol, int] | None = None
+) -> CompiledKernel:
+    """For aligned tensors. A symbolic size that `sizes` leaves out counts as 1024."""
+    target, module = _target(architecture), load_module(text)
+    limit = SHARED_KIB.get(architecture, 64) << 10
+    functions = []
+    for launch in script.launches:
+        variant = variant_for(launch, [0] * len(launch.buffers), sizes or {})
+        for config in launch.configs:
+            binary = build(module, launch, config, variant, target)
+            if binary.metadata.shared <= limit:
+                break
+        assembly, registers, spills = resources_of(binary)
+        shared = binary.metadata.shared
+        functions.append(
+            CompiledFunction(launch.function, assembly, registers, spills, shared, config)
+        )
+    return CompiledKernel(architecture, tuple(functions))
+
+
+@functools.cache
+def _target(architecture: str) -> Any:
+    target = require_triton().backends.compiler.GPUTarget
+    if match := re.fullmatch(r"sm_(\d{2,3})", architecture):
+        return target("cuda", int(match[1]), 32)
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", architecture):
+        return target("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+    raise ValueError(f"{architecture!r} is not a GPU architecture such as 'sm_90' or 'gfx942'")
+
+
+def resources_of(binary: Any) -> tuple[str, int, int]:
+    """The assembly, the registers per thread, and the bytes that a thread spills."""
+    if "amdgcn" in binary.asm:
+        assembly = binary.asm["amdgcn"]
+        counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count): +(\d+)", assembly))
+        return assembly, int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"])
+    with tempfile.NamedTemporaryFile(buffering=0) as cubin:
+        cubin.write(binary.asm["cubin"])
+        tool = require_triton().knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
+    counts = dict(re.findall(r"(REG|STACK):(\d+)", usage))
+    return binary.asm["ptx"], int(counts["REG"]), int(counts["STACK"])
