@@ -1,21 +1,17 @@
 """Functions that generated Triton kernels call, as `sl.<name>`."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-Tile = Any
-
 
 @triton.jit
-def report(word: Tile, fails: Tile, fault: tl.constexpr) -> None:
+def report(word: tl.tensor, fails: tl.tensor, fault: tl.constexpr) -> None:
     """A device assertion would cost the CUDA context, so the host reads this word instead."""
     tl.store(word + tl.full(fails.shape, 0, tl.int32), fault, fails)
 
 
 @triton.jit
-def _magnitude(x: Tile) -> Tile:
+def _magnitude(x: tl.tensor) -> tl.tensor:
     """Unsigned, so that the lowest integer has one too."""
     if x.dtype.primitive_bitwidth == 64:
         return tl.abs(x).to(tl.uint64)
@@ -24,38 +20,38 @@ def _magnitude(x: Tile) -> Tile:
 
 
 @triton.jit
-def truncdiv(a: Tile, b: Tile) -> Tile:
+def truncdiv(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Divides magnitudes, because Triton miscompiles some negative dividends."""
     quotient = (_magnitude(a) // tl.where(b == 0, 1, _magnitude(b))).to(a.dtype)
     return tl.where((a < 0) != (b < 0), -quotient, quotient)
 
 
 @triton.jit
-def floordiv(a: Tile, b: Tile) -> Tile:
+def floordiv(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     quotient = truncdiv(a, b)
     return tl.where(((a < 0) != (b < 0)) & (quotient * b != a), quotient - 1, quotient)
 
 
 @triton.jit
-def floormod(a: Tile, b: Tile) -> Tile:
+def floormod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a - floordiv(a, b) * b
 
 
 @triton.jit
-def shl(a: Tile, b: Tile) -> Tile:
+def shl(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     is_defined = (b >= 0) & (b < a.dtype.primitive_bitwidth)
     return tl.where(is_defined, a << tl.where(is_defined, b, 0), 0)
 
 
 @triton.jit
-def shr(a: Tile, b: Tile) -> Tile:
+def shr(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     is_defined = (b >= 0) & (b < a.dtype.primitive_bitwidth)
     sign = -(a < 0).to(a.dtype)
     return tl.where(is_defined, a >> tl.where(is_defined, b, 0), sign)
 
 
 @triton.jit
-def anywhere(holds: Tile) -> Tile:
+def anywhere(holds: tl.tensor) -> tl.tensor:
     if len(holds.shape) == 0:
         return holds
     else:
@@ -63,7 +59,7 @@ def anywhere(holds: Tile) -> Tile:
 
 
 @triton.jit
-def gcd(a: Tile, b: Tile) -> Tile:
+def gcd(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     x, y = tl.broadcast(_magnitude(a), _magnitude(b))
     while anywhere(y != 0):
         rest = x % tl.where(y == 0, 1, y)
@@ -73,7 +69,7 @@ def gcd(a: Tile, b: Tile) -> Tile:
 
 
 @triton.jit
-def pick(x: Tile, chosen: Tile, axis: tl.constexpr) -> Tile:
+def pick(x: tl.tensor, chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """The one lane along `axis` where `chosen` holds. Summing its bits keeps NaN and -0.0."""
     if x.dtype.is_floating():
         bits = x.to(tl.int64 if x.dtype.is_fp64() else tl.int32, bitcast=True)
