@@ -11,12 +11,11 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from . import counters
 from .errors import InternalError, SubgraphLowerError
 from .ir import Call
-from .lower import decompositions, keep_resampling_whole
+from .lower import decompositions, keep_resampling_whole, partition
 from .operators.scan_torch import repair
 from .options import Options, parse_options
 from .pipeline import CompiledGraph, compile_graph
@@ -69,7 +68,7 @@ def split(
         bw_compiler=lambda graph, _: compile(graph, "backward"),
         inference_compiler=lambda graph, _: compile(graph, "inference"),
         decompositions={op: how for op, how in decompositions().items() if not whole(str(op))},
-        partition_fn=_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     # Kernels never overwrite saved tensors, and donating those would forbid `retain_graph`.
@@ -147,9 +146,3 @@ def _boxed(function: Any) -> Any:
     """Tells AOTAutograd to pass one list, so that the function can free its inputs early."""
     function._boxed_call = True
     return function
-
-
-def _partition(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
-    # Its search for common subexpressions would import Inductor's code generators.
-    with functorch_config.patch(cse=False):
-        return min_cut_rematerialization_partition(module, inputs, **kwargs)
