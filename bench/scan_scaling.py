@@ -7,18 +7,15 @@ outputs and gradients included; reading it needs Linux.
 """
 
 import argparse
-import ctypes
 import json
 import math
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import torch
+from measure import best_seconds, peak_bytes
 
 from subgraph_lower import associative_scan
-from subgraph_lower.runtime import memory
 
 CHANNELS, ORDER = 16, 16
 
@@ -48,10 +45,6 @@ PROGRAMS = {
 }
 
 
-def status_bytes(field):
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
-
-
 def measure(program, length, backend):
     fn, shapes, state_elements = PROGRAMS[program](length)
     torch.manual_seed(0)
@@ -59,20 +52,8 @@ def measure(program, length, backend):
     seed = torch.rand(shapes[0])
     if backend != "none":
         fn = torch.compile(fn, backend=backend, fullgraph=True)
-
-    def seconds():
-        start = time.perf_counter()
-        torch.autograd.grad(fn(*inputs), inputs, seed)
-        return time.perf_counter() - start
-
-    seconds()  # Compiles.
-    best = min(seconds() for _ in range(5))
-    memory.release()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
-    before = status_bytes("VmRSS")
-    seconds()
-    return {"seconds": best, "peak": status_bytes("VmHWM") - before, "state": 4 * state_elements}
+    run = lambda: torch.autograd.grad(fn(*inputs), inputs, seed)
+    return {"seconds": best_seconds(run, 5), "peak": peak_bytes(run), "state": 4 * state_elements}
 
 
 def main():

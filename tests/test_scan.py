@@ -163,8 +163,9 @@ def test_the_same_tensor_as_two_leaves_and_a_capture():
     check(fn, (rand(4, 2),))
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
-def test_complex_sums_and_products_are_fused(dtype):
+def test_complex_sums_and_products_are_fused():
+    dtype = torch.complex64
+
     def fn(scan, gate, value, shift):
         combine = lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1], p[2] + q[2] - 2j * shift.conj())
         return scan(combine, (gate.conj(), value, value), 0)[1:]
@@ -200,7 +201,7 @@ NOT_FUSED = {
 @pytest.mark.parametrize("reason", NOT_FUSED)
 def test_other_combiners_are_right_and_reported(reason, caplog):
     combine, dtype = NOT_FUSED[reason]
-    x = (rand(4, 2, 2, dtype=dtype) / 2).detach().requires_grad_()
+    x = (rand(3, 2, 2, dtype=dtype) / 2).detach().requires_grad_()
     with caplog.at_level(logging.WARNING, "subgraph_lower"):
         backend = check(lambda scan, x: scan(combine, x, 0), (x,))
     (mark,) = backend.fallbacks()

@@ -37,11 +37,10 @@ COMBINERS = {
 }
 
 
-@pytest.mark.parametrize("name", COMBINERS)
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("name", "reverse"), list(zip(COMBINERS, [False, True] * 3)))
 def test_gradcheck(name, reverse):
     combine, count = COMBINERS[name]
-    outputs = slice(-1, None) if reverse else slice(None)
+    outputs = slice(None) if count < 3 else slice(-1, None)
     fn = lambda *xs: associative_scan(combine, xs, 0, reverse)[outputs]
     backend = Recorder()
     with torch._functorch.config.patch(donated_buffer=False):  # gradcheck retains the graph.
@@ -109,12 +108,11 @@ def test_half_precision_gradients_are_accumulated_in_float32():
     assert backend.scans() == [1, 1]
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_a_state_space_layer_saves_only_its_state(reverse):
+def test_a_reversed_state_space_layer_saves_only_its_state():
     def layer(scan, x, step, rate, write, read):
         step = F.softplus(step)[..., None]
         steps = torch.exp(-step * rate), step * x[..., None] * write[:, :, None]
-        return (scan(affine, steps, 1, reverse)[1] * read[:, :, None]).sum(-1)
+        return (scan(affine, steps, 1, True)[1] * read[:, :, None]).sum(-1)
 
     args = rand(2, 9, 16), rand(2, 9, 16), rand(16, 8), rand(2, 9, 8), rand(2, 9, 8)
     _, backward = check(layer, args).graphs

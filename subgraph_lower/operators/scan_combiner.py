@@ -24,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from subgraph_lower.lower.registry import POINTWISE
 from subgraph_lower.operators import scan_complex
 from subgraph_lower.operators.scan_generic import Step
 
@@ -216,7 +217,9 @@ def _check_pointwise(node: Node, varying: dict[Node, None]) -> None:
         if any(index is None or _dtype(index) == torch.bool for index in indices):  # type: ignore
             raise _refusal(node, "which mixes elements")
     elif not isinstance(node.target, OpOverload) or not (
-        torch.Tag.pointwise in node.target.tags or packet in _UNTAGGED_POINTWISE
+        torch.Tag.pointwise in node.target.tags
+        or packet in _UNTAGGED_POINTWISE
+        or (node.target in POINTWISE and node.target.namespace != "aten")
     ):
         raise _refusal(node, "which is not pointwise")
     if _touches_complex(node) and not scan_complex.supports(node):

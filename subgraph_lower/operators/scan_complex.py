@@ -24,8 +24,9 @@ def split(values: Sequence[Any]) -> list[Any]:
     parts = []
     for value in values:
         if isinstance(value, Tensor) and value.is_complex():
-            real = torch.view_as_real(value.resolve_conj())
-            parts += [real.select(-1, 0), real.select(-1, 1)]
+            order, back = _memory_order(value)
+            real = torch.view_as_real(value.resolve_conj().permute(order))
+            parts += [real.select(-1, 0).permute(back), real.select(-1, 1).permute(back)]
         else:
             parts.append(value)
     return parts
@@ -33,10 +34,19 @@ def split(values: Sequence[Any]) -> list[Any]:
 
 def join(parts: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
     """The inverse of `split(like)`."""
-    return [
-        torch.view_as_complex(torch.stack(list(value), -1)) if isinstance(value, _Pair) else value
-        for value in pair_up(parts, [tensor.is_complex() for tensor in like])
-    ]
+    values = pair_up(parts, [tensor.is_complex() for tensor in like])
+    for i, tensor in enumerate(like):
+        if tensor.is_complex():
+            order, back = _memory_order(tensor)
+            real = torch.stack([part.permute(order) for part in values[i]], -1)
+            values[i] = torch.view_as_complex(real).permute(back)
+    return values
+
+
+def _memory_order(tensor: Tensor) -> tuple[list[int], list[int]]:
+    """A permutation and its inverse. Converting in that order needs no copy of complex numbers."""
+    order = list(torch.empty_like(tensor).dim_order())
+    return order, [order.index(axis) for axis in range(tensor.dim())]
 
 
 def pair_up(parts: Sequence[Any], is_complex: Sequence[bool]) -> list[Any]:

@@ -92,15 +92,16 @@ def _fused(
         raise NotFusible("its leaves do not broadcast to one shape")
     hoisted = combiner.hoist(xs, captures)
     differentiable = combiner.differentiable_results(xs, hoisted)
+    parts = scan_complex.split(xs)
     ys = pointwise_scan(
         combiner,
-        [_broadcast(part, slice_shape) for part in scan_complex.split(xs)],
+        [_broadcast(part, slice_shape) for part in parts],
         scan_complex.split(hoisted),
         [flag for x, flag in zip(xs, differentiable) for _ in range(1 + x.is_complex())],
         dim,
         reverse,
     )
-    return [_narrow(y, x) for y, x in zip(scan_complex.join(ys, xs), xs)]
+    return scan_complex.join([_narrow(y, part) for y, part in zip(ys, parts)], xs)
 
 
 def _broadcast(x: Tensor, slice_shape: list[int]) -> Tensor:
