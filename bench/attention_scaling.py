@@ -8,39 +8,15 @@ outputs and gradients included; reading it needs Linux.
 """
 
 import argparse
-import ctypes
 import math
-import time
-from pathlib import Path
 
 import torch
+from measure import best_seconds, peak_bytes, peak_flops
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 import subgraph_lower
-from subgraph_lower.runtime import memory
-from subgraph_lower.runtime.library import load_library
 
 HEADS, DIM, WINDOW = 8, 64, 256
-INCLUDE = Path(subgraph_lower.__file__).parent / "codegen" / "cpp" / "include"
-PEAK_SOURCE = """
-#include "simd.h"
-extern "C" double multiply_adds(int threads, int steps, float factor) {
-  using V = sl::Vec<float, sl::kLanes>;
-  constexpr int kSums = sl::kRegisters * 3 / 4;
-  double count = 0;
-#pragma omp parallel num_threads(threads) reduction(+ : count)
-  {
-    V sums[kSums];
-    SL_UNROLL for (int k = 0; k < kSums; ++k) sums[k] = factor + k;
-    for (int step = 0; step < steps; ++step) {
-      SL_UNROLL for (int k = 0; k < kSums; ++k) sums[k] = sl::fma(sums[k], V(factor), V(factor));
-    }
-    SL_UNROLL for (int k = 1; k < kSums; ++k) sums[0] = sums[0] + sums[k];
-    if (sl::reduce_add(sums[0]) > 0) count += double(steps) * kSums * sl::kLanes;
-  }
-  return count;
-}
-"""
 
 
 def causal(b, h, i, j):
@@ -58,35 +34,6 @@ def documents(length):
 
 def soft_cap(s, b, h, i, j):
     return 30 * torch.tanh(s / 30)
-
-
-def best_seconds(run, repeats=9):
-    run()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def peak_flops():
-    function = load_library(PEAK_SOURCE, INCLUDE).multiply_adds
-    function.restype = ctypes.c_double
-    run = lambda: function(torch.get_num_threads(), 5_000_000, ctypes.c_float(0.5))
-    return 2 * run() / best_seconds(run, 20)
-
-
-def peak_bytes(run):
-    def status(field):
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
-
-    memory.release()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
-    before = status("VmRSS")
-    run()
-    return status("VmHWM") - before
 
 
 def compiled(fn, dynamic=False):
