@@ -87,18 +87,25 @@ def test_strides_that_tracing_gets_wrong():
             x[:, :, None].repeat(1, 1, 2, 1, 1).contiguous(memory_format=torch.channels_last_3d)
         )
         padded = [F.pad(volume, [1] * 6, mode) for mode in ("reflect", "replicate")]
-        return F.channel_shuffle(x, 3), 2**x, padded
+        return F.channel_shuffle(x, 3), 2**x, F.logsigmoid(x), padded
 
     assert_like_eager(fn, trainable(2, 6, 3, 4, channels_last=True))
+
+
+@pytest.mark.parametrize("op", [torch.copysign, torch.floor_divide, torch.xlogy, torch.logical_or])
+def test_operands_that_disagree_on_the_order_of_dims(op):
+    a, b = torch.rand(3, 5, 7).transpose(0, 1), torch.rand(5, 3, 7) + 1
+    assert_like_eager(lambda a, b: (op(a, b), op(b, a), op(b[:, :1], a)), a, b)
 
 
 def test_factories():
     def fn(x):
         ramps = torch.linspace(-1, 4, 9), torch.linspace(0.9, 9.9, 4, dtype=torch.int64)
+        names = "hann", "blackman", "bartlett", "hamming", "kaiser"
+        makers = [getattr(torch, f"{name}_window") for name in names]
         windows = [
             make(length, periodic)
-            for make in (torch.hann_window, torch.blackman_window, torch.bartlett_window)
-            + (torch.hamming_window, torch.kaiser_window)
+            for make in makers
             for length, periodic in ((1, False), (7, False), (8, True))
         ]
         return (

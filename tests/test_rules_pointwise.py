@@ -37,9 +37,9 @@ def functional_pointwise_overloads():
         op = getattr(getattr(aten, packet), overload or "default")
         split_by_torch = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
         gives_tensors = all(str(each.type) == "Tensor" for each in op._schema.returns)
-        if torch.Tag.pointwise in op.tags and gives_tensors:
-            if not (op._schema.is_mutable or split_by_torch):
-                yield op
+        is_functional = gives_tensors and not op._schema.is_mutable
+        if torch.Tag.pointwise in op.tags and is_functional and not split_by_torch:
+            yield op
 
 
 def test_every_functional_pointwise_overload_is_covered():
@@ -125,6 +125,11 @@ def test_ends_of_each_float_format(dtype):
     info = torch.finfo(dtype)
     x = torch.tensor([info.max, info.tiny, -info.tiny / 4, *FLOATS], dtype=dtype)
     assert_like_eager(fn, x, torch.tensor([0, 3, -9]), exact=True)
+
+
+def test_half_precision_quotients_round_before_they_are_truncated():
+    a, b = torch.arange(1, 200).bfloat16()[:, None], torch.linspace(0.1, 3, 30).bfloat16()
+    assert_like_eager(lambda a, b: torch.div(a, b, rounding_mode="trunc"), a, b, exact=True)
 
 
 def test_tanh_gelu_and_options_of_activations():

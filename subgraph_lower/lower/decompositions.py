@@ -15,8 +15,9 @@ import torch
 from torch import fx
 from torch._decomp import get_decompositions
 from torch._dispatch.python import no_python_dispatcher
-from torch._prims_common import is_contiguous_or_false, suggest_memory_format
+from torch._prims_common import suggest_memory_format
 
+from .eager_strides import stride_corrections
 from .foreach import foreach_decompositions
 from .nodes import aten
 from .registry import LOOPS, POINTWISE
@@ -26,13 +27,12 @@ from .registry import LOOPS, POINTWISE
 # cheaper to recompute than to save.
 _FROM_TORCH = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _chunk_cat
-    _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax _unsafe_masked_index
-    _log_softmax_backward_data
-    _unsafe_masked_index_put_accumulate _weight_norm_interface addr affine_grid_generator aminmax
-    batch_norm_backward binary_cross_entropy_backward binary_cross_entropy_with_logits block_diag
-    count_nonzero detach diag_embed diagonal_backward dist dot empty_like glu
-    glu_backward huber_loss huber_loss_backward im2col lift linalg_cross linspace
-    log_sigmoid_backward logspace mse_loss mse_loss_backward multi_margin_loss
+    _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data
+    _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addr
+    affine_grid_generator aminmax batch_norm_backward binary_cross_entropy_backward
+    binary_cross_entropy_with_logits block_diag count_nonzero detach diag_embed diagonal_backward
+    dist dot empty_like glu glu_backward huber_loss huber_loss_backward im2col lift linalg_cross
+    linspace log_sigmoid_backward logspace mse_loss mse_loss_backward multi_margin_loss
     multilabel_margin_loss_forward mv nansum new_empty new_full new_ones new_zeros
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm pixel_shuffle
     pixel_unshuffle renorm rot90 rrelu_with_noise_backward select_backward slice_backward
@@ -44,22 +44,13 @@ _COPIED_VIEWS = """
     squeeze t transpose unbind unfold unsqueeze view
 """
 
-# Traced, these give a contiguous result, but in eager they keep `channels_last`.
-_KEEP_THE_FORMAT = (
-    aten.max_unpool2d.default,
-    aten.reflection_pad3d.default,
-    aten.replication_pad3d.default,
-)
-
 Decomposition = Callable[..., Any]
 
 
 def decompositions() -> dict[Any, Decomposition]:
     """An operator that has a rule is not decomposed, except to correct its result's strides."""
     table = {op: how for op, how in _table().items() if op not in POINTWISE and op not in LOOPS}
-    table.update({op: functools.partial(_in_format_of_input, op) for op in _KEEP_THE_FORMAT})
-    table[aten.pow.Scalar] = _contiguous_power
-    return table
+    return table | stride_corrections()
 
 
 def keep_resampling_whole(module: fx.GraphModule) -> None:
@@ -121,20 +112,6 @@ def _copy_of(view: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     copy = lambda tensor: tensor.clone(memory_format=torch.contiguous_format)
     result = view(x, *args, **kwargs)
     return copy(result) if isinstance(result, torch.Tensor) else list(map(copy, result))
-
-
-def _in_format_of_input(op: Any, x: torch.Tensor, *args: Any) -> Any:
-    memory_format = suggest_memory_format(x)
-    if memory_format == torch.contiguous_format:
-        return NotImplemented
-    return op(x.contiguous(), *args).contiguous(memory_format=memory_format)
-
-
-def _contiguous_power(base: Any, exponent: torch.Tensor) -> Any:
-    """Traced, `2 ** x` has the strides of `x`, but in eager it is contiguous."""
-    if is_contiguous_or_false(exponent):
-        return NotImplemented
-    return aten.pow.Scalar(base, exponent.clone(memory_format=torch.contiguous_format))
 
 
 def _channel_shuffle(x: torch.Tensor, groups: int) -> torch.Tensor:

@@ -56,6 +56,8 @@ def apply_rule(
 ) -> list[Value]:
     """The node's results. `read` gives the current element of a tensor, and numbers as they are."""
     rule = POINTWISE[node.target]
+    if rule.check:
+        rule.check(node)
     result_dtypes = [tensor.dtype for tensor in leaves(node.meta["val"])]
     names = [name for name in _operand_names(node.target) if arguments[name] is not None]
     common = None

@@ -65,7 +65,9 @@ def missing_rule(target: Any) -> Unsupported | None:
     return Unsupported("it has no rule")
 
 
-def require_supported(operands: Any, results: Any, options: Options) -> None:
+def require_supported(
+    operands: Any, results: Any, options: Options, moves_scalars: bool = False
+) -> None:
     """Raises unless one kernel can read and write all these example tensors."""
     tensors = [each for each in leaves((results, operands)) if isinstance(each, torch.Tensor)]
     for tensor in tensors:
@@ -73,7 +75,8 @@ def require_supported(operands: Any, results: Any, options: Options) -> None:
             raise Unsupported("a tensor is sparse, nested, quantized or conjugated", expected=True)
         if tensor.dtype not in NAMES:
             raise Unsupported(f"kernels do not compute in {tensor.dtype}", expected=True)
-        if tensor.device != tensors[0].device:
+        is_movable = moves_scalars and tensor.dim() == 0 and tensor.device.type == "cpu"
+        if tensor.device != tensors[0].device and not is_movable:
             raise Unsupported("its tensors are on different devices", expected=True)
     if tensors and options.target_for(tensors[0].device.type) is None:
         raise Unsupported(f"no back end runs on {tensors[0].device.type}", expected=True)

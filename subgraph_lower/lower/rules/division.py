@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from ...ir import Fault, Value
 from ...ir import TracingOpsHandler as Ops
 from ..nodes import aten
@@ -63,13 +65,18 @@ def floor_divide(ops: Ops, a: Value, b: Value) -> Value:
     return ops.where(ops.eq(b, 0), plain, whole)
 
 
-@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def div_with_mode(ops: Ops, a: Value, b: Value, *, rounding_mode: str | None) -> Value:
+@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, wants_dtype=True)
+def div_with_mode(
+    ops: Ops, dtype: torch.dtype, a: Value, b: Value, *, rounding_mode: str | None
+) -> Value:
     if rounding_mode is None:
         return div(ops, a, b)
     if rounding_mode == "floor":
         return floor_divide(ops, a, b)
-    return ops.trunc(a / b) if a.dtype.is_floating_point else ops.truncdiv(a, _nonzero(ops, b))
+    if not dtype.is_floating_point:
+        return ops.truncdiv(a, _nonzero(ops, b))
+    # Eager rounds a quotient of two half-precision tensors before it truncates.
+    return ops.trunc(ops.cast(a / b, dtype if b.constant is None else a.dtype))
 
 
 @pointwise(aten.remainder)

@@ -153,7 +153,7 @@ def select_scatter(site: Site, x: View, part: View, dim: int, index: Any) -> Non
 
     def select(ops: FoldingTracer, at: Position) -> Value:
         inside = ops.within(at[dim], row, row + 1)
-        new = site.read(ops, part, at[:dim] + at[dim + 1 :], value_dtype(x.dtype))
+        new = site.read(ops, part, at[:dim] + at[dim + 1 :], value_dtype(x.dtype), inside)
         return ops.where(inside, new, site.read(ops, x, at))
 
     site.define(site.result, select)

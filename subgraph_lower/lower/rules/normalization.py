@@ -89,6 +89,10 @@ def _times(a: Formula, b: Formula) -> Formula:
     return lambda ops, at: a(ops, at) * b(ops, at)
 
 
+def _multiply_add(a: Formula, b: Formula, c: Formula) -> Formula:
+    return lambda ops, at: ops.fma(a(ops, at), b(ops, at), c(ops, at))
+
+
 def _reshaped(flat: View, sizes: Sequence[Expr]) -> View:
     """A vector or a contiguous tensor, with other sizes."""
     step = next((s for n, s in zip(flat.sizes[::-1], flat.strides[::-1]) if n != 1), ONE)
@@ -133,44 +137,85 @@ def _grouped(x: View, groups: int) -> View:
     return View(x.buffer, sizes, (across, members * step, step, *within), x.offset)
 
 
-def _per_member(vector: View | None, x: View) -> Any:
-    return vector and _reshaped(vector, (ONE, *x.sizes[1:3], *[ONE] * (x.rank - 3)))
+class _Groups(_Rows):
+    """One number for each image, normalised together within each group of channels.
+
+    Passes over the images use per-channel tables only, so that they can run across all channels
+    when those are the innermost dim.
+    """
+
+    def __init__(self, site: Site, per_image: View, groups: int) -> None:
+        super().__init__(site, _grouped(per_image, groups), [2])
+        self._per_image, self._groups = per_image, groups
+
+    def of_images(self, per_image: View) -> Formula:
+        return self.reader(_grouped(per_image, self._groups))
+
+    def of_groups(self, matrix: View) -> Formula:
+        strides = matrix.strides + (ZERO,) * (self.x.rank - 2)
+        return self.reader(View(matrix.buffer, tuple(self.kept), strides, matrix.offset))
+
+    def by_channel(self, vector: View | None) -> Any:
+        return vector and _reshaped(vector, (ONE, *self.x.sizes[1:]))
+
+    def table(self, name: str, formula: Formula) -> Formula:
+        """Computes `formula` for each image, and gives the formula that a pass reads it by."""
+        view = self.site.temporary(self._per_image.sizes, self.dtype, name)
+        self.site.define(_grouped(view, self._groups), formula)
+        return self.reader(view)
 
 
 @loops(aten.native_group_norm.default)
 def group_norm(site: Site, x: View, weight: Any, bias: Any, *numbers: Any) -> None:
-    *_, groups, eps = numbers
-    x, into = _grouped(x, groups), _grouped(site.result, groups)
-    rows = _Rows(site, x, range(2, x.rank))
-    statistics = rows.forward(into, _per_member(weight, x), _per_member(bias, x), eps)
-    rows.save(site.results[1:], statistics)
+    *_, count, eps = numbers
+    images = _Rows(site, x, range(2, x.rank))
+    centres, squares = mean_and_squares(site, x, images.dims)
+    groups = _Groups(site, centres, count)
+    centre, own_variance = groups.of_images(centres), images.averaged(groups.of_images(squares))
+    mean = groups.per_row("mean", groups.averaged(groups.total(centre)))
+    offset = lambda ops, at: centre(ops, at) - mean(ops, at)
+    spread = lambda ops, at: ops.fma(offset(ops, at), offset(ops, at), own_variance(ops, at))
+    variance = groups.averaged(groups.total(spread))
+    groups.save(site.results[1:], [mean, groups.inverse_deviation(variance, eps)])
+
+    gain, lift = groups.reader(groups.by_channel(weight)), groups.reader(groups.by_channel(bias), 0)
+    deviation = lambda ops, at: ops.sqrt(variance(ops, at) + groups.reader(eps)(ops, at))
+    slope = lambda ops, at: gain(ops, at) / deviation(ops, at)
+    scale = groups.table("scale", slope)
+    shift = groups.table("shift", _multiply_add(offset, slope, lift))
+    centred = lambda ops, at: site.read(ops, x, at) - site.read(ops, centres, at)
+    site.define(site.result, _multiply_add(centred, scale, shift))
 
 
 @loops(aten.native_group_norm_backward.default)
 def group_norm_backward(
-    site: Site, grad: View, x: View, mean: View, rstd: View, weight: Any, *rest: Any
+    site: Site, grad: View, x: View, means: View, rstds: View, weight: Any, *rest: Any
 ) -> None:
-    *_, groups, mask = rest
-    x, (to_x, to_weight, to_bias) = _grouped(x, groups), _wanted(site, mask)
-    rows = _Rows(site, x, range(2, x.rank))
-    per_group = lambda t: View(
-        t.buffer, tuple(rows.kept), t.strides + (ZERO,) * len(rows.dims), t.offset
-    )
-    upstream, scale = rows.reader(_grouped(grad, groups)), rows.reader(per_group(rstd))
-    unit = rows.standardised(rows.reader(per_group(mean)), scale)
-    # All three gradients follow from two sums over each image.
-    images = [
-        summed(site, x, range(3, x.rank), rows.dtype, term)
-        for term in (upstream, _times(upstream, unit))
-    ]
-    over = lambda dim, term: rows.reader(summed(site, images[0], [dim], rows.dtype, term))
+    """All three gradients follow from two sums over each image."""
+    *_, count, mask = rest
+    to_x, to_weight, to_bias = _wanted(site, mask)
+    images = _Rows(site, x, range(2, x.rank))
+    upstream, value = images.reader(grad), images.reader(x)
+    terms = upstream, _times(upstream, value)
+    sums = [summed(site, x, images.dims, images.dtype, term) for term in terms]
+    groups = _Groups(site, sums[0], count)
+    plain, weighted = map(groups.of_images, sums)
+    mean, rstd = groups.of_groups(means), groups.of_groups(rstds)
+    along = _times(lambda ops, at: weighted(ops, at) - mean(ops, at) * plain(ops, at), rstd)
     if to_x:
-        gain = rows.reader(_per_member(weight, x))
-        totals = [over(2, _times(rows.reader(image), gain)) for image in images]
-        rows.backward(_grouped(to_x, groups), _times(upstream, gain), unit, scale, totals)
-    for result, image in zip((to_bias, to_weight), images):
+        gain = groups.reader(groups.by_channel(weight))
+        share = lambda term: images.averaged(groups.averaged(groups.total(_times(term, gain))))
+        common, stretch = _times(share(plain), rstd), _times(share(along), _times(rstd, rstd))
+        of_x = groups.table("of_x", lambda ops, at: -stretch(ops, at))
+        offset = groups.table(
+            "offset", lambda ops, at: stretch(ops, at) * mean(ops, at) - common(ops, at)
+        )
+        # A quotient stays in its table, while a mere product would be inlined into the pass.
+        of_grad = groups.table("of_grad", lambda ops, at: gain(ops, at) / (1 / rstd(ops, at)))
+        site.define(to_x, _multiply_add(upstream, of_grad, _multiply_add(value, of_x, offset)))
+    for result, term in ((to_bias, plain), (to_weight, along)):
         if result:
-            site.define(_per_member(result, x), over(0, rows.reader(image)))
+            site.define(groups.by_channel(result), groups.total(term, [0]))
 
 
 def _channels(site: Site, x: View, *vectors: View | None) -> tuple[Any, ...]:

@@ -1,0 +1,74 @@
+"""Decompositions for operators whose traced result is laid out differently from eager's.
+
+Each applies the operator to contiguous operands, where it stands down, and restores the layout.
+The copies cost nothing once they are inlined.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._prims_common import is_contiguous_or_false, suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from .nodes import aten
+
+
+def stride_corrections() -> dict[Any, Callable[..., Any]]:
+    return {op: functools.partial(how, op) for how, ops in _CORRECTED.items() for op in ops}
+
+
+def _are_contiguous(args: Any) -> bool:
+    return all(is_contiguous_or_false(x) for x in args if isinstance(x, torch.Tensor))
+
+
+def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if _are_contiguous(args):
+        return NotImplemented
+    dense = lambda x: x.clone(memory_format=torch.contiguous_format)
+    return op(*[dense(x) if isinstance(x, torch.Tensor) else x for x in args], **kwargs)
+
+
+def _in_format_of_input(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    memory_format = suggest_memory_format(x)
+    if memory_format == torch.contiguous_format or _are_contiguous([x, *args]):
+        return NotImplemented
+    return _contiguous(op, x, *args).contiguous(memory_format=memory_format)
+
+
+def _like_any_binary_operator(op: Any, a: Any, b: Any, **kwargs: Any) -> Any:
+    if not all(isinstance(x, torch.Tensor) and x.dim() for x in (a, b)) or _are_contiguous([a, b]):
+        return NotImplemented
+    if a.dim() == b.dim() and statically_known_true(
+        sym_eq((*a.shape, *a.stride()), (*b.shape, *b.stride()))
+    ):
+        return NotImplemented
+    # Only pointwise operators, since this may be inside a pointwise subgraph.
+    result = _contiguous(op, a, b, **kwargs)
+    return aten.copy(torch.zeros_like(a != b, dtype=result.dtype), result)
+
+
+_CORRECTED: dict[Callable[..., Any], list[Any]] = {
+    _contiguous: [aten.pow.Scalar, aten.log_sigmoid_forward.default],
+    _in_format_of_input: [
+        aten.max_unpool2d.default,
+        aten.reflection_pad3d.default,
+        aten.replication_pad3d.default,
+    ],
+    _like_any_binary_operator: [
+        aten.copysign.Tensor,
+        aten.div.Tensor_mode,
+        aten.floor_divide.default,
+        aten.heaviside.default,
+        aten.logaddexp.default,
+        aten.logaddexp2.default,
+        aten.logical_and.default,
+        aten.logical_or.default,
+        aten.logical_xor.default,
+        aten.special_xlog1py.default,
+        aten.xlogy.Tensor,
+    ],
+}

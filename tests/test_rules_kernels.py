@@ -1,0 +1,63 @@
+"""Rules that depend on the backend's front end or on a kernel's checks, through torch.compile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rule_support import assert_close
+
+
+def compiled(fn, **settings):
+    torch._dynamo.reset()
+    options = {"strict": True}
+    return torch.compile(fn, backend="subgraph_lower", fullgraph=True, options=options, **settings)
+
+
+def with_gradients(fn, x):
+    results = fn(x)
+    torch.manual_seed(1)
+    return results, [
+        torch.autograd.grad(y, x, torch.randn(y.shape), retain_graph=True) for y in results
+    ]
+
+
+def aten_calls(run):
+    with torch.profiler.profile() as profile:
+        run()
+    return {event.name for event in profile.events() if event.name.startswith("aten::")}
+
+
+@pytest.mark.parametrize(
+    ("mode", "corners"),
+    [("nearest", None), ("nearest-exact", None), ("bilinear", False), ("bicubic", True)],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_interpolation_is_fused_both_ways(mode, corners, dynamic):
+    def fn(x):
+        resize = lambda **how: F.interpolate(x, mode=mode, align_corners=corners, **how)
+        return resize(scale_factor=(2.0, 1.7)), resize(size=(3, 150))
+
+    ours = compiled(fn, dynamic=dynamic)
+    torch.manual_seed(0)
+    for shape in [(4, 5, 19, 56), (2, 3, 7, 4)][: 1 + dynamic]:
+        x = torch.randn(shape, requires_grad=True)
+        assert_close(with_gradients(ours, x), with_gradients(fn, x))
+    calls = aten_calls(lambda: with_gradients(ours, x))
+    assert not [name for name in calls if "upsample" in name or "index" in name]
+
+
+def test_binary_cross_entropy_checks_its_probabilities():
+    ours, x = compiled(F.binary_cross_entropy), torch.linspace(0, 1, 37)
+    assert_close(ours(x, x.flip(0)), F.binary_cross_entropy(x, x.flip(0)))
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        ours(x * 1.01, x.flip(0))
+
+
+def test_columns_are_gathered_from_a_row_that_was_just_computed():
+    def fn(x, columns):
+        return x.softmax(1)[:, columns]
+
+    ours, x, columns = compiled(fn), torch.randn(300, 70), torch.randint(-70, 70, (200,))
+    assert_close(ours(x, columns), fn(x, columns))
+    columns[199] = 70
+    with pytest.raises(IndexError):
+        ours(x, columns)
