@@ -39,6 +39,9 @@ class Buffer:
     def whole(self) -> View:
         return View(self, self.sizes, self.strides, ZERO)
 
+    def is_laid_out_like(self, other: Buffer) -> bool:
+        return dataclasses.replace(other, name=self.name) == self
+
 
 @dataclasses.dataclass(frozen=True)
 class View:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -116,6 +117,7 @@ class TracingOpsHandler(OpsHandler[Value]):
 
     def constant(self, value: Number, dtype: torch.dtype) -> Value:
         value = convert(value, dtype)
+        value = math.nan if value != value else value  # one object, so that it equals itself
         return self._record("constant", value_dtype(dtype), (), value, repr(value))
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:

@@ -25,6 +25,7 @@ from ..ir import (
     leaves,
     map_leaves,
 )
+from ..ir.control import scalar_on
 from ..options import Options
 from .nodes import is_plain
 from .sizes import Sizes
@@ -41,8 +42,8 @@ class ProgramBuilder:
         self.sizes = Sizes(self._compute_size, outer.sizes if outer else None)
         self.steps: list[Any] = []
         self.constants: dict[Buffer, torch.Tensor] = {}
-        self.looped: set[Buffer] = set()  # buffers that loops fill
-        self._numbers: dict[tuple[HostValue, torch.device], View] = {}
+        self.looped: dict[Buffer, list[Loop]] = {}  # the loops that fill each buffer
+        self._numbers: dict[tuple[HostValue | View, torch.device], View] = {}
         self._number_dtypes: dict[HostValue, torch.dtype] = {}
 
     def fresh_name(self, wish: str) -> str:
@@ -76,7 +77,21 @@ class ProgramBuilder:
 
     def add(self, steps: Sequence[Any]) -> None:
         self.steps += steps
-        self.looped.update(b for step in steps if isinstance(step, Loop) for b in step.writes)
+        for loop in steps:
+            for buffer in loop.writes if isinstance(loop, Loop) else ():
+                self.looped.setdefault(buffer, []).append(loop)
+
+    def original(self, buffer: Buffer) -> Buffer:
+        """The first of the loops' results that `buffer` is an exact copy of, or else itself."""
+        while len(loops := self.looped.get(buffer, [])) == 1:
+            body = loops[0].body
+            if [each.op for each in body.instructions] != ["load", "store"]:
+                break
+            (source, read), (_, written) = *body.reads, *body.writes
+            if read != written or source not in self.looped or not source.is_laid_out_like(buffer):
+                break
+            buffer = source
+        return buffer
 
     def holders(self, names: Sequence[str], examples: Sequence[Any]) -> tuple[Any, Any]:
         """A holder for each value that comes from outside, and the sizes that those bind."""
@@ -127,6 +142,14 @@ class ProgramBuilder:
             kwargs = {"dtype": dtype, "device": device}
             self.steps.append(Call(torch.scalar_tensor, (number,), kwargs, view.buffer, origin))
         return self._numbers[number, device]
+
+    def scalar_on(self, scalar: View, device: torch.device, origin: Origin) -> View:
+        """A CPU tensor with no dims, which eager lets stand beside tensors of any device."""
+        if (scalar, device) not in self._numbers:
+            name = f"{scalar.buffer.name}_{device.type}"
+            view = self._numbers[scalar, device] = self.dense(name, (), scalar.dtype, device)
+            self.steps.append(Call(scalar_on, (scalar, device), {}, view.buffer, origin))
+        return self._numbers[scalar, device]
 
     def is_number(self, value: HostValue) -> bool:
         return value in self._number_dtypes

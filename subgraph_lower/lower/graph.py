@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,6 +50,7 @@ class GraphLowering(fx.Interpreter):
         self.program, self.options = program, program.options
         self._inputs: list[Any] = []
         self._updates: dict[Buffer, Buffer] = {}
+        self._claimed: set[Buffer] = set()
         self._late_copies: list[tuple[fx.Node, Any]] = []
         self._nested: dict[Any, Program] = {}
 
@@ -144,7 +144,8 @@ class GraphLowering(fx.Interpreter):
         return self.call(node, target, args, kwargs, why, barrier=barrier, fills=fills)
 
     def _apply_rule(self, node: fx.Node, arguments: dict[str, Any]) -> Any:
-        require_supported(example((node.args, node.kwargs)), node.meta["val"], self.options)
+        operands, is_pointwise = example((node.args, node.kwargs)), node.target not in LOOPS
+        require_supported(operands, node.meta["val"], self.options, moves_scalars=is_pointwise)
         opaque = [each for each in leaves(arguments) if isinstance(each, HostValue)]
         if not all(map(self.program.is_number, opaque)):
             raise Unsupported("an operand is not a plain tensor or number", expected=True)
@@ -179,10 +180,10 @@ class GraphLowering(fx.Interpreter):
 
     def _private_copy(self, node: fx.Node, source: View, like: View) -> Buffer:
         """A buffer that holds `source`, is laid out like `like`, and updates no other input."""
-        buffer = source.buffer
-        alike = dataclasses.replace(like.buffer, name=buffer.name) == buffer
-        unclaimed = buffer in self.program.looped and buffer not in self._updates.values()
-        if alike and unclaimed and source == buffer.whole:
+        buffer = self.program.original(source.buffer)
+        unclaimed = buffer in self.program.looped and buffer not in self._claimed
+        if unclaimed and buffer.is_laid_out_like(like.buffer) and source == source.buffer.whole:
+            self._claimed.add(buffer)
             return buffer
         copy = lambda site: site.define(site.result, lambda ops, at: site.read(ops, source, at))
         return self.at_site(node, copy).buffer

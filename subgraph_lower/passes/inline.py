@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -14,7 +15,7 @@ from ..index import (
     FloorDiv,
     Mod,
     always_within,
-    expand,
+    exact_quotient,
     linear,
     simplify,
     variables,
@@ -40,7 +41,7 @@ class _Formula:
 
 def inline(program: Program) -> Program:
     formulas = _choose(program)
-    recipes = {buffer: _Recipe.of(buffer, each.loop) for buffer, each in formulas.items()}
+    recipes = {buffer: _Recipe.of(program, buffer, each.loop) for buffer, each in formulas.items()}
     needed = set(program.kept_buffers)
     steps = []
     for step in reversed(program.steps):
@@ -80,7 +81,7 @@ def _choose(program: Program) -> dict[Buffer, _Formula]:
             continue
         formula = _measure(loop, chosen)
         for buffer in loop.writes:
-            invertible = writers[buffer] == 1 and _nested_strides(buffer, loop) is not None
+            invertible = writers[buffer] == 1 and _nested_strides(program, buffer, loop) is not None
             if invertible and reads[buffer] and buffer not in pinned:  # noqa: SIM102
                 if _pays(program, buffer, formula, reads[buffer], buffer in in_memory):
                     chosen[buffer] = formula
@@ -139,16 +140,14 @@ def _evaluations(program: Program, numel: int, reader: Loop, load: Instruction) 
     return min(iterations, numel * repeats)
 
 
-def _nested_strides(buffer: Buffer, loop: Loop) -> list[tuple[Axis, Expr]] | None:
-    """The store's axes from the outermost, if it fills the buffer densely."""
+def _nested_strides(program: Program, buffer: Buffer, loop: Loop) -> list[tuple[Axis, Expr]] | None:
+    """The store's axes from the outermost, if dividing an offset by their strides undoes it."""
     (offset,) = [write.offset for write in loop.body.writes if write.buffer == buffer]
-    by_stride = {stride: axis for axis, stride in strides_in(offset, loop.axes)}
-    chain, stride = [], ONE
-    while stride in by_stride and len(chain) < len(loop.axes):
-        chain.append((by_stride[stride], stride))
-        stride = expand(stride * by_stride[stride].size)
+    chain = sorted(strides_in(offset, loop.axes), key=lambda each: -program.estimate(each[1]))
+    # No two iterations store to one element, so strides that divide each other are nested.
+    nested = all(exact_quotient(a, b) is not None for (_, a), (_, b) in itertools.pairwise(chain))
     whole = len(chain) == len(loop.axes) and linear(offset).get(ONE, 0) == 0
-    return chain[::-1] if whole else None
+    return chain if nested and whole else None
 
 
 @dataclasses.dataclass
@@ -161,12 +160,12 @@ class _Recipe:
     result: int
 
     @staticmethod
-    def of(buffer: Buffer, loop: Loop) -> _Recipe:
+    def of(program: Program, buffer: Buffer, loop: Loop) -> _Recipe:
         (loop,) = merge_axes([loop])  # fewer axes leave fewer divisions to simplify away
         stores = loop.body.having("store")
         (result,) = [store.args[0] for store in stores if store.attrs[0].buffer == buffer]
         checks = [number for number, each in loop.body.numbered() if each.op == "check"]
-        strides = _nested_strides(buffer, loop)
+        strides = _nested_strides(program, buffer, loop)
         assert strides is not None
         return _Recipe(loop, strides, loop.body.needed_by([result, *checks]), result)
 

@@ -1,0 +1,117 @@
+"""Each way of running a nest on the CPU, at sizes that call for it."""
+
+import pytest
+import torch
+
+from subgraph_lower import associative_scan
+from subgraph_lower.testing import check
+
+randn = torch.randn
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def plan_of(graph):
+    return "\n".join(kernel.plan for kernel in graph.kernels)
+
+
+def rolling_hash(left, right):
+    """Exact, and forgets nothing: any carry out of order shows."""
+    return left[0] * right[0] % 8191, (left[1] * right[0] + right[1]) % 8191
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "expected"),
+    [
+        ((5, 300, 131), 1, "lanes along i2"),
+        ((301, 2003), 0, "threads over i1_tile"),
+        ((40_009,), 0, "in two passes"),
+        ((20_011, 9), 0, "in two passes"),
+    ],
+)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scans_keep_their_order(threads, shape, dim, expected, reverse):
+    scan = lambda a, b: associative_scan(rolling_hash, (a, b), dim, reverse=reverse)[1]
+    operands = torch.randint(1, 8191, (2, *shape), dtype=torch.int32).unbind()
+    assert expected in plan_of(check(scan, *operands))
+
+
+def test_a_contiguous_scan_runs_along_the_lanes(threads):
+    assert "lanes along i1" in plan_of(check(lambda x: x.cumsum(1), randn(97, 1003)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [
+        ((200_003,), 0),
+        ((3, 70_001), 1),
+        ((3001, 67), 1),
+        ((3001, 67), 0),
+        ((9, 20_011), 0),
+        ((40_001, 3), 1),
+        ((40_001, 3), 0),
+        ((17, 33, 301), (0, 2)),
+        ((17, 301, 33), 1),
+    ],
+)
+def test_reductions_over_any_axes(threads, shape, dims):
+    def reduce(x):
+        return x.sum(dims), x.amin(dims), x.argmax(dims if isinstance(dims, int) else None)
+
+    assert "threads over" in plan_of(check(reduce, torch.randint(-99, 99, shape).float()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_long_float32_sums_do_not_drift(dynamic):
+    flat, tall = torch.full((3_000_001,), 0.1), torch.full((300_001, 16), 0.1)
+    total = lambda flat, tall: (flat.sum(), tall.sum(0))
+    results = torch.compile(total, backend="subgraph_lower", dynamic=dynamic)(flat, tall)
+    for result, exact in zip(results, total(flat.double(), tall.double())):
+        torch.testing.assert_close(result.double(), exact, rtol=5e-6, atol=0)
+
+
+def test_operands_that_disagree_on_the_inner_axis_are_tiled(threads):
+    plan = plan_of(check(lambda a, b: a + b.t(), randn(301, 517), randn(517, 301)))
+    assert "i0_tile" in plan and "i1_tile" in plan
+
+
+def test_a_small_strided_operand_is_packed_once():
+    distance = lambda a, b: (a[:, None, 0] - b[:, 0]) * (a[:, None, 2] - b[:, 2])
+    source = check(distance, randn(200, 3), randn(301, 3)).kernels[0].source
+    assert "load_strided" not in source.split("SL_OUTLINE")[-1]
+
+
+def test_a_row_too_long_for_the_stack_goes_to_the_heap():
+    graph = check(lambda x: x.softmax(1), randn(64, 20_001), nests=1)
+    assert "sl::Scratch" in graph.kernels[0].source
+
+
+def test_one_kernel_serves_every_size():
+    def program(x):
+        return (x - x.mean(1, keepdim=True)).cumsum(0), x.sum(0), x.t().reshape(-1).flip(0)
+
+    compiled = torch.compile(program, backend="subgraph_lower", dynamic=True)
+    compiled(randn(5, 7, dtype=torch.float64))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape in (2, 3), (700, 301), (3, 9001), (9001, 2):
+            x = randn(shape, dtype=torch.float64)
+            torch.testing.assert_close(compiled(x), program(x))
+
+
+@pytest.mark.parametrize("size", [5, 100_003])
+def test_faults_become_exceptions_and_dead_lanes_raise_none(size):
+    look_up = torch.compile(lambda t, i, d: t[i] // d, backend="subgraph_lower")
+    table, ones = torch.arange(9), torch.ones(size, dtype=torch.int64)
+    bad = ones.clone()
+    bad[-1] = 9
+    with pytest.raises(IndexError, match="index out of range"):
+        look_up(table, bad, ones)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        look_up(table, ones, bad % 9)
+    assert torch.equal(look_up(table, ones, ones), ones)

@@ -1,0 +1,117 @@
+"""Inputs are updated in place where that is safe, and rightly everywhere."""
+
+import pytest
+import torch
+
+from subgraph_lower.testing import check
+
+randn = torch.randn
+
+
+def traffic(graph):
+    return sum(kernel.bytes_moved for kernel in graph.kernels)
+
+
+def test_an_optimizer_step_is_one_kernel_that_allocates_nothing():
+    def step(params, grads, means, squares):
+        torch._foreach_lerp_(means, grads, 0.1)
+        torch._foreach_mul_(squares, 0.99)
+        torch._foreach_addcmul_(squares, grads, grads, 0.01)
+        torch._foreach_addcdiv_(params, means, torch._foreach_sqrt(squares), -0.1)
+
+    lists = [[torch.rand(s) + 0.1 for s in [(40, 9), (7,), (40, 9), ()]] for _ in range(4)]
+    graph = check(step, *lists, kernels=1, nests=4, fallbacks=0)
+    assert "_empty" not in graph.host_source
+
+
+def by_slice(cache, new, where):
+    cache[:, :, 100:102] = new
+    return cache[:, :, :4].sum()
+
+
+def by_index(cache, new, where):
+    cache[:, :, where] = new
+    return cache[:, :, :4].sum()
+
+
+def by_index_copy(cache, new, where):
+    cache.index_copy_(2, where, new)
+
+
+def by_select(cache, new, where):
+    cache[1, :, 7] = new[0, :, 0]
+
+
+@pytest.mark.parametrize("write", [by_slice, by_index, by_index_copy, by_select])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writing_rows_of_a_cache_costs_what_is_written(write, dynamic):
+    cache, new = randn(3, 4, 512, 16), randn(3, 4, 2, 16)
+    graph = check(write, cache, new, torch.tensor([300, 1]), fallbacks=0, dynamic=dynamic)
+    assert traffic(graph) < 8 * new.numel() * 4
+
+
+def test_a_position_that_changes_between_calls_is_written_in_place():
+    def write(cache, new, position):
+        cache[:, position : position + 2] = new
+
+    compiled = torch.compile(write, backend="subgraph_lower", dynamic=True)
+    cache = randn(3, 50, 8)
+    expected = cache.clone()
+    for position in (5, 17, 48, 2):
+        new = randn(3, 2, 8)
+        compiled(cache, new, position)
+        write(expected, new, position)
+        assert torch.equal(cache, expected)
+
+
+def shift(x, y):
+    x[3:] = x[:-3].clone()
+
+
+def mirror(x, y):
+    x.sub_(x.flip(0))
+
+
+def swap(x, y):
+    saved = x.clone()
+    x.copy_(y)
+    y.copy_(saved)
+
+
+def normalise(x, y):
+    x.div_(x.abs().sum(1, keepdim=True) + x[0, 0].abs())
+
+
+def read_late(x, y):
+    old = x * 2
+    x.add_(1)
+    return (x @ y.t()).sum() + old
+
+
+def scatter_own_rows(x, y):
+    x[torch.tensor([1, 2, 3])] = x[:3] + 1
+
+
+@pytest.mark.parametrize("update", [shift, mirror, swap, normalise, read_late, scatter_own_rows])
+def test_reads_see_the_old_values(update):
+    check(update, randn(700, 130), randn(700, 130))
+
+
+def test_the_last_of_several_writes_to_one_row_wins_on_any_number_of_threads():
+    def scatter(table, rows, values):
+        return table.index_put((rows,), values)
+
+    rows, values = torch.arange(4000) % 3, randn(4000, 200)
+    result = torch.compile(scatter, backend="subgraph_lower")(torch.zeros(3, 200), rows, values)
+    assert torch.equal(result, values[[3999, 3997, 3998]])
+
+
+def test_a_complex_input_is_updated_by_aten():
+    def rotate(z, x):
+        z.mul_(1j)
+        return x + 1
+
+    z = randn(5, dtype=torch.complex64)
+    expected = z * 1j
+    torch.compile(rotate, backend="subgraph_lower")(z, randn(5))
+    assert torch.equal(z, expected)
