@@ -32,6 +32,7 @@ class PointwiseRule:
     keep: tuple[str, ...] = ()
     stores: tuple[str, ...] = ()
     wants_dtype: bool = False
+    check: Callable[[Any], None] | None = None  # sees the FX node first, for users' rules
 
 
 POINTWISE: dict[Any, PointwiseRule] = {}
