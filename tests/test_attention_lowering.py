@@ -53,6 +53,7 @@ def test_gradients_of_captures_follow_indexing_and_views():
                 + table.t()[j, h] * flat.view(4, 9)[h, i]
             )
             s = s + (table[h, j] if attend is dense else table[h][j])  # dense gets whole grids
+            s = s + line.transpose(0, 1).select(0, 1)[group[j]] * i
             return torch.where(gate[h] > 0, s * pair[..., 0] + pair[..., -1], s)
 
         return attend(q, k, v, mod, mask, enable_gqa=True, return_lse=True)

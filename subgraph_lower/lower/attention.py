@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..errors import SubgraphLoweringException
+from ..errors import SubgraphLowerError, SubgraphLoweringException
 from ..index import ONE, ZERO, as_expr
 from ..ir import HostValue, View, leaves
 from ..ir.attention import Attention, BlockList, Blocks, Gradients, position_axes
@@ -123,7 +123,10 @@ def _backward(
 def _checked_mods(graph: GraphLowering, node: fx.Node, query: View, key: View, scale: Any) -> Mods:
     tensors = example(node.args[:3])
     # Torch's wrapper lets some mismatches through. With symbolic sizes this adds guards.
-    check_shapes(*tensors, enable_gqa=True)
+    try:
+        check_shapes(tensors[0], tensors[1], tensors[2], enable_gqa=True)
+    except ValueError as error:  # the user's, so not to be reported as a bug of ours
+        raise SubgraphLowerError(str(error)) from None
     require_supported(example(node.args), None, graph.options)
     if any(tensor.dtype != query.dtype for tensor in tensors) or not query.dtype.is_floating_point:
         raise Unsupported("query, key and value do not share a floating-point dtype")

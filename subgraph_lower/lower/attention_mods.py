@@ -126,7 +126,7 @@ class _JointLowering(PointwiseSubgraphLowering):
     """Also follows the operators that undo indexing and views, keeping their results sparse."""
 
     def lower_call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        target, result = node.target, node.meta.get("val")
+        target, result = node.target, example(node)
         if str(target) == "flex_lib.zeros_and_scatter.default":
             return self._indexed(node, args[1], args[2])
         if _is_zeros(node) and result.numel() != 1:
@@ -147,13 +147,15 @@ class _JointLowering(PointwiseSubgraphLowering):
 
     def _on_sparse(self, node: fx.Node, args: Any, kwargs: Any) -> _Sparse:
         target, sizes = node.target, self.program.sizes.of(node.meta["val"].shape)
-        if target in (aten._to_copy.default, aten.alias.default, aten.clone.default):
+        packet = getattr(target, "overloadpacket", None)
+        if packet in (aten._to_copy, aten.alias, aten.detach, aten.clone):
             return args[0]
         if target is aten.add.Tensor and not kwargs and all(isinstance(x, _Sparse) for x in args):
             return _Sparse(args[0].entries + args[1].entries)
-        if target is aten.permute.default:
-            return self._moved(args[0], lambda at: tuple(at[dim] for dim in args[1]))
-        if target in _RESHAPES:
+        if packet in (aten.permute, aten.t, aten.transpose):
+            order = _permutation(len(sizes), *args[1:])
+            return self._moved(args[0], lambda at: tuple(at[dim] for dim in order))
+        if packet in (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze):
             before = self.program.sizes.of(example(node.args[0]).shape)
             return self._moved(args[0], lambda at: _reshaped(at, before, sizes))
         raise Unsupported("it works on the gradient of a whole captured tensor")
@@ -179,17 +181,20 @@ class _JointLowering(PointwiseSubgraphLowering):
         return _Sparse(tuple((place(at), x) for at, x in _entries(self.element(source))))
 
 
-_RESHAPES = {
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.unsqueeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-}
-
-
 def _is_zeros(node: fx.Node) -> bool:
-    return node.target in (aten.full.default, aten.full_like.default) and node.args[1] == 0
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet in (aten.full, aten.full_like):
+        return example(node.args[1]) == 0
+    return packet in (aten.zeros, aten.zeros_like, aten.new_zeros)
+
+
+def _permutation(rank: int, *args: Any) -> list[int]:
+    """The order of dimensions after `permute`, `transpose` or `t` with these arguments."""
+    if len(args) == 1:
+        return list(args[0])
+    order, (one, other) = list(range(rank)), args or (0, -1)
+    order[one], order[other] = order[other], order[one]
+    return order
 
 
 def _reshaped(at: Position, before: Sequence[Expr], after: Sequence[Expr]) -> Position:

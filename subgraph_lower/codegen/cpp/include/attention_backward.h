@@ -86,6 +86,8 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   Columns<T, kKeyDim, kPanels> key_columns;
   Columns<T, kValueDim, kPanels> value_columns;
   Rows<T, kKeyDim, kPanels> key_rows;
+  Lookahead<S, kKeyDim> next_keys;
+  Lookahead<S, kValueDim> next_values;
   alignas(64) T queries[kRows][kQueryRow], query_sums[kRows][kQueryRow],
       out_gradients[kRows][kOutRow];
   alignas(64) T weights[kRows][kScoreRow], score_gradients[kRows][kScoreRow];
@@ -136,10 +138,12 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   __attribute__((noinline)) int attend(const Problem<S>& p, const BlockRow& blocks, PanelSums* sums,
                                        f64* captured, const Mask& mask, const Joint& joint) {
     int error = 0;
-    for (i64 from = 0; chunk.advance(blocks, from, p.keys, kHides<Mask>); from = chunk.end) {
+    for (i64 from = 0; chunk.advance(blocks, from, p.keys, kHides<Mask>); from = chunk.next_start) {
       key_columns.pack(chunk, p.key, tile);
       key_rows.pack(chunk, p.key, tile);
       value_columns.pack(chunk, p.value, tile);
+      next_keys.start(p.key, tile, chunk, tile.rows);
+      next_values.start(p.value, tile, chunk, tile.rows);
       for (int row = 0, height; row < tile.rows; row += height) {
         height = strip_height(tile.rows - row);
         const int count = lesser(height, tile.rows - row);
@@ -180,6 +184,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   SL_INLINE void differentiate(const Joint& joint, int row, int r, Panels live, f64* captured,
                                int& error) {
     row += r;
+    next_keys.step(), next_values.step();
     const auto gradient_of = joint(tile.batch, tile.head[row], tile.query[row], captured, error);
     const Panel<T> shift = logsumexp[row], mean = mean_gradient[row], zero = T(0);
     for (; live; live = without_first(live)) {

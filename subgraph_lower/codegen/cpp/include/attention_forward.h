@@ -89,7 +89,7 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
     operands.load_queries(p, tile);
     for (int r = 0; r < tile.rows + kTallStrip; ++r) rows[r].clear();
     int error = 0;
-    for (; chunk.advance(blocks, from, limit, kHides<Mask>); from = chunk.end) {
+    for (; chunk.advance(blocks, from, limit, kHides<Mask>); from = chunk.next_start) {
       operands.load_chunk(p, tile, chunk);
       for (int row = 0, height; row < tile.rows; row += height) {
         height = Operands::height_of(tile.rows - row);
@@ -138,6 +138,7 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
   __attribute__((noinline)) void exponentiate(int row, int count, Panels live, const T* tops) {
     for (int r = 0; r < count; ++r) {
       Row& state = rows[row + r];
+      operands.between_rows();
       state.raise_to(tops[r]);
       const Panel<T> shift = Row::shift_for(tops[r]);
       Panel<T> total = T(0);

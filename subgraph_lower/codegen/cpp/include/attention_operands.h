@@ -2,6 +2,7 @@
 //   load_queries(problem, tile)                     once for a tile
 //   load_chunk(problem, tile, chunk)                once for a chunk
 //   score(row, height, chunk, live, scores)         scores = queries * keys
+//   between_rows()                                  once for a row and a chunk
 //   add_values(height, chunk, live, weights, ...)   sums += weights * values
 #pragma once
 
@@ -30,6 +31,8 @@ struct PackedOperands {
   Columns<T, kKeyDim, kPanels> keys;
   Rows<T, greater(kValueDim, 1), kPanels> values;
   alignas(64) T queries[kTileRows + kTallStrip][kQueryRow];
+  Lookahead<S, kKeyDim> next_keys;
+  Lookahead<S, kValueDim> next_values;
 
   static constexpr int height_of(int rows_left) { return strip_height(rows_left); }
 
@@ -40,7 +43,11 @@ struct PackedOperands {
   void load_chunk(const Problem<S>& p, const Tile& tile, const Chunk<T, kPanels>& chunk) {
     keys.pack(chunk, p.key, tile);
     if constexpr (kValueDim > 0) values.pack(chunk, p.value, tile);
+    next_keys.start(p.key, tile, chunk, tile.rows);
+    next_values.start(p.value, tile, chunk, tile.rows);
   }
+
+  SL_INLINE void between_rows() { next_keys.step(), next_values.step(); }
 
   SL_INLINE void score(int row, int height, const Chunk<T, kPanels>&, Panels live, T* scores) {
     keys.template score<Product, kQueryRow>(height, queries[row], live, scores, kScoreRow);
@@ -154,6 +161,8 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   alignas(64) T queries[kTileRows + kTallStrip][kQueryRow];
   const S *keys, *values;
   i64 key_row, value_row;
+  Lookahead<S, kKeyDim, 3> next_keys;
+  Lookahead<S, kValueDim, 3> next_values;
 
   static constexpr int height_of(int) { return kShortStrip; }
 
@@ -165,7 +174,12 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   void load_chunk(const Problem<S>& p, const Tile& tile, const Keys& chunk) {
     keys = p.key.at(tile.key_batch, tile.key_head, chunk.start);
     values = p.value.at(tile.key_batch, tile.key_head, chunk.start);
+    const int strips = ceil_div(tile.rows, kShortStrip);
+    next_keys.start(p.key, tile, chunk, strips * kPanels * N / 2);
+    next_values.start(p.value, tile, chunk, strips * ceil_div(kValueDim, N));
   }
+
+  SL_INLINE void between_rows() {}
 
   __attribute__((noinline)) void score(int row, int, const Keys& chunk, Panels live, T* scores) {
     const i64 last = chunk.end - chunk.start - 1;  // stands in for the keys past the end
@@ -192,12 +206,9 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   }
 
  private:
-  SL_INLINE static void fetch_next(const S* at, i64 row) {
-    __builtin_prefetch(at + kPanels * N * row, 0, 2);
-  }
-
   SL_INLINE void dot_two_keys(const T* rows, const S* one, const S* other, Vec<T, W> (*to)[W],
-                              int l) const {
+                              int l) {
+    next_keys.step();
     Vec<T, W> sums[kShortStrip][2];
     SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
       sums[r][0] = sums[r][1] = T(0);
@@ -209,11 +220,7 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
         sums[r][1] = fma(query, b, sums[r][1]);
       }
     };
-    for (int d = 0; d + W <= kKeyDim; d += W) {
-      fetch_next(one + d, key_row);
-      fetch_next(other + d, key_row);
-      step(d, W);
-    }
+    for (int d = 0; d + W <= kKeyDim; d += W) step(d, W);
     if constexpr (kKeyDim % W) step(kKeyDim / W * W, kKeyDim % W);
     SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
       to[r][l] = sums[r][0], to[r][l + 1] = sums[r][1];
@@ -230,14 +237,13 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
     return block[0];
   }
 
-  SL_INLINE void add_slice(const T* weights, int first, int end, int d, int n, T* to,
-                           i64 to_row) const {
+  SL_INLINE void add_slice(const T* weights, int first, int end, int d, int n, T* to, i64 to_row) {
+    next_values.step();
     Panel<T> sums[kShortStrip];
     SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
       sums[r] = load_panel(to + r * to_row + d);
     const S* value = values + first * value_row + d;
     for (int j = first; j < end; ++j, value += value_row) {
-      fetch_next(value, value_row);
       const Panel<T> slice = load<N>(value, n);
       SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
         sums[r] = fma(Panel<T>(weights[r * kScoreRow + j]), slice, sums[r]);

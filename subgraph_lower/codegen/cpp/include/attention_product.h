@@ -191,6 +191,29 @@ template <class T, int kWidth, int kPanels> struct Rows {
   }
 };
 
+// Asks for the keys or values of the next chunk in order, spread evenly over `steps` calls of
+// `step`, so that they arrive while this chunk is multiplied. kLocality is 3 for the first cache.
+template <class S, int kWidth, int kLocality = 2> class Lookahead {
+ public:
+  template <class Keys>
+  void start(const Tensor<const S>& from, const Tile& tile, const Keys& chunk, int steps) {
+    next_ = from.at(tile.key_batch, tile.key_head, chunk.next_start), stride_ = from.row;
+    rows_ = chunk.next_length, steps_ = steps, credit_ = 0;
+  }
+
+  SL_INLINE void step() {
+    for (credit_ += rows_; credit_ >= steps_; credit_ -= steps_, next_ += stride_) {
+      SL_UNROLL for (int at = 0; at < kWidth; at += 64 / sizeof(S))
+        __builtin_prefetch(next_ + at, 0, kLocality);
+    }
+  }
+
+ private:
+  const S* next_;
+  i64 stride_;
+  int rows_, steps_, credit_;
+};
+
 // As many panels as keep a chunk's packed operands, `width` numbers for each key, within `bytes`.
 template <class T> constexpr int panels_in(int bytes, int width, int most_keys) {
   return greater(2, lesser(32, lesser(most_keys, bytes / (width * sizeof(T))) / kPanel<T>));

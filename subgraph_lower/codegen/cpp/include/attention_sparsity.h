@@ -93,8 +93,9 @@ template <class T, int kPanels> struct Chunk {
   static constexpr int N = kPanel<T>;
 
   i64 start, end;
-  Panels listed;   // some lane is in a block that is not empty
-  Panels partial;  // listed, and some lane may be hidden
+  i64 next_start, next_length;  // where `advance` will go next
+  Panels listed;                // some lane is in a block that is not empty
+  Panels partial;               // listed, and some lane may be hidden
   StoredMask<T> in_listed_block[kPanels], in_full_block[kPanels];
   StoredMask<T> visible_lanes[kTallStrip][kPanels];  // for the strip that `look` saw last
 
@@ -102,12 +103,15 @@ template <class T, int kPanels> struct Chunk {
   int lanes(int panel) const { return lesser(N, end - key(panel)); }
   SL_INLINE PanelMask<T> visible(int r, int panel) const { return visible_lanes[r][panel].get(); }
 
-  // Moves to the first listed keys in [from, limit). `from` is a multiple of the panel.
+  // Moves to the first listed keys in [from, limit). No panel straddles `limit` but the last of
+  // all.
   __attribute__((noinline)) bool advance(const BlockRow& blocks, i64 from, i64 limit,
                                          bool mask_hides) {
     if (from >= limit || (from = blocks.next_listed(from)) >= limit) return false;
     start = from / N * N;
     end = lesser(start + kPanels * N, limit);
+    next_start = lesser(blocks.next_listed(end), limit);
+    next_length = lesser(kPanels * N, limit - next_start);
     listed = partial = 0;
     const auto least_full = mask_hides ? BlockRow::kFull : BlockRow::kPartial;
     for (int p = 0; key(p) < end; ++p) {
