@@ -14,13 +14,15 @@ from torch import fx
 from . import passes
 from .codegen.host import HostSource, emit_host
 from .codegen.source import KernelSource
-from .errors import InternalError
+from .errors import InternalError, SubgraphLowerError
 from .ir import Call, Program
 from .ir.verify import verify
 from .lower import lower_graph
 from .options import Options
 from .runtime import launch, memory
 from .targets import TARGETS
+
+_MOST_NODES = 100_000  # more would take many minutes
 
 
 def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
@@ -70,6 +72,7 @@ class CompiledGraph:
 
 
 def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> CompiledGraph:
+    _refuse_if_too_large(module, name)
     program = _verified(lower_graph(module, options, name), "lower")
     stages = {"lower": program}
     for stage, change in _passes(options).items():
@@ -78,6 +81,18 @@ def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph")
     for target, steps in _steps_by_target(program, options).items():
         sources.update(TARGETS[target].emit(steps, options))
     return CompiledGraph(module, options, stages, sources, emit_host(program, memory.LARGE_BYTES))
+
+
+def _refuse_if_too_large(module: fx.GraphModule, name: str) -> None:
+    limit = os.environ.get("SUBGRAPH_LOWER_MAX_NODES") or str(_MOST_NODES)
+    if not limit.isdecimal():
+        raise SubgraphLowerError(f"SUBGRAPH_LOWER_MAX_NODES must be a whole number, not {limit!r}")
+    if (nodes := len(module.graph.nodes)) > int(limit):
+        raise SubgraphLowerError(
+            f"The {name} graph has {nodes} nodes, and subgraph_lower compiles at most {limit}. "
+            "A Python loop was probably unrolled: compile its body alone, write it as a scan, or "
+            "raise SUBGRAPH_LOWER_MAX_NODES."
+        )
 
 
 def _steps_by_target(program: Program, options: Options) -> dict[Any, list[Any]]:

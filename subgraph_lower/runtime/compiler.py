@@ -203,7 +203,8 @@ def vector_lanes() -> int:
             lanes = min(lanes, 8)
         elif flag in ("-mno-avx2", "-mno-avx"):
             lanes = 4
-    return lanes
+    portable = re.findall(r"-DSL_PORTABLE_BYTES=(16|32|64)\b", " ".join(extra))  # See native.h.
+    return int(portable[-1]) // 4 if portable else lanes
 
 
 def cpu_features() -> frozenset[str]:
@@ -259,10 +260,10 @@ def _chosen_target(flags: list[str]) -> str | None:
 
 def _target_flags(extra: list[str]) -> list[str]:
     flags = []
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     if _chosen_target(extra) is None:
-        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
         flags.append("-march=native" if is_x86 else "-mcpu=native")
-    if vector_lanes() == 16:
+    if is_x86 and vector_lanes() == 16:
         flags.append("-mprefer-vector-width=512")  # Else clang splits each vector in two.
     return flags
 
