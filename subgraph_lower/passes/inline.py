@@ -133,8 +133,10 @@ def _evaluations(program: Program, numel: int, reader: Loop, load: Instruction) 
     iterations = program.estimate(reader.iterations)
     if not load.args:
         return iterations
-    # Under a mask, as in `cat`, only what the index repeats counts.
-    moving, repeats = variables(load.attrs[0].offset), 1
+    # Under a mask, as in `cat`, only axes that neither it nor the index mentions repeat the work.
+    masking = [reader.body.instructions[number] for number in reader.body.needed_by(load.args)]
+    indices = [index for each in (load, *masking) for index in each.indices]
+    moving, repeats = frozenset().union(*map(variables, indices)), 1
     for axis in reader.axes:
         repeats *= 1 if axis.variable in moving else program.estimate(axis.size)
     return min(iterations, numel * repeats)

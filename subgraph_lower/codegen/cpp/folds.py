@@ -11,6 +11,7 @@ from ...ir import Combiner, Element, Replay, combiners, contiguous_strides
 from ...ir.cpu_plan import PER_CHUNK, State
 from .body import BodyPrinter, Operand
 from .frame import Frame
+from .spelling import TripSpeller
 
 
 class StateVariables:
@@ -58,7 +59,7 @@ class StateVariables:
         """The entry for the current trip of the state's levels."""
         levels, dtypes = self.state.levels, self.state.combiner.dtypes
         trips = dot([each.trip for each in levels], contiguous_strides([x.trips for x in levels]))
-        subscript = f"[{self.frame.spell(trips)}]" if self.is_array else ""
+        subscript = f"[{TripSpeller()(trips)}]" if self.is_array else ""
         names = {k: f"({self._of_chunk(k, chunk)})" for k in self.names} if chunk else self.names
         return {
             k: Operand(n + subscript, dtypes[k], self.state.is_vector) for k, n in names.items()

@@ -18,6 +18,7 @@ from ...index import (
     Ranges,
     Speller,
     always_nonnegative,
+    variables,
 )
 from ...ir.dtypes import NAMES, Number, convert, value_dtype
 from ..source import Writer
@@ -77,14 +78,25 @@ class ScalarSpeller(Speller):
     def __init__(self, ranges: Callable[[], Ranges] = frozenset) -> None:
         self._ranges = ranges
 
+    def rounds_down(self, dividend: Expr, divisor: Expr) -> bool:
+        """Whether C++'s own division is right, and safe."""
+        ranges = self._ranges()
+        return always_nonnegative(dividend, ranges) and always_nonnegative(divisor - 1, ranges)
+
     def operation(self, expr: Operation) -> str:
         a, b = expr.args
         if isinstance(expr, (Min, Max)):
             return f"sl::{type(expr).__name__.lower()}({self(a)}, {self(b)})"
-        ranges = self._ranges()
-        if always_nonnegative(a, ranges) and always_nonnegative(b - 1, ranges):
+        if self.rounds_down(a, b):
             return f"({self.tight(a)} {'/' if isinstance(expr, FloorDiv) else '%'} {self.tight(b)})"
         return f"sl::{_LANE_FUNCTIONS[type(expr)]}<i64>({self(a)}, {self(b)})"
+
+
+class TripSpeller(ScalarSpeller):
+    """For the number of steps that a loop has taken, which is never negative."""
+
+    def rounds_down(self, dividend: Expr, divisor: Expr) -> bool:
+        return bool(variables(dividend)) or super().rounds_down(dividend, divisor)
 
 
 class LaneSpeller(Speller):
