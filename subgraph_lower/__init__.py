@@ -2,6 +2,7 @@
 
 from . import counters, testing
 from .api import capture, lower
+from .custom_rules import register_pointwise
 from .dynamo_backend import backend
 from .errors import (
     BuildError,
@@ -18,6 +19,7 @@ from .operators.flex_attention import flex_attention
 from .report.fallbacks import Fallback
 from .report.graph import LoweredGraph
 from .report.kernels import Kernel
+from .runtime.triton_launch import check_faults
 
 __all__ = [
     "Body",
@@ -36,11 +38,13 @@ __all__ = [
     "associative_scan",
     "backend",
     "capture",
+    "check_faults",
     "counters",
     "disable",
     "enable",
     "flex_attention",
     "lower",
     "lower_pointwise_subgraph",
+    "register_pointwise",
     "testing",
 ]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -22,6 +25,7 @@ from .pipeline import CompiledGraph, compile_graph
 from .report.fallbacks import fallbacks_of, refuse_unexpected
 from .report.graph import LoweredGraph
 from .report.runner import Runner
+from .report.save import DUMP_VARIABLE, dump, dump_failure
 
 # From an ATen graph and its kind ("forward", "backward" or "inference") to a boxed callable.
 Compile = Callable[[fx.GraphModule, str], Any]
@@ -41,14 +45,20 @@ def backend(
 ) -> Callable[..., Any]:
     """Splits a Dynamo graph into forward and backward ATen graphs, and compiles each."""
     parsed = parse_options(options, mode)
-    if not captures:
-        load = lambda graph, kind: lower_checked(graph, parsed, kind).load()
-        return split(module, example_inputs, parsed, functools.partial(_or_raise_later, load))
+    dumps = bool(os.environ.get(DUMP_VARIABLE))
+    if not captures and not dumps:
+        build = functools.partial(_or_raise_later, functools.partial(_built, parsed))
+        return split(module, example_inputs, parsed, build)
     runners: list[Runner] = []
     keep = functools.partial(_or_raise_later, keeping(runners, parsed))
     compiled = split(module, example_inputs, parsed, keep, backward_now=True)
-    for graphs in captures:
-        graphs.extend(LoweredGraph(runner) for runner in runners if not runner.forward)
+    for runner in runners:
+        runner.keeps_inputs = bool(captures)
+        if not runner.forward:
+            for graphs in captures:
+                graphs.append(LoweredGraph(runner))
+            if dumps:
+                dump(runner)
     return compiled
 
 
@@ -85,24 +95,40 @@ def keeping(runners: list[Runner], options: Options) -> Compile:
 
     def compile(graph: fx.GraphModule, kind: str) -> Any:
         forward = runners[-1] if kind == "backward" and runners else None
-        runners.append(runner := Runner(lower_checked(graph, options, kind), forward))
+        runners.append(runner := Runner(_lowered(options, graph, kind), forward))
         return _boxed(lambda inputs: runner(inputs))
 
     return compile
 
 
-def lower_checked(graph: fx.GraphModule, options: Options, kind: str) -> CompiledGraph:
+def _built(options: Options, graph: fx.GraphModule, kind: str) -> Any:
+    compiled = _lowered(options, graph, kind)
+    with _as_our_fault(options, graph, kind):
+        return compiled.load()
+
+
+@contextlib.contextmanager
+def _as_our_fault(options: Options, graph: fx.GraphModule, kind: str) -> Iterator[None]:
+    """An error that says nothing about the user's program or machine is a bug of ours."""
+    try:
+        yield
+    except Exception as error:
+        is_explained = isinstance(error, (SubgraphLowerError, OSError, MemoryError, Warning))
+        if is_explained and not isinstance(error, InternalError):
+            raise
+        advice = dump_failure(graph, options, kind, traceback.format_exc())
+        raise InternalError(
+            f"subgraph_lower failed on the {kind} graph. This is a bug in subgraph_lower, and not "
+            f"in your program.\n  {type(error).__name__}: {error}\n{advice}\nUntil it is fixed, "
+            "the option fallback_ops can leave the operators concerned to ATen."
+        ) from error
+
+
+def _lowered(options: Options, graph: fx.GraphModule, kind: str) -> CompiledGraph:
     """`compile_graph`, counted, logged and held to `strict`."""
     start = time.perf_counter()
-    try:
+    with _as_our_fault(options, graph, kind):
         compiled = compile_graph(graph, options, kind)
-    except Exception as error:
-        if isinstance(error, SubgraphLowerError) and not isinstance(error, InternalError):
-            raise
-        raise InternalError(
-            f"subgraph_lower failed on the {kind} graph. This is a bug in subgraph_lower, not in "
-            f"your program.\n  {type(error).__name__}: {error}\n"
-        ) from error
     _count(compiled, time.perf_counter() - start)
     if options.strict:
         refuse_unexpected(compiled)

@@ -24,10 +24,6 @@ class Options:
     def autotunes(self) -> bool:
         return self.mode.startswith("max-autotune")
 
-    @property
-    def uses_cuda_graphs(self) -> bool:
-        return self.mode in ("reduce-overhead", "max-autotune")
-
     def target_for(self, device_type: str) -> str | None:
         """The back end that runs kernels on this kind of device, if any does."""
         if device_type == "cpu":
@@ -50,13 +46,13 @@ def parse_options(given: Mapping[str, Any] | None = None, mode: str | None = Non
     values = dict(given or {})
     names = [field.name for field in dataclasses.fields(Options)]
     for name in values:
-        _choose("option", name, names)
+        choose("option", name, names)
     for name in ("emulate_precision_casts", "strict"):
         if not isinstance(values.get(name, False), bool):
             raise ValueError(f"the option {name} must be True or False, not {values[name]!r}")
     target = values.get("target") or os.environ.get("SUBGRAPH_LOWER_TARGET") or "auto"
-    values["target"] = _choose("target", target, TARGETS)
-    values["mode"] = _choose("mode", mode or values.get("mode") or "default", MODES)
+    values["target"] = choose("target", target, TARGETS)
+    values["mode"] = choose("mode", mode or values.get("mode") or "default", MODES)
     from_environment = _operator_names(os.environ.get("SUBGRAPH_LOWER_FALLBACK_OPS", ""))
     values["fallback_ops"] = _operator_names(values.get("fallback_ops", ())) | from_environment
     return Options(**values)
@@ -67,7 +63,7 @@ def _operator_names(operators: str | Iterable[Any]) -> frozenset[str]:
     return frozenset(str(each).strip().replace("::", ".") for each in listed) - {""}
 
 
-def _choose(kind: str, given: Any, known: Iterable[str]) -> str:
+def choose(kind: str, given: Any, known: Iterable[str]) -> str:
     known = list(known)
     if given not in known:
         nearest = difflib.get_close_matches(str(given), known, n=1, cutoff=0)[0]

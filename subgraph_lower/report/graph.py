@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..ir.printer import format_program
+from .explain import explain
 from .fallbacks import Fallback, fallbacks_of
 from .kernels import Kernel, kernels_of
+from .page import embedded_page
+from .profile import Profile, profile
 from .runner import Engine, Runner, with_evaluator, with_kernels
+from .save import save
+from .text import Text
 
 
 class LoweredGraph:
@@ -40,7 +47,7 @@ class LoweredGraph:
 
     def ir(self, after: str | None = None) -> str:
         """The loop IR after one of the `stages`, by default the last."""
-        return format_program(self._runner.stage(after))
+        return Text(format_program(self._runner.stage(after)))
 
     @functools.cached_property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -69,6 +76,22 @@ class LoweredGraph:
         """Runs the IR on the reference evaluator, which is slow and needs no compiler."""
         self._runner.stage(after)
         return self._run(with_evaluator(after), args)
+
+    def explain(self) -> str:
+        """Tables of what was fused, what was not and why, and what each subgraph became."""
+        runners = filter(None, (self._runner, self._runner.backward))
+        return Text("\n\n".join(explain(runner.compiled) for runner in runners))
+
+    def profile(self, runs: int = 10) -> Profile:
+        """Each kernel's time and bandwidth, on copies of the inputs that it was lowered for."""
+        return profile(self._runner, runs)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes every stage, the kernels, a script that runs them, and a page. Gives its path."""
+        return save(self._runner, Path(folder))
+
+    def _repr_html_(self) -> str:
+        return embedded_page(self._runner)
 
     def __repr__(self) -> str:
         counts = f"kernels={len(self.kernels)}, fallbacks={len(self.fallbacks)}"

@@ -9,6 +9,7 @@ from .. import ir
 from ..codegen import cpp
 from ..codegen.source import KernelSource
 from ..index import product, variables
+from ..ir.loops import origins_of
 from ..ir.printer import format_step, loops_in
 from ..pipeline import CompiledGraph
 from ..runtime import compiler
@@ -48,12 +49,12 @@ class Kernel:
         """The order of the loops, and what is spread over threads and vector lanes."""
         if isinstance(self._step, ir.Kernel):
             return "\n".join(str(nest.plan) for nest in self._step.nests)
-        return "tiles of queries by tiles of keys"
+        return str(self._step.plan or "threads over tiles of queries and keys")
 
     @property
     def operators(self) -> tuple[str, ...]:
         """The operators that were fused into it, each once."""
-        return ir.unique(origin.operator for origin in self._step.origins)
+        return ir.unique(origin.operator for origin in origins_in(self._step))
 
     @property
     def bytes_moved(self) -> int:
@@ -81,6 +82,12 @@ def launches(compiled: CompiledGraph) -> Iterator[tuple[Any, ir.Program]]:
     """Each step that is generated code, with the program that it belongs to."""
     for program in compiled.program.walk():
         yield from ((step, program) for step in program.steps if not isinstance(step, ir.Call))
+
+
+def origins_in(step: Any) -> tuple[ir.Origin, ...]:
+    """The nodes that a step computes, counting those of its scans' combiners."""
+    scans = [scan for loop in loops_in(step) for scan in loop.body.having("scan")]
+    return ir.unique([*step.origins, *origins_of([scan.attrs[0].body for scan in scans])])
 
 
 def kernels_of(compiled: CompiledGraph) -> tuple[Kernel, ...]:

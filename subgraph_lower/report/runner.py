@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -43,11 +43,12 @@ class Runner:
         self.backward: Runner | None = None
         self.engine: Engine = with_kernels
         self.first_inputs: list[Any] | None = None
+        self.keeps_inputs = True
         if forward:
             forward.backward = self
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self.first_inputs is None:
+        if self.first_inputs is None and self.keeps_inputs:
             self.first_inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
         return (self.forward or self).engine(self, inputs)
 
@@ -84,17 +85,17 @@ class Runner:
             if list(given[buffer].shape) != machine.layout(buffer)[0]:
                 raise _misfit(buffer, given[buffer])
 
-    def example_inputs(self, engine: Engine = with_kernels) -> list[Any]:
+    def example_inputs(self) -> list[Any]:
         """Copies of the first call's inputs, or for a backward, of what its forward saves."""
         if self.first_inputs is not None:
             return copies(self.first_inputs)
         saved = {}
         if forward := self.forward:
             (output,) = forward.compiled.module.graph.find_nodes(op="output")
-            results = engine(forward, forward.example_inputs())
+            results = forward.host(forward.example_inputs())
             saved = {node.name: value for node, value in zip(output.args[0], results) if node}
         return [
-            saved[node.name] if node.name in saved else made_up(node.meta.get("val"))
+            saved[node.name] if node.name in saved else made_up(layout_of(node.meta.get("val")))
             for node in self.placeholders
         ]
 
@@ -114,22 +115,42 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if type(tensor) is not torch.Tensor or not is_plain(tensor) or not tensor.numel():
         return tensor.clone()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    span = _span(tensor.shape, tensor.stride())
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
-def made_up(example: Any) -> Any:
-    """A real value like a fake one: floats between 0 and 1, and zeros, which index anything."""
+class Layout(NamedTuple):
+    """Stands for a tensor whose values are not known, or not kept."""
+
+    sizes: list[int]
+    strides: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def layout_of(example: Any) -> Any:
+    """A tensor's layout, or a number's value, with typical values for symbolic sizes."""
     if not isinstance(example, torch.Tensor):
-        return _typical(example)
-    sizes, strides = list(map(_typical, example.shape)), list(map(_typical, example.stride()))
-    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
-    memory = torch.rand(max(span, 0), generator=torch.Generator().manual_seed(0))
-    memory = memory if example.is_floating_point() or example.is_complex() else memory.zero_()
-    return memory.to(example.device, example.dtype).as_strided(sizes, strides)
+        return typical(example)
+    sizes, strides = list(map(typical, example.shape)), list(map(typical, example.stride()))
+    return Layout(sizes, strides, example.dtype, example.device)
 
 
-def _typical(number: Any) -> Any:
+def made_up(value: Any) -> Any:
+    """For a layout, floats between 0 and 1, or zeros, which index anything."""
+    if not isinstance(value, Layout):
+        return value
+    sizes, strides, dtype, device = value
+    memory = torch.rand(_span(sizes, strides), generator=torch.Generator().manual_seed(0))
+    memory = memory if dtype.is_floating_point or dtype.is_complex else memory.zero_()
+    return memory.to(device, dtype).as_strided(sizes, strides)
+
+
+def typical(number: Any) -> Any:
     if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return number
     return 2 if number.node.hint is None else number.node.hint
+
+
+def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in sizes else 1 + sum((n - 1) * stride for n, stride in zip(sizes, strides))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..report.graph import LoweredGraph
 from ..report.runner import Engine, with_evaluator, with_kernels
 from ..tracing import TracedFunction
 from .compare import Tolerance, difference
+from .diagnose import diagnose
 from .experiment import Experiment, Outcome
 
 Count = int | tuple[int, int]
@@ -60,9 +62,10 @@ def check(
             raise AssertionError("grad=True, but no result has a gradient")
         engine = with_evaluator() if target == _EVALUATOR else with_kernels
         if problem := judge.problem(traced, engine):
-            raise AssertionError(problem)
+            cause = diagnose(traced.runner, functools.partial(judge.problem, traced))
+            raise AssertionError(f"{problem}\n{cause}")
         if problem := _structure_problem(graph, kernels, nests, fallbacks):
-            raise AssertionError(problem)
+            raise AssertionError(f"{problem}\n\n{graph.explain()}")
     return graphs[0]
 
 

@@ -48,7 +48,7 @@ class Experiment:
 
     def precise_outcome(self) -> Outcome:
         """The outcome in float64, or nothing if the function does not run in float64."""
-        for mode in (_InFloat64, contextlib.nullcontext):
+        for mode in (InFloat64, contextlib.nullcontext):
             with contextlib.suppress(Exception):
                 function = self.function
                 if isinstance(function, torch.nn.Module):
@@ -135,7 +135,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-class _InFloat64(TorchFunctionMode):
+class InFloat64(TorchFunctionMode):
     """Widens captured and new tensors too. An explicit cast still rounds, as in a kernel."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
