@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sympy
 import torch
@@ -84,6 +84,7 @@ class Attention:
     max_score: View | None  # likewise
     origin: Origin
     gradients: Gradients | None = None
+    plan: Any = None  # set by the planning pass of a target that needs one
 
     @property
     def axes(self) -> tuple[Axis, ...]:

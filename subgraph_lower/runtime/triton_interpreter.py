@@ -34,6 +34,7 @@ _LIBDEVICE = {
     **{"rint": torch.round, "erfcx": torch.special.erfcx},
     **{"cyl_bessel_i0": torch.special.i0, "cyl_bessel_i1": torch.special.i1},
 }
+_OPTIONS = interpreter.InterpreterOptions(allowed_dot_input_precisions=("tf32", "ieee", "bf16x6"))
 _ABSENT = object()
 _extents: list[tuple[int, int]] = []  # the memory that the current launch may touch
 
@@ -135,6 +136,7 @@ def _patches() -> list[Patch]:
         (builder, "cast_impl", rounding_cast),
         (builder, "create_fp_to_fp", rounding_cast),
         (builder, "create_dot", widening_dot),
+        (interpreter.interpreter_builder, "options", _OPTIONS),
         (builder, "get_bf16", lambda self, value: _bfloat16(torch.tensor([value]))),
         (builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax)),
         (builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin)),

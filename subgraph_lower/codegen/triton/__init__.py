@@ -7,6 +7,7 @@ from typing import Any
 
 from ...ir import Kernel
 from ...options import Options
+from .attention import attention_module
 from .function import TritonModule
 from .kernel import kernel_module
 
@@ -20,5 +21,5 @@ def emit_triton(steps: Sequence[Any], options: Options) -> dict[str, TritonModul
         if isinstance(step, Kernel):
             modules[step.name] = kernel_module(step)
         else:
-            raise NotImplementedError(type(step).__name__)
+            modules[step.name] = attention_module(step)
     return modules

@@ -23,6 +23,10 @@ _IMPORTS = {
     "libdevice": "from triton.language.extra import libdevice",
     "sl": "from subgraph_lower.runtime import triton_device as sl",
     "special": "from subgraph_lower.runtime import triton_special as special",
+    **{
+        name: f"from subgraph_lower.codegen.triton import attention_{name} as {name}"
+        for name in ("tiles", "forward", "backward")
+    },
 }
 _RESERVED = (*keyword.kwlist, *_IMPORTS, "faults", "program", "INDEX", "range", "float")
 _UNBOUNDED = sympy.Integer(2**62)

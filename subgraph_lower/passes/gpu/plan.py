@@ -10,8 +10,11 @@ import torch
 
 from ...index import Expr, Variable, variables
 from ...ir import Axis, Buffer, Element, Loop, Nest, Program, contiguous_strides, unique
+from ...ir.attention import Attention
+from ...ir.gpu_attention import AttentionPlan
 from ...ir.gpu_plan import GpuPlan, Grid, Walk, folded_axes
 from ..axes import merge_axes
+from .attention import plan_attention
 from .partials import split_reductions, split_scans
 from .rewrite import flattened, recomputed, with_checks_outside_scans
 from .tiles import SERIAL_ITERATIONS, Tiler, with_alternatives
@@ -23,9 +26,15 @@ _TUNED_ITERATIONS = 16 * SERIAL_ITERATIONS  # less takes the time of a launch, w
 def plan_for_gpu(program: Program, runs_on: Callable[[torch.device], bool], tunes: bool) -> Program:
     """If it `tunes`, large grids get several configurations for the runtime to time."""
     serial = itertools.count()
+
+    def plan(step: Nest | Attention) -> GpuPlan | AttentionPlan:
+        if isinstance(step, Attention):
+            return plan_attention(program, step, tunes)
+        return _Planner(program, step, tunes, serial).plan()
+
     return program.with_steps(
-        dataclasses.replace(step, plan=_Planner(program, step, tunes, serial).plan())
-        if isinstance(step, Nest) and runs_on(step.device)
+        dataclasses.replace(step, plan=plan(step))
+        if isinstance(step, (Nest, Attention)) and runs_on(step.device)
         else step
         for step in program.steps
     )

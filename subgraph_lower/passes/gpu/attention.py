@@ -1,0 +1,127 @@
+"""Chooses the tiles of flex attention. The figures suit a data-centre GPU and affect only speed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ...index import ONE, Expr, FloorDiv, Max, Min, as_expr, exact_quotient
+from ...ir import Program, unique
+from ...ir.attention import Attention
+from ...ir.gpu_attention import MOST_SPLITS, AttentionPlan, Tiling
+
+_PROCESSORS = 132
+_LEAST_TILE = 16  # the shortest side that tensor cores take
+_WARP_GROUP_ROWS = 64  # what one matrix instruction of sm_90 covers
+_KEYS_PER_SPLIT = 128
+
+# By the bytes of an element and the widest padded head: forward, query gradients, key gradients.
+_TILINGS = {
+    (2, 64): (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
+    (2, 128): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
+    (2, 256): (Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2)),
+    (4, 64): (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(16, 64, 4, 2)),
+    (4, 128): (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(16, 32, 4, 2)),
+    (8, 64): (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2)),
+}
+_SMALLEST = (Tiling(_LEAST_TILE, _LEAST_TILE, 8, 1),) * 3
+
+
+def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionPlan:
+    estimate = program.estimate
+    (batches, heads, queries, key_dim), (_, _, keys, value_dim) = step.query.sizes, step.value.sizes
+    query_block, key_block = (
+        _block(size, step.blocks and step.blocks[n], estimate)
+        for n, size in enumerate((queries, keys))
+    )
+    packed = _packed_heads(step, estimate)
+    rows, columns = estimate(query_block * packed), estimate(key_block)
+    itemsize, width = step.query.dtype.itemsize, int(max(key_dim, value_dim))
+    fitting = (t for (size, most), t in _TILINGS.items() if size == itemsize and width <= most)
+    forward, by_queries, by_keys = (_lightened(t, step) for t in next(fitting, _SMALLEST))
+    if estimate(batches * heads * queries) < _PROCESSORS * forward.queries:
+        forward = _within(forward, _WARP_GROUP_ROWS, columns)
+    forward = _within(forward, rows, columns)
+    plan = AttentionPlan(
+        query_block, key_block, packed, ONE, _precision(step), _choices(forward, tunes)
+    )
+    if step.gradients:
+        return plan._replace(
+            forward=plan.forward if step.query.dtype == torch.float64 else (),
+            query_gradients=_choices(_within(by_queries, rows, columns), tunes),
+            key_gradients=_choices(_within(by_keys, estimate(query_block), columns), tunes),
+        )
+    tiles = FloorDiv(queries * packed + forward.queries - 1, forward.queries)
+    programs = batches * FloorDiv(heads, packed) * tiles
+    return plan._replace(splits=_splits(programs, queries, keys, estimate))
+
+
+def _block(size: Expr, block: Expr | None, estimate: Callable[[Expr], int]) -> Expr:
+    if block is not None and estimate(block) <= estimate(size):
+        return Max(block, 1) if block.is_Integer else block
+    return Max(size if block is None else Min(size, block), 1)
+
+
+def _packed_heads(step: Attention, estimate: Callable[[Expr], int]) -> Expr:
+    """A few queries leave a tile mostly empty, so the heads that share keys and lists join them."""
+    heads, key_heads = step.query.sizes[1], step.key.sizes[1]
+    differ = any(view.sizes[1] != 1 for lists in step.block_lists for view in lists)
+    if differ or estimate(step.query.sizes[2]) >= _WARP_GROUP_ROWS:
+        return ONE
+    return exact_quotient(heads, key_heads) or Max(FloorDiv(heads, Max(key_heads, 1)), 1)
+
+
+def _splits(programs: Expr, queries: Expr, keys: Expr, estimate: Callable[[Expr], int]) -> Expr:
+    """Decoding has too few tiles of queries to occupy the chip."""
+    is_short = 4 * estimate(queries) <= estimate(keys)
+    wanted = Min(FloorDiv(2 * _PROCESSORS, Max(programs, 1)), MOST_SPLITS)
+    splits = Max(Min(FloorDiv(keys, _KEYS_PER_SPLIT), wanted), 1)
+    # A cache of symbolic length grows, so it is not judged by its length now.
+    pays = estimate(splits if keys.is_Integer else wanted) > 2
+    return splits if is_short and pays else as_expr(1)
+
+
+def _precision(step: Attention) -> str | None:
+    """Six products of bfloat16 parts give float32's accuracy on tensor cores."""
+    if step.query.dtype != torch.float32:
+        return "ieee"
+    return None if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
+
+
+def _lightened(tiling: Tiling, step: Attention) -> Tiling:
+    return tiling
+
+
+def _within(tiling: Tiling, queries: int, keys: int) -> Tiling:
+    """A tile stays inside one block of the mask, so a longer one would have idle lanes."""
+    queries, keys = _side(tiling.queries, queries), _side(tiling.keys, keys)
+    warps = tiling.warps * queries * keys // (tiling.queries * tiling.keys)
+    return tiling._replace(queries=queries, keys=keys, warps=max(warps, 4))
+
+
+def _side(side: int, block: int) -> int:
+    padded = lambda side: -(-block // side) * side
+    while side > _LEAST_TILE and 3 * padded(side) >= 4 * padded(side // 2):
+        side //= 2
+    return side
+
+
+def _choices(best: Tiling, tunes: bool) -> tuple[Tiling, ...]:
+    smaller = list(_smaller(best))
+    if not tunes:
+        return unique([best, *smaller])
+    others = [
+        best._replace(warps=4 if best.warps == 8 else 8),
+        best._replace(keys=2 * best.keys),
+        best._replace(queries=2 * best.queries),
+    ]
+    return unique([best, *others, *smaller])
+
+
+def _smaller(tiling: Tiling) -> Iterator[Tiling]:
+    """For chips with less shared memory."""
+    yield (tiling := tiling._replace(stages=min(tiling.stages, 2)))
+    while (longest := max(tiling.queries, tiling.keys)) > _LEAST_TILE:
+        yield (tiling := _within(tiling, longest // 2, longest // 2))
+    yield tiling._replace(stages=1)
