@@ -35,16 +35,15 @@ template <class T, int kValueDim> struct Partial {
     top = -kInfinity<T>;
   }
 
-  // What scores are shifted by. Where all are minus infinity, anything finite will do.
-  SL_INLINE static T shift_for(T top) { return top == -kInfinity<T> ? T(0) : top; }
-
   // Refers the sums to a new top, which is no lower than the old one.
   SL_INLINE void raise_to(T new_top) {
-    const Panel<T> factor = exp_nonpositive(Panel<T>(top - shift_for(new_top)));
+    const T old_top = top;
+    top = new_top;
+    if (old_top == new_top || old_top == -kInfinity<T>) return;  // in the second case all is zero
+    const Panel<T> factor = exp_nonpositive(Panel<T>(old_top - new_top));
     for (int at = 0; at < kValueDim; at += kPanel<T>)
       store_panel(weighted + at, load_panel(weighted + at) * factor);
     store_panel(total, load_panel(total) * factor);
-    top = new_top;
   }
 
   void absorb(Partial& other) {
@@ -140,7 +139,8 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
       Row& state = rows[row + r];
       operands.between_rows();
       state.raise_to(tops[r]);
-      const Panel<T> shift = Row::shift_for(tops[r]);
+      // Where every score is minus infinity, any finite shift gives weights of zero.
+      const Panel<T> shift = tops[r] == -kInfinity<T> ? T(0) : tops[r];
       Panel<T> total = T(0);
       for (Panels left = live; left; left = without_first(left)) {
         T* const at = scores[r] + first_of(left) * N;
