@@ -166,7 +166,7 @@ def scan_state_space(ops, n):
 
 def attention(ops, shape, mask_mod, by_hand, score_mod=None, trains=False):
     batch, heads, length, dim = shape
-    extent = None, None, length, length, "cpu"
+    extent = None, None, length, length, torch.get_default_device()
     blocks = create_block_mask(mask_mod, *extent)
     keep = create_mask(mask_mod, *extent)
     products = 7 if trains else 2

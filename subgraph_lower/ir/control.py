@@ -10,6 +10,11 @@ import torch
 Run = Callable[[list[Any]], Sequence[Any]]
 
 
+def scalar_on(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A fill takes the number as an argument, where a copy would make the host wait."""
+    return torch.scalar_tensor(scalar.item(), dtype=scalar.dtype, device=device)
+
+
 def conform(
     tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:

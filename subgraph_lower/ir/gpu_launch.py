@@ -18,6 +18,7 @@ class Config(NamedTuple):
     constants: Mapping[str, int]
     warps: int = 4
     stages: int = 1
+    keeps_threads: bool = False  # a chip whose warps have 64 threads gets half as many
 
 
 @dataclasses.dataclass(frozen=True)

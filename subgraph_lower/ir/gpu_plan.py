@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from .body import Instruction
 from .buffer import Buffer
 from .loops import Loop, unique
 
-_MOST_MEMBERS = 64
+_MOST_MEMBERS, _LONGEST_CHAIN = 64, 6
 _MOST_POINTERS = 400  # a launch's arguments must fit in 4 KiB
 
 
@@ -144,29 +145,49 @@ class GpuPlan:
         return "\n".join([*map(str, self.grids), *sizes])
 
 
-def launch_groups(grids: Sequence[Grid]) -> list[list[Grid]]:
-    """Grids that are independent and alike share a launch. The groups run in order."""
-    written: dict[Buffer, int] = {}
-    touched: dict[Buffer, int] = {}
-    waves: dict[int, list[list[Grid]]] = {}
+class LaunchGroup(NamedTuple):
+    """Grids in one launch: side by side, or else `in_turn` in a single program."""
+
+    grids: list[Grid]
+    in_turn: bool = False
+
+
+def launch_groups(grids: Sequence[Grid]) -> list[LaunchGroup]:
+    """Few launches, to be made in order."""
+    groups: list[LaunchGroup] = []
+    for wave in _waves(grids):
+        alike: list[list[Grid]] = []
+        for grid in wave:
+            # The greediest member of a launch sets everyone's registers.
+            kin = (each for each in alike if any(each[0].folds()) == any(grid.folds()))
+            home = next((each for each in kin if _fit_one_launch([*each, grid])), None)
+            if home is None:
+                alike.append(home := [])
+            home.append(grid)
+        for members in alike:
+            chain = [*groups[-1].grids, *members] if groups else []
+            is_short = 0 < len(chain) <= _LONGEST_CHAIN and all(g.programs == 1 for g in chain)
+            if is_short and _fit_one_launch(chain):
+                groups[-1] = LaunchGroup(chain, in_turn=True)
+            else:
+                groups.append(LaunchGroup(members))
+    return groups
+
+
+def _waves(grids: Sequence[Grid]) -> list[list[Grid]]:
+    """Each grid goes just after the last wave that it depends on."""
+    written: dict[Buffer, int] = defaultdict(int)
+    touched: dict[Buffer, int] = defaultdict(int)
+    waves: dict[int, list[Grid]] = defaultdict(list)
     for grid in grids:
-        earlier = [written.get(b, -1) for b in grid.reads] + [
-            touched.get(b, -1) for b in grid.writes
-        ]
-        wave = max(earlier, default=-1) + 1
+        wave = 1 + max([0, *(written[b] for b in grid.reads), *(touched[b] for b in grid.writes)])
         written.update(dict.fromkeys(grid.writes, wave))
-        touched.update({b: max(wave, touched.get(b, 0)) for b in grid.reads | grid.writes})
-        groups = waves.setdefault(wave, [])
-        home = next((group for group in groups if _has_room(group, grid)), None)
-        if home is None:
-            groups.append(home := [])
-        home.append(grid)
-    return [group for wave in sorted(waves) for group in waves[wave]]
+        touched.update({b: max(wave, touched[b]) for b in grid.reads | grid.writes})
+        waves[wave].append(grid)
+    return [waves[number] for number in sorted(waves)]
 
 
-def _has_room(group: Sequence[Grid], grid: Grid) -> bool:
-    """A launch has one number of warps, and its greediest member sets everyone's registers."""
-    kind = lambda each: (each.warps, any(each.folds()))
-    pointers = sum(len(each.reads | each.writes) for each in (*group, grid))
-    is_small = len(group) < _MOST_MEMBERS and pointers <= _MOST_POINTERS
-    return is_small and len(grid.warps) == 1 and kind(grid) == kind(group[0])
+def _fit_one_launch(grids: Sequence[Grid]) -> bool:
+    pointers = sum(len(grid.reads | grid.writes) for grid in grids)
+    is_alike = all(grid.warps == grids[0].warps[:1] for grid in grids)
+    return is_alike and len(grids) <= _MOST_MEMBERS and pointers <= _MOST_POINTERS

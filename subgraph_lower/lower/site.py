@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from ..index import ONE, ZERO, Expr, product
+from ..index import ONE, ZERO, Expr, is_nonnegative, product
 from ..ir import (
     Axis,
     Combiner,
@@ -85,6 +85,8 @@ class Site:
             operand = self.program.number_in_memory(operand, self.result.buffer.device, self.origin)
         if not isinstance(operand, View):
             return number_as_value(ops, operand, dtype)
+        if operand.buffer.device != self.result.buffer.device:
+            operand = self.program.scalar_on(operand, self.result.buffer.device, self.origin)
         value = ops.load(*operand.at(at), mask)
         return value if dtype is None else ops.cast(value, dtype)
 
@@ -147,7 +149,7 @@ def checked_index(
     ops: FoldingTracer, value: Value, size: Expr, wraps: bool, mask: Value | None = None
 ) -> Expr:
     """An index read from a tensor. Outside `[0, size)` it is reported, and 0 is used instead."""
-    if not (size.is_positive or (size - 1).is_nonnegative):
+    if not is_nonnegative(size - 1):
         raise Unsupported("it indexes a dimension that may be empty", expected=True)
     value, limit = ops.cast(value, torch.int64), ops.index_value(size)
     if wraps:

@@ -11,14 +11,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from types import ModuleType
+from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 
 from ..errors import BuildError
-from ..index import Expr, estimate, symbols
+from ..index import Expr, spell
 from ..ir.dtypes import NAMES
 from ..ir.gpu_launch import Config, Launch, Script
 from . import cache
@@ -36,6 +36,8 @@ _POINTEES = {
     **{torch.bool: "u8", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"},
 }
 
+Sizes = Mapping[str, int]
+
 
 class Variant(NamedTuple):
     """What a binary assumes about its arguments."""
@@ -46,7 +48,7 @@ class Variant(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CompiledFunction:
-    """One launch's binary. `spills` is the bytes that each thread keeps on its stack."""
+    """One launch's binary. `spills` is in bytes for each thread, and `shared_memory` in bytes."""
 
     name: str
     assembly: str = dataclasses.field(repr=False)
@@ -116,18 +118,22 @@ def pointer_type(dtype: torch.dtype) -> str:
     return f"*{_POINTEES[dtype]}"
 
 
-def count_programs(launch: Launch, config: Config, sizes: Mapping[sympy.Symbol, int]) -> int:
-    named = {s: config.constants.get(s.name) for s in symbols(launch.programs)}
-    constants = {symbol: value for symbol, value in named.items() if value is not None}
-    return estimate(launch.programs, {**sizes, **constants})
+@functools.lru_cache(maxsize=1 << 12)
+def _as_code(expr: Expr) -> CodeType:
+    return compile(spell(expr), "<size>", "eval")
 
 
-def variant_for(
-    launch: Launch, addresses: Sequence[int], sizes: Mapping[sympy.Symbol, int]
-) -> Variant:
-    reach: Sequence[Expr] = launch.reach
-    is_wide = any(abs(estimate(each, sizes)) >= _NARROW_REACH for each in reach)
-    numbers = [*addresses, *(estimate(size, sizes) for size in launch.sizes)]
+def value_of(expr: Expr, sizes: Sizes) -> int:
+    """Runs on every call with new sizes, for which sympy would be far too slow."""
+    try:
+        return int(eval(_as_code(expr), {}, sizes))
+    except ZeroDivisionError:  # only a loop with no iterations divides by zero
+        return 0
+
+
+def variant_for(launch: Launch, addresses: Sequence[int], sizes: Sizes) -> Variant:
+    is_wide = any(abs(value_of(each, sizes)) >= _NARROW_REACH for each in launch.reach)
+    numbers = [*addresses, *(sizes[size.name] for size in launch.sizes)]
     return Variant(is_wide, tuple(number % 16 == 0 for number in numbers))
 
 
@@ -150,7 +156,8 @@ def build(module: ModuleType, launch: Launch, config: Config, variant: Variant, 
     multiples = list(variant.multiples)
     multiples[len(launch.buffers) : len(launch.buffers)] = [False] * launch.checks
     hints = {(n,): [["tt.divisibility", 16]] for n, holds in enumerate(multiples) if holds}
-    options = {"num_warps": config.warps, "num_stages": config.stages}
+    warps = max(config.warps * 32 // target.warp_size, 1) if config.keeps_threads else config.warps
+    options = {"num_warps": warps, "num_stages": config.stages}
     options |= {"enable_fp_fusion": launch.contracts}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice flushes denormals
@@ -160,21 +167,22 @@ def build(module: ModuleType, launch: Launch, config: Config, variant: Variant, 
             source = triton.compiler.ASTSource(function, signature, constants, hints)
             return triton.compile(source, target, options)
         except (triton.TritonError, RuntimeError) as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
             raise BuildError(
                 f"Triton could not compile {launch.function} in {module.__file__} "
-                f"for {target.backend} {target.arch}:\n{error}"
+                f"for {target.backend} {target.arch}:\n{cause}"
             ) from error
 
 
-def compile_offline(
-    text: str, script: Script, architecture: str, sizes: Mapping[sympy.Symbol, int] | None = None
-) -> CompiledKernel:
-    """For aligned tensors. A symbolic size that `sizes` leaves out counts as 1024."""
+def compile_offline(text: str, script: Script, architecture: str) -> CompiledKernel:
+    """For aligned tensors, with every symbolic size taken to be a modest multiple of 16."""
     target, module = _target(architecture), load_module(text)
     limit = SHARED_KIB.get(architecture, 64) << 10
-    functions = []
+    sizes, functions = {size.name: 16 for size in script.sizes}, []
     for launch in script.launches:
-        variant = variant_for(launch, [0] * len(launch.buffers), sizes or {})
+        variant = variant_for(launch, [0] * len(launch.buffers), sizes)
         for config in launch.configs:
             binary = build(module, launch, config, variant, target)
             if binary.metadata.shared <= limit:
@@ -203,9 +211,21 @@ def resources_of(binary: Any) -> tuple[str, int, int]:
         assembly = binary.asm["amdgcn"]
         counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count): +(\d+)", assembly))
         return assembly, int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"])
-    with tempfile.NamedTemporaryFile(buffering=0) as cubin:
-        cubin.write(binary.asm["cubin"])
-        tool = require_triton().knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
-    counts = dict(re.findall(r"(REG|STACK):(\d+)", usage))
-    return binary.asm["ptx"], int(counts["REG"]), int(counts["STACK"])
+    # The binary records only its stack, which libdevice's sine also uses for huge arguments.
+    assembly = binary.asm["ptx"]
+    chip = re.findall(r"\.target +(\w+)", assembly)[0]
+    command = [
+        require_triton().backends.nvidia.compiler.get_ptxas(binary.metadata.target.arch).path
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(assembly)
+        command += [
+            "-v",
+            f"--gpu-name={chip}",
+            f"--fmad={binary.metadata.enable_fp_fusion}".lower(),
+        ]
+        report = subprocess.run(
+            [*command, "kernel.ptx"], cwd=folder, capture_output=True, check=True
+        )
+    spills = sum(map(int, re.findall(rb"(\d+) bytes spill stores", report.stderr)))
+    return assembly, int(re.findall(rb"Used (\d+) registers", report.stderr)[0]), spills

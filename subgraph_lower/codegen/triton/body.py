@@ -25,6 +25,7 @@ _FUNCTIONS = {
     **{name: f"sl.{name}" for name in ("truncdiv", "floordiv", "shl", "shr", "gcd")},
     **{name: f"tl.{name}" for name in ("abs", "fma", "where")},
     **{f"bessel_{name}": f"libdevice.{name}" for name in ("j0", "j1", "y0", "y1")},
+    **{name: f"libdevice.cyl_bessel_{name}" for name in ("i0", "i1")},
     "round": "libdevice.rint",
     "exp_nonpositive": "libdevice.exp",
 }
@@ -120,6 +121,10 @@ class BodyPrinter(OpsHandler[Operand]):
             case "maximum" | "minimum":
                 return f"tl.{op}({listed}{', tl.PropagateNan.ALL' * dtype.is_floating_point})"
         self.function.libraries.add("special")
+        if "chebyshev" in op or "hermite" in op:
+            family, _, kind = op.removeprefix("shifted_").rpartition("_")
+            x = f"{texts[0]} + {texts[0]} - 1" if op.startswith("shifted_") else texts[0]
+            return f'special.{family}({x}, {texts[1]}, "{kind}")'
         return f"special.{op}({listed})"
 
     def constant(self, value: Number, dtype: torch.dtype) -> Operand:

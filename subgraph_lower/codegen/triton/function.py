@@ -77,7 +77,7 @@ class Function:
                 self.reach[_UNBOUNDED if end is None else end] = None
 
     def pass_on(self, callee: Function) -> list[str]:
-        """Takes on the callee's parameters, and returns them under the names that they have here."""
+        """Takes on the callee's parameters, and returns the names that they have here."""
         pointers = [self.pointer(buffer, buffer in callee.writes) for buffer in callee.pointers]
         self.sizes |= callee.sizes
         self.reach |= callee.reach

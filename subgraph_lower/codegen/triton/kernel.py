@@ -17,24 +17,29 @@ def kernel_module(kernel: Kernel) -> TritonModule:
     module = Module(kernel)
     module.workspace += [buffer for nest in kernel.nests for buffer in nest.plan.workspace]
     members: dict[Hashable, str] = {}
-    for group in launch_groups([grid for nest in kernel.nests for grid in nest.plan.grids]):
+    grids = [grid for nest in kernel.nests for grid in nest.plan.grids]
+    for group, in_turn in launch_groups(grids):
         configs = _configs(group[0])
         function = Function(configs[0].constants)
         function.out.line("program = tl.program_id(0).to(INDEX)")
         starts = list(itertools.accumulate((grid.programs for grid in group), initial=ZERO))
         if len(group) == 1:
             print_grid(module, function, group[0])
+        elif in_turn:
+            for grid in group:
+                function.out.line(_call(module, function, grid, ZERO, members))
+                function.out.line("tl.debug_barrier()")
         else:
             calls = [_call(module, function, *each, members) for each in zip(group, starts)]
             _dispatch(function, list(zip(starts, calls)))
-        module.launch(kernel.name, function, starts[-1], configs)
+        module.launch(kernel.name, function, 1 if in_turn else starts[-1], configs)
     return module.finish()
 
 
 def _configs(grid: Grid) -> list[Config]:
     tuned = [tile for tile in grid.tiles if tile.block.is_Symbol]
     return [
-        Config({str(tile.block): tile.blocks[number] for tile in tuned}, warps)
+        Config({str(tile.block): tile.blocks[number] for tile in tuned}, warps, keeps_threads=True)
         for number, warps in enumerate(grid.warps)
     ]
 

@@ -11,9 +11,9 @@ import torch
 from ...index import Expr, Variable, variables
 from ...ir import Axis, Buffer, Element, Loop, Nest, Program, contiguous_strides, unique
 from ...ir.attention import Attention
-from ...ir.gpu_attention import AttentionPlan
 from ...ir.gpu_plan import GpuPlan, Grid, Walk, folded_axes
 from ..axes import merge_axes
+from ..join import Group, join
 from .attention import plan_attention
 from .partials import split_reductions, split_scans
 from .rewrite import flattened, recomputed, with_checks_outside_scans
@@ -25,44 +25,86 @@ _TUNED_ITERATIONS = 16 * SERIAL_ITERATIONS  # less takes the time of a launch, w
 
 def plan_for_gpu(program: Program, runs_on: Callable[[torch.device], bool], tunes: bool) -> Program:
     """If it `tunes`, large grids get several configurations for the runtime to time."""
-    serial = itertools.count()
-
-    def plan(step: Nest | Attention) -> GpuPlan | AttentionPlan:
-        if isinstance(step, Attention):
-            return plan_attention(program, step, tunes)
-        return _Planner(program, step, tunes, serial).plan()
-
-    return program.with_steps(
-        dataclasses.replace(step, plan=plan(step))
-        if isinstance(step, (Nest, Attention)) and runs_on(step.device)
-        else step
-        for step in program.steps
-    )
+    serial, steps = itertools.count(), list(program.steps)
+    planners: dict[int, _Planner] = {}
+    for number, step in enumerate(program.steps):
+        if isinstance(step, Attention) and runs_on(step.device):
+            steps[number] = dataclasses.replace(step, plan=plan_attention(program, step, tunes))
+        elif isinstance(step, Nest) and runs_on(step.device):
+            if number - 1 in planners and planners[number - 1].absorbs(step):
+                planners[number], steps[number - 1] = planners.pop(number - 1), None
+            else:
+                planners[number] = _Planner(program, step, tunes, serial)
+    for number, planner in planners.items():
+        steps[number] = planner.finish()
+    return program.with_steps(step for step in steps if step is not None)
 
 
 class _Planner:
+    """The loops that combine partial results are planned last, so that small work can join them."""
+
     def __init__(self, program: Program, nest: Nest, tunes: bool, serial: Iterator[int]) -> None:
         self.program, self.nest, self.tunes, self.serial = program, nest, tunes, serial
         self.grids: list[Grid] = []
+        self.tails: list[Group] = []
+        stages = [with_checks_outside_scans(stage) for stage in nest.stages]
+        shared = [axis.variable for axis in nest.shared]
+        if len(stages) == 1 or not self._add_together(stages, shared, nest.locals):
+            for stage in recomputed(stages, nest.locals):
+                if not self._joins_a_tail(stage):
+                    self._add_tails()
+                    self._add_alone(merge_axes([stage])[0])
 
-    def plan(self) -> GpuPlan:
-        stages = [with_checks_outside_scans(stage) for stage in self.nest.stages]
-        if len(stages) == 1 or not self._add_together(stages):
-            for stage in recomputed(stages, self.nest.locals):
-                self._add_alone(merge_axes([stage])[0] if len(stages) > 1 else stage)
-        in_memory = unique(
-            b for g in self.grids for s in g.stages for b in s.writes if b in g.writes
-        )
-        return GpuPlan(tuple(self.grids), tuple(b for b in in_memory if b not in self.nest.writes))
+    def absorbs(self, following: Nest) -> bool:
+        if len(following.stages) > 1 or not self._joins_a_tail(following.stages[0]):
+            return False
+        nest = self.nest
+        self.nest = Nest((), nest.stages + following.stages, nest.locals + following.locals)
+        return True
 
-    def _add_together(self, stages: Sequence[Loop]) -> bool:
-        tiler = Tiler(self.program, stages, (axis.variable for axis in self.nest.shared))
+    def finish(self) -> Nest:
+        self._add_tails()
+        stored = unique(b for g in self.grids for s in g.stages for b in s.writes if b in g.writes)
+        workspace = tuple(buffer for buffer in stored if buffer not in self.nest.writes)
+        return dataclasses.replace(self.nest, plan=GpuPlan(tuple(self.grids), workspace))
+
+    def _joins_a_tail(self, stage: Loop) -> bool:
+        """A mean's division, say, would otherwise cost a launch of its own."""
+        writes = lambda tail: {buffer for each in tail.stages for buffer in each.writes}
+        needed = [tail for tail in self.tails if not writes(tail).isdisjoint(stage.reads)]
+        touched = {b for t in self.tails for s in (stage, *t.stages) for b in s.reads}
+        if len(needed) != 1 or touched.union(*map(writes, self.tails)).intersection(stage.writes):
+            return False
+        is_small = self.program.estimate(stage.iterations) <= SERIAL_ITERATIONS
+        if not is_small or stage.body.having("reduce", "scan"):
+            return False
+        joined = join(self.program, needed[0], stage, fewest_tasks=1, is_reread=True)
+        if joined is None or any(len(s.axes) != len(joined.shared) for s in joined.stages[1:]):
+            return False
+        first = joined.stages[0]
+        if any(first.reduced_by(fold) & joined.shared for fold in first.body.having("reduce")):
+            return False
+        self.tails[self.tails.index(needed[0])] = joined
+        return True
+
+    def _add_tails(self) -> None:
+        tails, self.tails = self.tails, []
+        for tail in tails:
+            if len(tail.stages) == 1 or not self._add_together(tail.stages, tail.shared, ()):
+                for stage in tail.stages:
+                    self._add_alone(stage)
+                    self._add_tails()
+
+    def _add_together(
+        self, stages: Sequence[Loop], shared: Collection[Variable], local: Collection[Buffer]
+    ) -> bool:
+        tiler = Tiler(self.program, stages, shared)
         grid = tiler.grid()
         if tiler.is_starved or _misplaced_loop(grid):
             return False
-        stages = recomputed(stages, set(self.nest.locals) - _in_registers(grid, self.nest.locals))
+        stages = recomputed(stages, set(local) - _in_registers(grid, local))
         grid = dataclasses.replace(grid, stages=tuple(stages))
-        registers, barriers = _in_registers(grid, self.nest.locals), frozenset(_reloads(grid))
+        registers, barriers = _in_registers(grid, local), frozenset(_reloads(grid))
         self._add(dataclasses.replace(grid, registers=registers, barriers=barriers))
         return True
 
@@ -97,8 +139,7 @@ class _Planner:
             ]
             grid = with_alternatives(grid, fixed)
         self.grids.append(grid)
-        for finish in itertools.chain(*finishes):
-            self._add_alone(finish)
+        self.tails += map(Group.of, itertools.chain(*finishes))
 
     def _allocate(self, stem: str, dtype: torch.dtype, sizes: Sequence[Expr]) -> Buffer:
         name = f"{stem}_{next(self.serial)}_of_{self.nest.stages[0].writes[0].name}"
