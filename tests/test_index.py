@@ -18,6 +18,7 @@ from subgraph_lower.index import (
     narrowed,
     ranges_of,
     simplify,
+    size_symbol,
     spell,
     stride_of,
 )
@@ -90,6 +91,7 @@ def test_a_condition_narrows_a_range():
 def test_only_what_holds_for_every_size_is_proved():
     assert is_nonnegative(m * n - n) and is_nonnegative(n - Min(n, m))
     assert not is_nonnegative(m - n) and not is_nonnegative(n - 2)
+    assert not is_nonnegative(FloorDiv(n - 2, 2)) and is_nonnegative(size_symbol("s", 8) - 8)
     assert not is_nonnegative(sympy.Symbol("argument", integer=True))
 
 

@@ -30,6 +30,7 @@ from .expr import (
     linear,
     operations,
     product,
+    size_symbol,
     stride_of,
     substitute,
     symbols,

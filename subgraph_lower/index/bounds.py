@@ -20,6 +20,7 @@ from .expr import (
     exact_quotient,
     expand,
     linear,
+    size_symbol,
     substitute,
     symbols,
     variables,
@@ -69,7 +70,10 @@ def is_nonnegative(size: Expr) -> bool:
         if isinstance(extreme, (Min, Max)):
             cases = (is_nonnegative(size - term + scale * arg) for arg in extreme.args)
             return any(cases) if isinstance(extreme, Max) == (scale > 0) else all(cases)
-    shifted = substitute(size, {s: s + 1 for s in symbols(size) if s.is_positive})
+    # In terms of how far each size is above its least value, no term may be negative.
+    positive = (symbol for symbol in symbols(size) if symbol.is_positive)
+    excess = {s: size_symbol(f"{s.name}+", 0) + getattr(s, "least", 1) for s in positive}
+    shifted = substitute(size, excess)
     return all(
         _factor_is_nonnegative(factor)
         for term in sympy.Add.make_args(shifted)

@@ -21,6 +21,24 @@ class Variable(sympy.Symbol):
     __slots__ = ()
 
 
+@functools.cache
+def _size_class(least: int) -> type[sympy.Symbol]:
+    # sympy shares symbols by class, name and assumptions, so the bound must be in the class.
+    return (
+        type(f"AtLeast{least}", (sympy.Symbol,), {"__slots__": (), "least": least})
+        if least > 1
+        else sympy.Symbol
+    )
+
+
+def size_symbol(name: str, least: int | None) -> sympy.Symbol:
+    """An integer that is known to be at least `least`, where that is not negative."""
+    if least is None or least < 0:
+        return sympy.Symbol(name, integer=True)
+    sign = "positive" if least else "nonnegative"
+    return _size_class(least)(name, integer=True, **{sign: True})
+
+
 class Operation(sympy.Expr):
     """A binary integer operation that sympy leaves alone; `simplify` knows its rules."""
 

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from ..index import Expr, FloorDiv, Max, Min, Mod, as_expr, expand, simplify
+from ..index import Expr, FloorDiv, Max, Min, Mod, as_expr, expand, simplify, size_symbol
 from ..ir import Binding, Buffer, HostValue, View
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
@@ -83,9 +83,9 @@ class Sizes:
     def _symbol_for(self, size: torch.SymInt, is_extent: bool) -> sympy.Symbol:
         expr = size.node.expr
         name = expr.name if expr.is_Symbol else f"size{len(self.hints)}"
-        low = size.node.shape_env.bound_sympy(expr).lower
-        sign = {"positive": True} if low >= 1 else {"nonnegative": True}
-        symbol = sympy.Symbol(name, integer=True, **(sign if low >= 0 or is_extent else {}))
+        # Guards vouch for the range of a size that has a hint. Others are asserted only later.
+        low = size.node.shape_env.bound_sympy(expr).lower if size.node.hint is not None else -1
+        symbol = size_symbol(name, int(low) if low >= 0 else 0 if is_extent else None)
         self.hints[symbol] = 1024 if size.node.hint is None else int(size.node.hint)
         return symbol
 

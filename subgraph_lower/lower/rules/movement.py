@@ -25,6 +25,7 @@ from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten, is_view
 from ..registry import loops
 from ..site import Position, Site, replaced
+from .validity import require, require_sizes
 
 _MOST_MASKED_PIECES = 8
 
@@ -129,12 +130,21 @@ def _clamped(bound: Any, default: Expr, size: Expr) -> Expr:
     return simplify(Min(Max(bound + is_negative * size, 0), size))
 
 
+def _require_unless_symbolic(count: Expr, expected: Expr) -> None:
+    """For a length that may be equal without looking so. Reads stay within it either way."""
+    require(count == expected or not (count - expected).is_Integer, "the sizes of its operands")
+
+
 @loops(aten.slice_scatter.default)
 def slice_scatter(
     site: Site, x: View, part: View, dim: int, start: Any, end: Any, step: Any
 ) -> None:
+    require(part.rank == x.rank, "the sizes of its operands")
     dim %= x.rank
     first, count, dtype = _clamped(start, ZERO, x.sizes[dim]), part.sizes[dim], value_dtype(x.dtype)
+    require_sizes(part, replaced(x.sizes, dim, count))
+    span = _clamped(end, x.sizes[dim], x.sizes[dim]) - first
+    _require_unless_symbolic(count, Max(FloorDiv(span + step - 1, step), 0))
 
     def select(ops: FoldingTracer, at: Position) -> Value:
         distance = at[dim] - first
@@ -149,7 +159,12 @@ def slice_scatter(
 @loops(aten.select_scatter.default)
 def select_scatter(site: Site, x: View, part: View, dim: int, index: Any) -> None:
     dim %= x.rank
-    row = simplify(Mod(index, x.sizes[dim]))
+    require_sizes(part, x.sizes[:dim] + x.sizes[dim + 1 :])
+    is_outside = is_nonnegative(index - x.sizes[dim]) or is_nonnegative(-1 - index - x.sizes[dim])
+    require(not is_outside, "its index")
+    row = as_expr(index)
+    if not is_nonnegative(row):
+        row = row + x.sizes[dim] if is_nonnegative(-1 - row) else Mod(row, x.sizes[dim])
 
     def select(ops: FoldingTracer, at: Position) -> Value:
         inside = ops.within(at[dim], row, row + 1)
@@ -162,11 +177,17 @@ def select_scatter(site: Site, x: View, part: View, dim: int, index: Any) -> Non
 @loops(aten.diagonal_scatter.default)
 def diagonal_scatter(site: Site, x: View, line: View, offset: int, dim1: int, dim2: int) -> None:
     dim1, dim2 = dim1 % x.rank, dim2 % x.rank
+    require(line.rank == x.rank - 1, "the sizes of its operands")
+    length = line.sizes[-1]
+    require_sizes(line, [*(n for d, n in enumerate(x.sizes) if d not in (dim1, dim2)), length])
+    rooms = x.sizes[dim1] + min(offset, 0), x.sizes[dim2] - max(offset, 0)
+    _require_unless_symbolic(length, Max(Min(*rooms), 0))
 
     def select(ops: FoldingTracer, at: Position) -> Value:
         inside = ops.within(at[dim2] - at[dim1], offset, as_expr(offset + 1))
         others = [index for dim, index in enumerate(at) if dim not in (dim1, dim2)]
         source = [*others, at[dim1 if offset >= 0 else dim2]]
+        inside &= ops.nonnegative(length - 1 - source[-1])
         new = site.read(ops, line, source, value_dtype(x.dtype), inside)
         return ops.where(inside, new, site.read(ops, x, at))
 
