@@ -66,7 +66,7 @@ def _visit_keys(
     of_weights = tiles.products(p, of_out, tiles.load_tile(p.value, keys))
     of_scores = weights * (of_weights - mean[:, None])
     of_raw, failed = _before_mods(own[0], raw, visible, of_scores, at, failed)
-    return tiles.dot(p, of_raw, key, total), failed
+    return tiles.add_weighted(p, of_raw, key, total), failed
 
 
 @triton.jit
@@ -114,11 +114,11 @@ def _visit_queries(
     scores, visible, failed = tiles.modified(p, raw, at, failed, PARTIAL)
     weights = _weights(p, scores, _logsumexp(own[0], rows)[None, :])
     of_out = _incoming(p, own[0], rows)
-    of_value = tiles.dot(p, weights, of_out, of_value)
+    of_value = tiles.add_weighted(p, weights, of_out, of_value)
     mean = tl.load(tiles.addresses(own[0].mean, rows), rows.live, 0.0)
     of_scores = weights * (tiles.products(p, value, of_out) - mean[None, :])
     of_raw, failed = _before_mods(own[0], raw, visible, of_scores, at, failed)
-    return (tiles.dot(p, of_raw, query, of_key), of_value), failed
+    return (tiles.add_weighted(p, of_raw, query, of_key), of_value), failed
 
 
 @triton.jit

@@ -59,7 +59,7 @@ def merge(
     each = Span(batch * parts.splits + split, head, query, split < parts.splits)
     tops = tl.load(tiles.addresses(parts.top, each), each.live, -INFINITY)[None, :]
     totals = tl.load(tiles.addresses(parts.total, each), each.live, 0.0)[None, :]
-    top = tl.reduce(tops, 1, _greater)
+    top = tl.reduce(tops, 1, tiles.greater)
     shares = _weights(unit, tops, _finite(top)[:, None])
     weighted = tl.sum(tiles.load_tile(parts.weighted, each) * tl.trans(shares), 0)[None, :]
     row = Span(batch, head, query + tl.full([1], 0, tl.int32), tl.full([1], True, tl.int1))
@@ -101,17 +101,12 @@ def _visit(
     scores, _, failed = tiles.modified(
         p, raw, tiles.queries_by_keys(rows, keys), failed, IS_PARTIAL
     )
-    new_top = _greater(top, tl.reduce(scores, 1, _greater))
+    new_top = tiles.greater(top, tl.reduce(scores, 1, tiles.greater))
     shift = _finite(new_top)
     weights, decay = _weights(p.unit, scores, shift[:, None]), _weights(p.unit, top, shift)
-    total = tl.fma(total, decay, tl.sum(weights, 1))
-    weighted = tiles.dot(p, weights, tiles.load_tile(p.value, keys), weighted * decay[:, None])
+    total, value = tl.fma(total, decay, tl.sum(weights, 1)), tiles.load_tile(p.value, keys)
+    weighted = tiles.add_weighted(p, weights, value, weighted * decay[:, None])
     return (weighted, new_top, total), failed
-
-
-@triton.jit
-def _greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -28,6 +28,8 @@ def print_mod(
     Of the stores and checks it keeps the kinds in `effects`. Stores add to the buffers in `sums`.
     """
     printer = _ModPrinter(function, step, sums)
+    if step.plan.packed_heads != 1:  # not in the kernel for the keys, which uses this text too
+        function.out.line(f"{HEAD} += tl.zeros_like({QUERY})")
     axes = frozenset(printer.lanes)
     parameters = [Operand(name, dtype, axes) for name, dtype in zip(_PARAMETERS, body.params)]
     replay, result = Replay(body, printer, parameters), body.results[-1]

@@ -169,14 +169,23 @@ def store_tile(t: Tensor, rows: Span, tile: tl.tensor) -> None:
 
 
 @triton.jit
-def dot(p: Problem, a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.dot(a.to(b.dtype), b, total, input_precision=p.precision, out_dtype=p.dtype)
+def add_weighted(p: Problem, weights: tl.tensor, rows: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if rows.dtype.is_fp64():
+        # Triton lays an operand out for the narrowest load that it is computed from, and then
+        # fails to compile a float64 product. It does not look behind a reduction.
+        weights = tl.reduce(tl.join(weights, weights), 2, greater)
+    return tl.dot(weights.to(rows.dtype), rows, total, p.precision, out_dtype=p.dtype)
+
+
+@triton.jit
+def greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
 @triton.jit
 def products(p: Problem, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Of each row of `a` with each row of `b`."""
-    return dot(p, a, tl.trans(b), tl.full([a.shape[0], b.shape[0]], 0, p.dtype))
+    return tl.dot(a, tl.trans(b), input_precision=p.precision, out_dtype=p.dtype)
 
 
 @triton.jit

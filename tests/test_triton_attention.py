@@ -1,0 +1,203 @@
+"""The Triton attention kernels: values in the interpreter, and what they compile to."""
+
+import math
+import re
+
+import pytest
+import torch
+from attention_support import block_mask, causal, check, compiled, dense, qkv, randn
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask
+
+import subgraph_lower
+from subgraph_lower.operators.flex_attention import flex_attention
+from subgraph_lower.runtime import triton_compile
+
+TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def interpreted(fn, **options):
+    return compiled(fn, options={"target": "triton"}, **options)
+
+
+def attention_kernels(graph):
+    graphs = filter(None, (graph, graph.backward))
+    return [k for each in graphs for k in each.kernels if "attention_tiles" in k.source]
+
+
+def lowered(fn, *args, **options):
+    return attention_kernels(subgraph_lower.lower(fn, *args, target="triton", **options))
+
+
+def launches(kernel):
+    return re.findall(r"def attention_(\w+)", kernel.source)
+
+
+def test_one_module_serves_any_lengths_and_batches():
+    """Ragged ends, odd blocks, groups, a broadcast key, holes, empty rows and learned captures."""
+
+    def fn(attend, q, k, v, slope, table, mask):
+        mod = lambda s, b, h, i, j: s + slope[h] * (j - i) / 64 + table[(i - j) % 11]
+        return attend(q, k, v, mod, mask, enable_gqa=True, return_lse=True)
+
+    run = interpreted(fn, dynamic=True)
+    for batches, queries, keys in [(3, 33, 130), (2, 45, 70)]:
+        q, k, v = randn(batches, 2, queries, 13), randn(1, 1, keys, 13), randn(1, 1, keys, 21)
+        reach = torch.randint(5, 120, (5, 2))
+        near = lambda b, h, i, j, r=reach: ((i - j).abs() < r[b, h]) & (j // 56 != 1) & (i > 2)
+        mask = block_mask(near, q, k, (28, 56), each=True)
+        check(fn, q, k, v, randn(2), randn(11), mask, run=run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_dtypes_strides_and_blocks_of_several_tiles(dtype, monkeypatch):
+    def fn(attend, packed, v, bias, gain):
+        q, k = packed.permute(2, 0, 3, 1, 4)
+        mod = lambda s, b, h, i, j: s * gain[i] + bias[j]
+        return attend(q, k, v.mT, mod, mask, scale=0.3)
+
+    monkeypatch.setattr(triton_compile, "_NARROW_REACH", 0)  # so that indices have 64 bits
+    packed, v = randn(1, 100, 2, 1, 24, dtype=dtype), randn(1, 1, 10, 100, dtype=dtype)
+    mask = block_mask(causal, v.mT, v.mT, 48)
+    # The bias would wipe out the scores if they were rounded to bfloat16.
+    bias = (500 + torch.randn(100)).to(torch.promote_types(dtype, torch.float32)).requires_grad_()
+    check(fn, packed, v, bias, randn(100, dtype=dtype), run=interpreted(fn))
+
+
+def test_few_queries_share_a_tile_with_their_group():
+    def fn(attend, q, k, v, slope):
+        mod = lambda s, b, h, i, j: s + slope[h] * (j - i) / 16
+        return attend(q, k, v, mod, mask, enable_gqa=True)
+
+    q, k, v = randn(1, 6, 7, 16), randn(1, 2, 40, 16), randn(1, 2, 40, 16)
+    mask = block_mask(lambda b, h, i, j: j <= 5 * i, q, k, (4, 16))
+    check(fn, q, k, v, randn(6), run=interpreted(fn))
+
+
+def test_a_gradient_through_the_logsumexp_alone_with_a_negative_scale():
+    fn = lambda attend, q, k, v: attend(q, k, v, scale=-0.5, return_lse=True)[1]
+    check(fn, *qkv(1, 1, 32, 16), run=interpreted(fn))
+
+
+def test_decoding_splits_a_long_cache():
+    def fn(attend, q, k, v, mask):
+        return attend(q, k, v, None, mask, enable_gqa=True, return_lse=True)
+
+    options = {"dtype": torch.float16, "grad": False}
+    q, k, v = randn(2, 3, 1, 44, **options), *qkv(2, 1, 650, 44, **options)[:2]
+    run = interpreted(fn)
+    with subgraph_lower.capture() as graphs:
+        for filled in map(torch.tensor, (0, 1, 300, 650)):
+            mask = block_mask(lambda b, h, i, j, filled=filled: j < filled, q, k)
+            check(fn, q, k, v, mask, run=run)
+    (kernel,) = attention_kernels(*graphs)
+    assert launches(kernel) == ["forward_part", "merge"]
+    assert "mma.sync" in kernel.compile_for("sm_90").assembly
+
+
+def test_extreme_scores_and_the_maximum():
+    def fn(q, k, v, bias):
+        mod = lambda s, b, h, i, j: s + bias[i, j]
+        return flex_attention(q, k, v, mod, return_aux=AuxRequest(lse=True, max_scores=True))
+
+    q, k, v = qkv(1, 1, 40, 8, grad=False)
+    bias = torch.zeros(40, 40)
+    bias[0], bias[1], bias[2, :39] = -math.inf, torch.finfo().min / 2, -math.inf
+    bias[3, 20], bias[4, 39], bias[5, 7] = math.nan, math.inf, 1e30
+    torch.testing.assert_close(interpreted(fn)(q, k, v, bias), fn(q, k, v, bias), equal_nan=True)
+
+
+def test_a_bad_index_faults_only_where_the_score_exists():
+    def fn(q, table, mask):
+        return flex_attention(q, q, q, lambda s, b, h, i, j: s + table[i - j], mask)
+
+    q, table, run = randn(1, 1, 50, 8, grad=False), torch.randn(8), interpreted(fn)
+
+    def window(width):
+        return block_mask(lambda b, h, i, j: (i >= j) & (i - j < width), q, q)
+
+    with pytest.raises(IndexError):
+        run(q, table, window(torch.tensor(9)))
+    mask = window(torch.tensor(8))
+    clamped = lambda s, b, h, i, j: s + table[(i - j).clamp(0, 7)]
+    torch.testing.assert_close(run(q, table, mask), dense(q, q, q, clamped, mask))
+
+
+def test_hand_built_lists_are_followed_and_checked():
+    def lists(counts, indices):
+        mask = BlockMask.from_kv_blocks(torch.ones(2).int(), torch.eye(2).int(), BLOCK_SIZE=16)
+        mask.kv_num_blocks[:], mask.kv_indices[:] = torch.tensor(counts), torch.tensor(indices)
+        return mask
+
+    fn = lambda q, mask: flex_attention(q, q, q, None, mask)
+    q, run = randn(1, 1, 32, 8), interpreted(fn)
+    crossed = block_mask(lambda b, h, i, j: i // 16 != j // 16, q, q)
+    got, want = run(q, lists([1, 1], [[1, 9], [0, 9]])), dense(q, q, q, None, crossed)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), q) for x in (got, want)))
+    for counts, first in [([1, 1], 2), ([1, 1], -1), ([3, 1], 0), ([-1, 1], 0)]:
+        with pytest.raises(IndexError):
+            run(q, lists(counts, [[first, 0], [0, 0]]))
+    listed_twice = run(q, lists([2, 1], [[0, 0], [0, 0]]))
+    with pytest.raises(IndexError):
+        listed_twice.sum().backward()
+
+
+def test_more_blocks_than_one_tile_of_the_lists_holds():
+    fn = lambda attend, q, k, v: attend(q, k, v, None, mask)
+    q, k, v = qkv(1, 1, 35, 4)
+    mask = block_mask(lambda b, h, i, j: (j == 34 - i) | (i == 33), q, k, 1)
+    check(fn, q, k, v, run=interpreted(fn))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+def test_empty_lengths(queries, keys):
+    fn = lambda attend, q, k, v: attend(q, k, v)
+    q, k, v = randn(1, 2, queries, 4), randn(1, 2, keys, 4), randn(1, 2, keys, 4)
+    check(fn, q, k, v, run=interpreted(fn))
+
+
+def test_repeated_layers_have_one_text():
+    layer = lambda x: flex_attention(x, x, x)
+    first, second = lowered(lambda x: layer(layer(x)), randn(1, 2, 64, 16, grad=False))
+    assert first.source == second.source
+
+
+def windowed(dtype, grad):
+    q, k, v = qkv(2, 16, 1024, 64, dtype=dtype, grad=grad)
+    mask = block_mask(lambda b, h, i, j: (i >= j) & (i - j < 256), q, k)
+
+    def fn(q, k, v, slope):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + slope[h] * (j - i), mask)
+
+    return lowered(fn, q, k, v, randn(16, grad=grad))
+
+
+def assert_is_fast(function, architecture):
+    assert TENSOR_CORES[architecture] in function.assembly
+    assert function.shared_memory <= triton_compile.SHARED_KIB[architecture] << 10
+    assert re.search(r"cp\.async\.cg|ld\.global[.\w]*\.v4|_load_dwordx4", function.assembly)
+
+
+def test_training_compiles_for_sm_90_without_spills():
+    kernels = windowed(torch.bfloat16, grad=True)
+    functions = {f.name: f for k in kernels for f in k.compile_for("sm_90").functions}
+    for name in ("forward", "query_gradients", "key_gradients"):
+        assert_is_fast(functions[f"attention_{name}"], "sm_90")
+    assert not any(function.spills for function in functions.values())
+    uses_atomics = lambda f: re.search(r"\b(atom|red)\.global", f.assembly)
+    assert [n for n, f in functions.items() if uses_atomics(f)] == ["attention_query_gradients"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [("sm_80", torch.float32), ("sm_100", torch.bfloat16), ("gfx942", torch.float16)],
+)
+def test_other_chips_use_their_tensor_cores(architecture, dtype):
+    (kernel,) = windowed(dtype, grad=False)
+    assert_is_fast(*kernel.compile_for(architecture).functions, architecture)
