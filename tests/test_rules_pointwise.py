@@ -100,7 +100,8 @@ def test_rule_matches_eager(op):
             assert_close(pytree.tree_leaves(got), pytree.tree_leaves(want))
         except AssertionError as error:
             raise AssertionError(f"in {dtype}: {error}") from None
-        compared += not left_to_aten
+        assert not left_to_aten or dtype == torch.uint8  # which a bound of -1 does not fit
+        compared += 1
     assert compared
 
 

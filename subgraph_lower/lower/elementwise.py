@@ -83,7 +83,13 @@ def apply_rule(
     formula = rule.formula
     if rule.wants_dtype:
         formula = lambda ops, *args, **kwargs: rule.formula(ops, result_dtypes[0], *args, **kwargs)
-    results = call_by_schema(formula, node.target, ops, given)
+    try:
+        results = call_by_schema(formula, node.target, ops, given)
+    except TypeError:
+        # Tracing lets `gelu` of integers through, and it is for ATen to refuse it.
+        if result_dtypes[0].is_floating_point or node.target.namespace != "aten":
+            raise
+        raise Unsupported(f"it is not defined on {result_dtypes[0]}") from None
     values = []
     for result, dtype in zip(leaves(results), result_dtypes):
         rounds = emulate_precision and dtype in HALVES

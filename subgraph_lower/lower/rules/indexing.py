@@ -14,6 +14,7 @@ from ..nodes import Unsupported, aten
 from ..registry import loops
 from ..site import Position, Site, checked_index, replaced
 from .reductions import position_dtype
+from .validity import require, require_broadcast, require_dtype, require_positions, require_sizes
 
 
 def _at_least_1d(x: View) -> View:
@@ -47,6 +48,10 @@ def _advanced_indexing(
     rank = max(index.rank for index in chosen.values())
     padded = [(ONE,) * (rank - index.rank) + index.sizes for index in chosen.values()]
     common = [next((size for size in sizes if size != 1), ONE) for sizes in zip(*padded)]
+    require_positions(*indices)
+    require(len(indices) <= x.rank, "the number of its indices")
+    for own in padded:
+        require_broadcast(own, common)
     # Indices on neighbouring dims stay in place; otherwise their shape goes first.
     first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     others = [size for dim, size in enumerate(x.sizes) if dim not in chosen]
@@ -87,6 +92,8 @@ def gather(site: Site, x: View, dim: int, index: View, *, sparse_grad: bool) -> 
 
 @loops(aten.index_select.default)
 def index_select(site: Site, x: View, dim: int, index: View) -> None:
+    require_positions(index)
+    require(index.rank <= 1, "the rank of its index")
     _gather(site, x, dim, lambda ops, at: site.read(ops, index, [at[dim]]))
 
 
@@ -146,15 +153,21 @@ def scatter_add(site: Site, x: View, dim: int, index: View, values: View) -> Non
 
 def _along(site: Site, x: View, dim: int, index: View, values: Any, wraps: bool) -> None:
     """Overwrites the slices of `x` along `dim` that `index` names."""
+    require_dtype([index], torch.int64)
+    require(index.rank <= 1, "the rank of its index")
     x, index = _at_least_1d(x), _at_least_1d(index)
     dim %= x.rank
     pick = lambda ops, at: checked_index(ops, site.read(ops, index, [at[dim]]), x.sizes[dim], wraps)
     where = lambda ops, at: replaced(at, dim, pick(ops, at))
-    _copy_then_overwrite(site, x, replaced(x.sizes, dim, index.numel), where, values)
+    sizes = replaced(x.sizes, dim, index.numel)
+    if isinstance(values, View) and values.rank:
+        require_sizes(values, sizes)
+    _copy_then_overwrite(site, x, sizes, where, values)
 
 
 @loops(aten.index_copy.default)
 def index_copy(site: Site, x: View, dim: int, index: View, source: View) -> None:
+    require_dtype([source], x.dtype)
     _along(site, x, dim, index, source, wraps=False)
 
 
@@ -168,7 +181,9 @@ def index_put(
     site: Site, x: View, indices: Sequence[View | None], values: View, accumulate: bool
 ) -> None:
     mask = indices[0]
+    require(values.dtype == x.dtype or values.numel == 1, "the dtypes of its operands")
     if len(indices) == 1 and mask is not None and _is_mask(mask) and values.numel == 1:
+        require_sizes(mask, x.sizes[: mask.rank])
 
         def select(ops: FoldingTracer, at: Position) -> Value:
             old = site.read(ops, x, at)
@@ -181,5 +196,6 @@ def index_put(
         raise Unsupported("a scatter that accumulates", expected=True)
     sizes, where = _advanced_indexing(site, x, indices)
     extra = max(values.rank - len(sizes), 0)  # leading ones, which eager allows
+    require_broadcast(values.sizes, (*[ONE] * extra, *sizes))
     values = View(values.buffer, values.sizes[extra:], values.strides[extra:], values.offset)
     _copy_then_overwrite(site, x, sizes, where, values)

@@ -8,6 +8,7 @@ from ..nodes import aten
 from ..registry import loops
 from ..site import Position, Site
 from .reductions import summed
+from .validity import require_broadcast, require_dtype, require_floats
 
 _NONE, _MEAN = 0, 1  # ATen's reductions; 2 is the sum
 _LOWEST_LOGARITHM = -100
@@ -17,6 +18,10 @@ _LOWEST_LOGARITHM = -100
 def binary_cross_entropy(
     site: Site, x: View, target: View, weight: View | None, reduction: int
 ) -> None:
+    require_floats(x)
+    require_dtype([target], x.dtype)
+    for operand in filter(None, (target, weight)):
+        require_broadcast(operand.sizes, x.sizes)
     dtype = value_dtype(x.dtype)
 
     def probability(ops: FoldingTracer, view: View, at: Position) -> Value:

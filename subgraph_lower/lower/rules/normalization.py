@@ -12,6 +12,7 @@ from ..nodes import Unsupported, aten
 from ..registry import loops
 from ..site import Formula, Position, Site
 from .reductions import mean_and_squares, summed
+from .validity import require_dtype
 
 
 class _Rows:
@@ -63,6 +64,8 @@ class _Rows:
         return [mean, rstd, squares]
 
     def affine(self, into: View, unit: Formula, weight: View | None, bias: View | None) -> None:
+        require_dtype([weight, bias], self.x.dtype, self.dtype)
+
         def formula(ops: FoldingTracer, at: Position) -> Value:
             value, scale = unit(ops, at), self.reader(weight)(ops, at)
             if bias is None:
@@ -168,6 +171,7 @@ class _Groups(_Rows):
 @loops(aten.native_group_norm.default)
 def group_norm(site: Site, x: View, weight: Any, bias: Any, *numbers: Any) -> None:
     *_, count, eps = numbers
+    require_dtype([weight, bias], x.dtype, value_dtype(x.dtype))
     images = _Rows(site, x, range(2, x.rank))
     centres, squares = mean_and_squares(site, x, images.dims)
     groups = _Groups(site, centres, count)
@@ -229,6 +233,7 @@ def batch_norm(
 ) -> None:
     training, momentum, eps = options
     rows, weight, bias, means, variances = _channels(site, x, weight, bias, means, variances)
+    require_dtype([means, variances], x.dtype, rows.dtype)
     running = [rows.reader(means), rows.reader(variances)]
     if training:
         mean, rstd, squares = rows.forward(site.result, weight, bias, eps)

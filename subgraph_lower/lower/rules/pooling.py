@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, dot, exact_quotient, product
 from ...ir import FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import highest, lowest, value_dtype
@@ -18,6 +20,7 @@ from ..site import Position, Site
 from .arithmetic import is_nan
 from .division import div
 from .reductions import position_dtype, temporary_like
+from .validity import require
 
 _MOST_UNROLLED = 32
 
@@ -173,6 +176,7 @@ def _divided(
 
 
 def _average(site: Site, x: View, windows: Windows, divisor: int | None = None) -> None:
+    require(x.dtype.is_floating_point or x.dtype == torch.int64, "the dtypes of its operands")
     total = _window_sums(site, windows, x)
     site.define(site.result, lambda ops, at: _divided(ops, total(ops, at), windows, at, divisor))
 

@@ -17,6 +17,7 @@ from ..reasons import missing_rule
 from ..registry import loops
 from ..site import Formula, Position, Site
 from .elementary import power_of_number
+from .validity import require, require_dtype
 
 Dims = int | Sequence[int] | None
 _MOST_COMPARED = 32
@@ -25,6 +26,7 @@ _MOST_COMPARED = 32
 def reduced_dims(x: View, dims: Dims) -> list[int]:
     """No dims at all means every dim."""
     listed = [dims] if isinstance(dims, int) else dims
+    require(all(-max(x.rank, 1) <= dim < max(x.rank, 1) for dim in listed or ()), "its dim")
     return sorted({dim % x.rank for dim in listed} if listed and x.rank else range(x.rank))
 
 
@@ -219,11 +221,13 @@ def thin_product(site: Site, a: View, b: View) -> None:
     """A matrix-vector or outer product is bound by memory, so fusing it beats the library."""
     *batch, rows, columns = site.result.sizes
     inner, dtype = a.sizes[-1], value_dtype(a.dtype)
-    fusable = site.program.looped
-    if not (
-        inner == 1 or (columns == 1 and a.buffer in fusable) or (rows == 1 and b.buffer in fusable)
-    ):
+    # One product with a stored matrix, as in a layer's weights, is what the library is tuned for.
+    is_ours = lambda matrix: product(batch) != 1 or matrix.buffer in site.program.looped
+    if not (inner == 1 or (columns == 1 and is_ours(a)) or (rows == 1 and is_ours(b))):
         raise missing_rule(site.node.target) or Unsupported("a matrix product")
+
+    require_dtype([b], a.dtype)
+    require(a.dtype != torch.bool, "the dtypes of its operands")
 
     def term(ops: FoldingTracer, at: Position) -> Value:
         *outer, row, column, k = at

@@ -13,6 +13,7 @@ from ..nodes import aten
 from ..registry import loops
 from ..site import Position, Site
 from .reductions import Dims, reduced_dims, summed, temporary_like, with_kept_dims
+from .validity import require_floats
 
 
 def _peak(site: Site, x: View, dims: list[int], dtype: torch.dtype) -> View:
@@ -21,6 +22,7 @@ def _peak(site: Site, x: View, dims: list[int], dtype: torch.dtype) -> View:
 
 
 def _softmax(site: Site, x: View, dim: int, zeroes_masked_rows: bool) -> None:
+    require_floats(site.result)
     dims, dtype = reduced_dims(x, dim), value_dtype(site.result.dtype)
     peak = _peak(site, x, dims, dtype)
     weights = temporary_like(site, site.result, dtype, "weights")
