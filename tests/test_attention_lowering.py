@@ -5,6 +5,7 @@ import torch
 from attention_support import block_mask, causal, check, dense, qkv, randn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.nn.attention.flex_attention import create_block_mask
 
 from subgraph_lower.ir import Call
 from subgraph_lower.ir.attention import Attention
@@ -14,6 +15,7 @@ from subgraph_lower.ir.verify import verify
 from subgraph_lower.lower import decompositions, lower_graph
 from subgraph_lower.operators.flex_attention import flex_attention
 from subgraph_lower.options import Options
+from subgraph_lower.pipeline import compile_graph
 
 
 @pytest.fixture(autouse=True)
@@ -94,3 +96,21 @@ def test_the_printed_step_shows_blocks_and_mods():
     assert "blocks 4 x 4" in text and "q_idx - kv_idx" in text
     assert not step.score.having("check"), "an index that is always in range needs no check"
     assert step.logsumexp is None
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_create_block_mask_stores_nothing_of_length_squared(dynamic):
+    length, largest = 1000, []
+
+    def plan(module, _):
+        program = compile_graph(module, Options()).program
+        largest.extend(program.estimate(b.numel) for step in program.steps for b in step.writes)
+        return make_boxed_func(module)
+
+    def make(document):
+        mod = lambda b, h, i, j: (document[b, i] == document[b, j]) & (i >= j)
+        return create_block_mask(mod, 2, None, document.size(1), document.size(1), "cpu")
+
+    backend = aot_autograd(fw_compiler=plan, decompositions=decompositions())
+    torch.compile(make, backend=backend, fullgraph=True, dynamic=dynamic)(torch.zeros(2, length))
+    assert max(largest) < length * length / 32

@@ -46,7 +46,7 @@ class _ModPrinter(BodyPrinter):
     def nonnegative(self, index: Expr) -> Operand:
         # In this form the lanes' keys stay out of the mask's loop over rows.
         if self._varies(index) and fits_32_bits(index, self.ranges):
-            return self.define(f"{self._by_lane(index)[0]} >= 0", torch.bool, True)
+            return self.define(f"{self._by_lane(index)[0]} > -1", torch.bool, True)
         return super().nonnegative(index)
 
     def store(

@@ -212,15 +212,16 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
     Vec<T, W> sums[kShortStrip][2];
     SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
       sums[r][0] = sums[r][1] = T(0);
-    const auto step = [&](int d, int n) __attribute__((always_inline)) {
-      const Vec<T, W> a = load<W>(one + d, n), b = load<W>(other + d, n);
+    const auto step = [&](i64 d, int n) __attribute__((always_inline)) {
+      const Vec<T, W> a = held_in_registers(load<W>(one + d, n));
+      const Vec<T, W> b = held_in_registers(load<W>(other + d, n));
       SL_UNROLL for (int r = 0; r < kShortStrip; ++r) {
-        const Vec<T, W> query = load_whole<W>(rows + r * kQueryRow + d);
+        const Vec<T, W> query = held_in_registers(load_whole<W>(rows + r * kQueryRow + d));
         sums[r][0] = fma(query, a, sums[r][0]);
         sums[r][1] = fma(query, b, sums[r][1]);
       }
     };
-    for (int d = 0; d + W <= kKeyDim; d += W) step(d, W);
+    for (i64 d = 0; d < kKeyDim / W * W; d += W) step(d, W);
     if constexpr (kKeyDim % W) step(kKeyDim / W * W, kKeyDim % W);
     SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
       to[r][l] = sums[r][0], to[r][l + 1] = sums[r][1];
@@ -243,8 +244,8 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
     SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
       sums[r] = load_panel(to + r * to_row + d);
     const S* value = values + first * value_row + d;
-    for (int j = first; j < end; ++j, value += value_row) {
-      const Panel<T> slice = load<N>(value, n);
+    for (i64 j = first; j < end; ++j, value += value_row) {
+      const Panel<T> slice = held_in_registers(load<N>(value, n));
       SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
         sums[r] = fma(Panel<T>(weights[r * kScoreRow + j]), slice, sums[r]);
     }
