@@ -1,0 +1,135 @@
+"""Compiled functions under Python threads, forks, and any number of OpenMP threads."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from attention_support import block_mask, causal, dense
+from process_support import in_new_process
+from random_programs import affine
+
+import subgraph_lower
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="subgraph_lower", fullgraph=True, **options)
+
+
+def every_way_of_sharing(x):
+    """Rows on their own, partial sums for each thread, and one scan that threads split."""
+    flat = x.flatten()
+    scanned = subgraph_lower.associative_scan(affine, (flat.sigmoid(), flat), 0)[1]
+    return x.softmax(1), x.sin().sum(0), x.t().argmax(), scanned
+
+
+def rows(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(301, 517, dtype=torch.float64, generator=generator)
+
+
+def attention_step():
+    """A function that checks a training step of one head, which threads must share."""
+    q, k, v = (torch.randn(1, 1, 600, 16, requires_grad=True) for _ in range(3))
+    mask = block_mask(causal, q, k)
+    attend = compiled(subgraph_lower.flex_attention)
+    step = lambda f: torch.autograd.grad(f(q, k, v, None, mask).square().sum(), (q, k, v))
+    want = step(dense)
+    return lambda: torch.testing.assert_close(step(attend), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_many_threads_call_one_function_and_keep_their_results():
+    function, attention = compiled(every_way_of_sharing), attention_step()
+    function(rows(0))
+    attention()
+    together = threading.Barrier(6)
+
+    def work(seed):
+        x = rows(seed)
+        together.wait()
+        attention()
+        return [function(x) for _ in range(4)]
+
+    with ThreadPoolExecutor(6) as pool:
+        for seed, results in enumerate(list(pool.map(work, range(6)))):
+            torch.testing.assert_close(results, [every_way_of_sharing(rows(seed))] * 4)
+
+
+def test_threads_make_the_first_call_together():
+    function = compiled(lambda x: (x.cos() * 3).sum(1))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(function, map(rows, range(4))))
+    torch.testing.assert_close(results, [(rows(seed).cos() * 3).sum(1) for seed in range(4)])
+
+
+def test_a_view_or_a_saved_tensor_outlives_later_calls():
+    function = compiled(lambda x: x.exp().tanh())
+    x = rows(0).requires_grad_()
+    corner = function(x)[:2, :2]
+    for seed in range(1, 4):
+        function(rows(seed).requires_grad_()).sum().backward()
+    want = x.exp().tanh()[:2, :2]
+    torch.testing.assert_close(corner, want)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (corner, want)))
+
+
+@pytest.mark.parametrize("at_compile_time", [1, 8])
+def test_the_thread_count_changes_after_compiling(at_compile_time, set_threads):
+    set_threads(at_compile_time)
+    x = rows(0)
+    with subgraph_lower.capture() as graphs:  # Dynamo would compile again for each count.
+        compiled(every_way_of_sharing)(x)
+    want = every_way_of_sharing(x)
+    for count in (1, 2, 3, 7):
+        set_threads(count)
+        torch.testing.assert_close(tuple(graphs[0](x)), want)
+
+
+def ask_for_seven_threads():
+    torch.set_num_threads(7)
+    torch.testing.assert_close(
+        compiled(every_way_of_sharing)(rows(0)), every_way_of_sharing(rows(0))
+    )
+    attention_step()()
+
+
+def test_openmp_grants_fewer_threads():
+    in_new_process(ask_for_seven_threads, OMP_THREAD_LIMIT=2)
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, *transforms):
+        self.transforms = transforms
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, seed):
+        return [transform(rows(seed)) for transform in self.transforms]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_forked_loader_workers_run_and_compile(set_threads):
+    set_threads(2)
+    fresh = lambda x: x.tanh().mean(0)
+    used = compiled(every_way_of_sharing)
+    used(rows(0))  # A child that touches the OpenMP threads started here would hang.
+    loader = torch.utils.data.DataLoader(
+        Rows(used, compiled(fresh)),
+        None,
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=300,
+    )
+    torch.testing.assert_close(
+        list(loader), [Rows(every_way_of_sharing, fresh)[seed] for seed in range(4)]
+    )
