@@ -14,6 +14,7 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
 
 from . import counters
 from .errors import InternalError, SubgraphLowerError
@@ -73,21 +74,30 @@ def split(
     repair(module)
     keep_resampling_whole(module)
     whole = options.forces_fallback
+
+    def compile_forward(graph: fx.GraphModule, _: Any) -> Any:
+        _decline_donations()
+        return compile(graph, "forward")
+
     compiler = aot_autograd(
-        fw_compiler=lambda graph, _: compile(graph, "forward"),
+        fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compile(graph, "backward"),
         inference_compiler=lambda graph, _: compile(graph, "inference"),
         decompositions={op: how for op, how in decompositions().items() if not whole(str(op))},
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    # Kernels never overwrite saved tensors, and donating those would forbid `retain_graph`.
-    settings = {"donated_buffer": False}
-    if backward_now:
-        settings["force_non_lazy_backward_lowering"] = True
+    settings = {"force_non_lazy_backward_lowering": True} if backward_now else {}
     with functorch_config.patch(settings):
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     return compiled
+
+
+def _decline_donations() -> None:
+    """Kernels never overwrite saved tensors, and accepting those would forbid `retain_graph`."""
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if donated := getattr(metadata, "bw_donated_idxs", None):
+        donated.clear()
 
 
 def keeping(runners: list[Runner], options: Options) -> Compile:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 TARGETS = ("auto", "cpp", "triton")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+_OPERATOR_NAME = re.compile(r"(\w+)::(\w+)(?:\.(\w+))?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,25 @@ def parse_options(given: Mapping[str, Any] | None = None, mode: str | None = Non
 
 def _operator_names(operators: str | Iterable[Any]) -> frozenset[str]:
     listed = operators.split(",") if isinstance(operators, str) else operators
-    return frozenset(str(each).strip().replace("::", ".") for each in listed) - {""}
+    if not isinstance(listed, (list, tuple, set, frozenset)):
+        raise ValueError(f"the option fallback_ops must be a list of operators, not {operators!r}")
+    names = frozenset(str(each).strip().replace("::", ".") for each in listed) - {""}
+    for name in sorted(names):
+        _require_operator(name)
+    return names
+
+
+def _require_operator(name: str) -> None:
+    """A misspelt name would match nothing, and so clear an operator that is at fault."""
+    registered = map(_OPERATOR_NAME.fullmatch, torch._C._dispatch_get_all_op_names())
+    known = {f"{m[1]}.{m[2]}.{m[3] or 'default'}" for m in registered if m}
+    known.update(torch._ops._higher_order_ops)
+    if not any(names_operator([name], operator) for operator in known):
+        short = sorted({operator.split(".")[:2][-1] for operator in known})
+        nearest = difflib.get_close_matches(name, short, n=1, cutoff=0)[0]
+        raise ValueError(
+            f"torch has no operator {name!r}, which fallback_ops names. Did you mean {nearest!r}?"
+        )
 
 
 def choose(kind: str, given: Any, known: Iterable[str]) -> str:

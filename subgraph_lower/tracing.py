@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 
 from .dynamo_backend import keeping, split
 from .errors import SubgraphLowerError
 from .options import Options
 from .report.runner import Engine, Runner
+
+_GRAPH_BREAK_ADVICE = (
+    "lower() and check() need one graph. To see the graphs on both sides of a break, call "
+    "torch.compile inside `with subgraph_lower.capture() as graphs:`."
+)
 
 
 class _Stop(Exception):
@@ -39,6 +44,9 @@ class TracedFunction:
             self._call(args)
         except _Stop:
             self._is_traced = True
+        except Unsupported as error:
+            error.args = (f"{error}\n\n{_GRAPH_BREAK_ADVICE}", *error.args[1:])
+            raise
         else:
             raise ValueError("there is no graph to lower: the function runs no operator on tensors")
         finally:
@@ -100,5 +108,8 @@ def _private_caller(function: Callable[..., Any]) -> Callable[..., Any]:
     def lowered(*args: Any) -> Any:
         return function(*args)
 
-    namespace = {"__name__": __name__, "__builtins__": __builtins__}
+    # Dynamo finds another namespace by importing its name, which fails for code run by `exec`.
+    namespace = getattr(function, "__globals__", None)
+    if namespace is None or str(namespace.get("__name__")).startswith("torch."):
+        namespace = {"__name__": __name__, "__builtins__": __builtins__}
     return types.FunctionType(lowered.__code__.replace(), namespace, closure=lowered.__closure__)

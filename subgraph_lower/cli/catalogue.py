@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,19 @@ _STATUSES = {
     **dict.fromkeys(("decomposition", "composite", "functionalized"), "decomposed"),
     **dict.fromkeys(("library", "bookkeeping", "no rule"), "called"),
 }
+_INTRODUCTION = """\
+# Operators
+
+Every operator runs: what is not fused into a kernel is called in ATen. This page counts the {count}
+ATen overloads of torch {version}, and holds for both targets. A rule may still leave one call to
+ATen, for complex or sparse tensors for example, and [`explain()`](inspecting.md) then says why.
+
+```sh
+python -m subgraph_lower ops softmax                         # with signatures and dtypes
+python -m subgraph_lower ops --json                          # follows `ops --schema`
+python -m subgraph_lower ops --markdown > docs/operators.md  # makes this page
+```
+"""
 
 
 def catalogue(containing: str = "") -> dict[str, Any]:
@@ -50,12 +64,14 @@ def _overloads() -> Iterator[Any]:
 def _entry(op: Any, decomposed: dict[Any, Any]) -> dict[str, Any]:
     kind, reason = _classify(op, decomposed)
     dtypes = fused_dtypes(op) if kind in ("pointwise", "loops") else None
+    if dtypes == [] and (why := missing_rule(op)) and why.expected:
+        kind, reason = "library", f"{why.reason} (special cases are fused)"
     return {
         "name": str(op),
         "signature": str(op._schema),
         "kind": kind,
         "reason": reason,
-        "dtypes": dtypes and list(map(dtype_name, dtypes)),
+        "dtypes": list(map(dtype_name, dtypes)) if dtypes else None,
         # Rules are written once, over primitives that every back end has.
         "targets": dict.fromkeys(TARGETS, _STATUSES[kind]),
     }
@@ -81,19 +97,22 @@ def _classify(op: Any, decomposed: dict[Any, Any]) -> tuple[str, str | None]:
     return "library" if why.expected else "no rule", why.reason
 
 
-def coverage_tables(listing: dict[str, Any]) -> str:
-    """The part of the manual that is made from a catalogue."""
+def coverage_page(listing: dict[str, Any]) -> str:
+    """The manual's page on operators."""
     operators = listing["operators"]
     counts = collections.Counter(op["kind"] for op in operators)
-    lines = [f"Torch {listing['torch'].partition('+')[0]} has {len(operators)} ATen overloads.", ""]
-    lines += ["| Status | Kind | Overloads |", "|---|---|--:|"]
-    lines += [f"| {status} | {kind} | {counts[kind]} |" for kind, status in _STATUSES.items()]
+    schema = json.loads(SCHEMA.read_text(encoding="utf-8"))
+    lines = [_INTRODUCTION.format(version=listing["torch"].partition("+")[0], count=len(operators))]
+    lines += ["| Status | Kind | Overloads | Meaning |", "|---|---|--:|---|"]
+    for each in schema["$defs"]["operator"]["properties"]["kind"]["oneOf"]:
+        kind = each["const"]
+        lines.append(f"| {_STATUSES[kind]} | {kind} | {counts[kind]} | {each['description']} |")
     groups: dict[str, list[str]] = collections.defaultdict(list)
     for op in operators:
         groups[op["reason"] or op["kind"]].append(op["name"].split(".")[1])
     named = lambda group: " ".join(f"`{name}`" for name in unique(groups[group]))
-    lines += ["", "| Kind | Operators |", "|---|---|"]
+    lines += ["", "## Fused or decomposed", "", "| Kind | Operators |", "|---|---|"]
     lines += [f"| {kind} | {named(kind)} |" for kind in ("pointwise", "loops", "decomposition")]
     reasons = sorted({op["reason"] for op in operators if op["kind"] == "library"})
-    lines += ["", "| Why it is left to ATen | Operators |", "|---|---|"]
+    lines += ["", "## Left to ATen on purpose", "", "| Why | Operators |", "|---|---|"]
     return "\n".join(lines + [f"| {reason} | {named(reason)} |" for reason in reasons])

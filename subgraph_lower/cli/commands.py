@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("name", nargs="?", default="", help="only operators whose name contains this")
     formats = ops.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="as the schema describes")
-    formats.add_argument("--markdown", action="store_true", help="as the manual's coverage tables")
+    formats.add_argument("--markdown", action="store_true", help="as the manual's page")
     formats.add_argument("--schema", action="store_true", help="print the JSON Schema")
     return parser
 
@@ -104,7 +104,7 @@ def _ops(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(listing, indent=1))
     elif arguments.markdown:
-        print(catalogue.coverage_tables(listing))
+        print(catalogue.coverage_page(listing))
     else:
         targets = listing["targets"]
         rows = [

@@ -30,7 +30,7 @@ def fused_dtypes(op: Any) -> list[torch.dtype] | None:
     for shape in _SHAPES:
         graphs = {dtype: graph for dtype in NAMES if (graph := _one_call(op, shape, dtype))}
         if graphs:
-            return [dtype for dtype, graph in graphs.items() if _fuses(graph)] or None
+            return [dtype for dtype, graph in graphs.items() if _fuses(graph)]
     return None
 
 
@@ -43,7 +43,7 @@ def _one_call(op: Any, shape: tuple[int, ...], dtype: torch.dtype) -> fx.GraphMo
             kwargs["dtype"] = dtype
         elif argument.kwarg_only and not argument.has_default_value():
             kwargs[argument.name] = _guess(argument, shape, dtype)
-        elif not argument.has_default_value():
+        elif not argument.has_default_value() or argument.name == "min":  # clamp needs a bound
             args.append(_guess(argument, shape, dtype))
     try:
         with warnings.catch_warnings():
@@ -69,8 +69,10 @@ def _one_call(op: Any, shape: tuple[int, ...], dtype: torch.dtype) -> fx.GraphMo
 
 def _guess(argument: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     kind, integer = str(argument.type), int(argument.name not in _ZEROS)
+    shape = () if argument.name == "value" else shape
     tensor = torch.ones(shape, dtype=_TENSOR_DTYPES.get(argument.name, dtype))
-    guesses = {
+    by_name = {"dtype": dtype, "pad": [1, 1], "normalized_shape": list(shape[-1:])}
+    by_type = {
         "Tensor": tensor,
         "List[Tensor]": [tensor, tensor],
         "List[Optional[Tensor]]": [tensor],
@@ -80,7 +82,9 @@ def _guess(argument: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         "float": 0.5,
         "bool": argument.name == "training",  # or batch norm reads statistics that it lacks
     }
-    return dtype if argument.name == "dtype" else guesses.get(kind)
+    if argument.name == "min":
+        kind = kind.removeprefix("Optional[").removesuffix("]")
+    return by_name.get(argument.name, by_type.get(kind))
 
 
 def _fuses(graph: fx.GraphModule) -> bool:

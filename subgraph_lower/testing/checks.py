@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ..options import Options, names_operator, parse_options
+from ..options import TARGETS, Options, choose, names_operator, parse_options
 from ..report.graph import LoweredGraph
 from ..report.runner import Engine, with_evaluator, with_kernels
 from ..tracing import TracedFunction
@@ -70,7 +70,9 @@ def check(
 
 
 def _options_for(target: str, options: dict[str, Any]) -> Options:
-    return parse_options(options if target in ("", _EVALUATOR) else {**options, "target": target})
+    if target and choose("target", target, (*TARGETS, _EVALUATOR)) != _EVALUATOR:
+        options = {**options, "target": target}
+    return parse_options(options)
 
 
 class _Judge:

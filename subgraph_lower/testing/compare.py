@@ -44,10 +44,9 @@ def difference(
         return None
     at = tuple(wrong.nonzero()[0].tolist())
     in_float64 = "" if precise is None else f" (and {_number(precise[at])} in float64)"
-    return (
-        f"{int(wrong.sum())} of {wrong.numel()} elements differ. The first, at {list(at)}, is "
-        f"{_number(got[at])}, but {source} gives {_number(want[at])}{in_float64}"
-    )
+    which = f"{int(wrong.sum())} of {wrong.numel()} elements differ. The first, at {list(at)},"
+    values = f"{_number(got[at])}, but {source} gives {_number(want[at])}{in_float64}"
+    return f"{which if at else 'it'} is {values}"
 
 
 def _acceptable(

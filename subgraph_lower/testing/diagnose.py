@@ -13,6 +13,8 @@ from ..ir import Buffer, Call, Loop, Origin, Program, arguments_of, leaves
 from ..ir.evaluate import Machine, evaluate
 from ..ir.loops import origins_of
 from ..ir.printer import loops_in
+from ..lower.nodes import operator_name
+from ..report.fallbacks import nodes_of
 from ..report.kernels import launches
 from ..report.runner import Engine, Runner, copies, with_aten, with_evaluator
 from ..runtime.launch import Launcher
@@ -26,6 +28,12 @@ _TOLERANCES = (Tolerance(rtol=0.05, atol=1e-3), Tolerance())
 
 
 def diagnose(runner: Runner, verdict: Verdict) -> str:
+    operators = {operator_name(node.target) for node in nodes_of(runner.compiled.module)}
+    advice = "\nIf a combine_fn is not associative, that is the cause: try check_associative."
+    return _cause(runner, verdict) + advice * ("associative_scan" in operators)
+
+
+def _cause(runner: Runner, verdict: Verdict) -> str:
     """Blames a stage by the same test that failed, and then compares its buffers one by one."""
     stages = list(runner.compiled.stages)
     if not _trouble(verdict, with_evaluator()):
@@ -34,7 +42,7 @@ def diagnose(runner: Runner, verdict: Verdict) -> str:
     if (trouble := _trouble(verdict, with_aten)) and not trouble.startswith("raises"):
         return (
             "The FX graph is already wrong when ATen runs it, so the cause lies before lowering: "
-            "in tracing, in a decomposition, or in a combine_fn that is not associative."
+            "in tracing, or in a decomposition."
         )
     number = next(n for n, stage in enumerate(stages) if _trouble(verdict, with_evaluator(stage)))
     before = stages[number - 1] if number else None
@@ -148,11 +156,13 @@ def _origin(step: Any, buffer: Buffer) -> Origin | None:
 
 
 def _finding(runner: Runner, step: Any, buffer: Buffer, found: str) -> str:
-    origin = _origin(step, buffer)
-    lines = [f"In the {runner.compiled.program.name} graph, {_doer(runner, step)} computes the "]
-    lines[0] += f"buffer {buffer.name}, in which {found}."
-    if origin:
-        lines += [f"That buffer holds {origin.operator}, from", f"  {origin.source or origin.node}"]
+    graph, doer = runner.compiled.program.name, _doer(runner, step)
+    lines = [
+        f"In the {graph} graph, {doer} computes the buffer {buffer.name} wrongly:",
+        f"  {found}.",
+    ]
+    if origin := _origin(step, buffer):
+        lines += [f"It holds the result of {origin.operator}, from", f"  {origin.source or '?'}"]
     return "\n".join(lines)
 
 
