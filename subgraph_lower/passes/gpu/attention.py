@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ...index import ONE, Expr, FloorDiv, Max, Min, as_expr, exact_quotient
-from ...ir import Program, unique
-from ...ir.attention import Attention
+from ...index import ONE, Expr, FloorDiv, Max, Min, exact_quotient, stride_of, variables
+from ...ir import Body, Program, unique
+from ...ir.attention import KEY, QUERY, Attention
 from ...ir.gpu_attention import MOST_SPLITS, AttentionPlan, Tiling
 
 _PROCESSORS = 132
@@ -39,7 +39,11 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionP
     rows, columns = estimate(query_block * packed), estimate(key_block)
     itemsize, width = step.query.dtype.itemsize, int(max(key_dim, value_dim))
     fitting = (t for (size, most), t in _TILINGS.items() if size == itemsize and width <= most)
-    forward, by_queries, by_keys = (_lightened(t, step) for t in next(fitting, _SMALLEST))
+    forward, by_queries, by_keys = next(fitting, _SMALLEST)
+    if any(map(_scatters_addresses, step.mods)):
+        forward = forward._replace(queries=min(forward.queries, 16 * forward.warps))
+        forward, by_queries = (t._replace(keys=min(t.keys, 32)) for t in (forward, by_queries))
+        by_keys = by_keys._replace(queries=min(by_keys.queries, 32))
     if estimate(batches * heads * queries) < _PROCESSORS * forward.queries:
         forward = _within(forward, _WARP_GROUP_ROWS, columns)
     forward = _within(forward, rows, columns)
@@ -79,7 +83,7 @@ def _splits(programs: Expr, queries: Expr, keys: Expr, estimate: Callable[[Expr]
     splits = Max(Min(FloorDiv(keys, _KEYS_PER_SPLIT), wanted), 1)
     # A cache of symbolic length grows, so it is not judged by its length now.
     pays = estimate(splits if keys.is_Integer else wanted) > 2
-    return splits if is_short and pays else as_expr(1)
+    return splits if is_short and pays else ONE
 
 
 def _precision(step: Attention) -> str | None:
@@ -89,8 +93,16 @@ def _precision(step: Attention) -> str | None:
     return None if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
 
 
-def _lightened(tiling: Tiling, step: Attention) -> Tiling:
-    return tiling
+def _scatters_addresses(mod: Body) -> bool:
+    """Whether each score has an address of its own, which takes registers that a run would not."""
+    for number, instruction in mod.numbered():
+        for element in instruction.elements:
+            needed = filter(None, map(mod.definition, mod.needed_by([number])))
+            mentioned = {v for each in needed for index in each.indices for v in variables(index)}
+            is_run = stride_of(element.offset, KEY) == 1 and stride_of(element.offset, QUERY) != -1
+            if {QUERY, KEY} <= mentioned and not is_run:
+                return True
+    return False
 
 
 def _within(tiling: Tiling, queries: int, keys: int) -> Tiling:
