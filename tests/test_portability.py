@@ -1,0 +1,213 @@
+"""Generated kernels give eager's results at each vector width, under each compiler, and on Arm."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import attention_support
+import pytest
+import torch
+from header_support import ON_X86
+from process_support import in_new_process, run
+from random_programs import LARGE, SMALL, RandomProgram, affine
+
+import subgraph_lower
+from subgraph_lower.codegen.cpp import INCLUDE_DIR
+from subgraph_lower.ir.faults import raise_fault
+from subgraph_lower.runtime import compiler, launch, library
+
+ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+
+
+def every_dtype(x, half, brain, small, wide, picks):
+    """What random programs, which are all floating point, leave out."""
+    return (
+        torch.nn.functional.gelu(x).log_softmax(1) + x.abs().log1p() * x.cos(),
+        (half.float() * 3).half(),
+        brain.float().sum(0),
+        (x * 2).bfloat16(),
+        torch.where(x > 0, small * 3 >> 1, small // 7),
+        (wide * wide % 1001).cumsum(1),
+        x.argmax(1),
+        (x > 2).any(0),
+        x.t()[picks] + 1,
+        subgraph_lower.associative_scan(affine, (x.sigmoid(), x), 1)[1],
+    )
+
+
+def check_every_dtype():
+    x, wide = torch.randn(37, 203), torch.randint(-(2**40), 2**40, (37, 203))
+    args = x, x.half(), x.bfloat16(), wide.to(torch.int8), wide, torch.randint(-203, 203, (50,))
+    function = attention_support.compiled(every_dtype)
+    torch.testing.assert_close(function(*args), every_dtype(*args))
+    with pytest.raises(IndexError):
+        function(*args[:-1], args[-1] + 2**33)
+
+
+def check_random_programs(seeds):
+    for seed in seeds:
+        dtype = torch.float32 if seed % 3 else torch.float64
+        program = RandomProgram(seed, SMALL if seed % 2 else LARGE, dtype=dtype)
+        function, inputs, expected = program.function(), program.inputs(), program.inputs()
+        graph = subgraph_lower.lower(function, *program.inputs(), dynamic=seed % 5 == 0)
+        torch.testing.assert_close(
+            (graph(*inputs), inputs),
+            (function(*expected), expected),
+            **dict.fromkeys(("rtol", "atol"), 1e-3 if seed % 3 else 1e-9),
+            msg=lambda text, program=program: f"{text}\n{program.source}",
+        )
+
+
+def check_attention(dtypes=(torch.float32, torch.bfloat16)):
+    for dtype in dtypes:
+        q, k, v = attention_support.qkv(1, 2, 150, 24, dtype=dtype)
+        mask = attention_support.block_mask(attention_support.causal, q, k)
+
+        def layer(attend, q, k, v, slope, mask=mask):
+            return attend(q, k, v, lambda s, b, h, i, j: s.tanh() + slope[h] * (j - i), mask)
+
+        attention_support.check(layer, q, k, v, torch.rand(2, requires_grad=True))
+
+
+def check_everything():
+    check_every_dtype()
+    check_random_programs(range(100, 110))
+    check_attention()
+
+
+CHECKS = [
+    pytest.param(check_every_dtype, id="quick"),
+    pytest.param(check_everything, id="thorough", marks=pytest.mark.slow),
+]
+# The flags, the CPU feature that running needs, and the float32 lanes that result.
+WIDTHS = {
+    "baseline": ("-march=x86-64", "sse2", 4),
+    "avx2": ("-march=x86-64-v3", "avx2", 8),
+    "avx512": ("-march=x86-64-v4", "avx512vl", 16),
+    "avx512-bf16": ("-march=cooperlake", "avx512_bf16", 16),
+    "portable-512": ("-DSL_PORTABLE_BYTES=64", None, 16),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("cxx", ["g++", "clang++"])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_each_width_and_compiler(width, cxx, check, monkeypatch):
+    need(cxx)
+    flags, feature, lanes = WIDTHS[width]
+    if feature and feature not in compiler.cpu_features():
+        pytest.skip(f"this CPU has no {feature}")
+    monkeypatch.setenv("CXX", cxx)
+    monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", flags)
+    assert compiler.vector_lanes() == lanes
+    check()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not ON_X86, reason="needs an x86 compiler")
+@pytest.mark.parametrize("cxx", ["g++", "clang++"])
+@pytest.mark.parametrize("width", ["avx512", "avx512-bf16"])
+def test_avx512_kernels_build_on_any_x86(width, cxx, monkeypatch):
+    need(cxx)
+    monkeypatch.setenv("CXX", cxx)
+    monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", WIDTHS[width][0])
+    x, wide = torch.empty(37, 203), torch.empty(37, 203, dtype=torch.int64)
+    args = x, x.half(), x.bfloat16(), wide.to(torch.int8), wide, wide[0].clone()
+    qkv = attention_support.qkv(1, 2, 150, 24, dtype=torch.bfloat16)
+    attention = subgraph_lower.lower(subgraph_lower.flex_attention, *qkv)
+    for graph in (subgraph_lower.lower(every_dtype, *args), attention, attention.backward):
+        for kernel in graph.kernels:
+            assert compiler.find().build(kernel.source, INCLUDE_DIR).startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+def test_under_the_address_and_undefined_behaviour_sanitizers():
+    need("g++")
+    names = "libasan.so", "libstdc++.so"  # The first must find the second's `throw` at start-up.
+    runtimes = [run("g++", f"-print-file-name={name}").strip() for name in names]
+    if not all(Path(each).is_absolute() for each in runtimes):
+        pytest.skip("g++ has no libasan")
+    in_new_process(
+        check_everything,
+        timeout=3000,
+        CXX="g++",
+        SUBGRAPH_LOWER_CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O1",
+        SUBGRAPH_LOWER_POOL_MB=0,
+        LD_PRELOAD=":".join(runtimes),
+        ASAN_OPTIONS="detect_leaks=0",  # Python keeps its memory to the end.
+    )
+
+
+class EmulatedArm:
+    """Stands in for the loader and the launcher: kernels are cross-compiled, and run in qemu."""
+
+    def __init__(self, folder):
+        self.folder, self.launches, self.libraries = folder, 0, 0
+        self.runner = folder / "run_kernel"
+        run(ARM_COMPILER, Path(__file__).parent / "harness/run_kernel.cpp", "-o", self.runner)
+        loader = run(ARM_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").strip()
+        self.root = Path(loader).resolve().parents[1]
+
+    def load_libraries(self, sources, include_dir):
+        cross = dataclasses.replace(compiler.find(), link_flags=())
+        built = {}
+        for source in set(sources):
+            self.libraries += 1
+            built[source] = self.folder / f"{self.libraries}.so"
+            built[source].write_bytes(cross.build(source, include_dir))
+        return [Entries(built[source]) for source in sources]
+
+    def cpu_launcher(self, entry, name, buffers, sizes):
+        return lambda *args: self.launch(entry, name, args[:buffers], args[buffers:])
+
+    def launch(self, entry, name, tensors, sizes):
+        as_bytes = lambda storage: torch.empty(0, dtype=torch.uint8).set_(storage)
+        storages = {t.untyped_storage().data_ptr(): as_bytes(t.untyped_storage()) for t in tensors}
+        starts, end = {}, 8 * (3 + len(tensors) + len(sizes))
+        for address, data in storages.items():
+            starts[address] = end + -end % 64
+            end = starts[address] + len(data)
+        offsets = [
+            starts[t.untyped_storage().data_ptr()] + t.storage_offset() * t.itemsize
+            for t in tensors
+        ]
+        header = torch.tensor([0, len(tensors), 2, *offsets, *sizes]).view(torch.uint8)
+        path = self.folder / "memory"
+        image = torch.from_file(str(path), shared=True, size=end, dtype=torch.uint8)
+        image[: len(header)] = header
+        windows = [(image[starts[a] :][: len(data)], data) for a, data in storages.items()]
+        for window, data in windows:
+            window.copy_(data)
+        run(ARM_EMULATOR, "-L", self.root, self.runner, *entry, path)
+        for window, data in windows:
+            data.copy_(window)
+        path.unlink()
+        self.launches += 1
+        if faults := int(image[0]):
+            raise_fault(faults, name)
+
+
+@dataclasses.dataclass
+class Entries:
+    path: Path
+
+    def __getitem__(self, name):
+        return self.path, name
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_emulated_arm(check, tmp_path, monkeypatch):
+    need(ARM_COMPILER, ARM_EMULATOR)
+    arm = EmulatedArm(tmp_path)
+    monkeypatch.setenv("CXX", ARM_COMPILER)
+    monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-march=armv8-a")
+    monkeypatch.setattr(library, "load_libraries", arm.load_libraries)
+    monkeypatch.setattr(launch, "cpu_launcher", arm.cpu_launcher)
+    check()
+    assert arm.launches
