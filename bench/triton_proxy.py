@@ -3,7 +3,7 @@
     python bench/triton_proxy.py [-k scan]
 
 It prints a Markdown table of launches, bytes moved and registers. These are proxies, not timings.
-Both compilers get the same forward and backward ATen graphs, on fake CUDA tensors. Inductor runs
+Both compilers get the same forward and backward ATen graphs. Inductor, on fake CUDA tensors, runs
 its decompositions, lowering and scheduler, but not its FX passes or its autotuner.
 """
 
@@ -27,7 +27,6 @@ from triton.backends.compiler import GPUTarget
 
 import subgraph_lower
 from subgraph_lower.ir import Kernel
-from subgraph_lower.lower import decompositions
 from subgraph_lower.options import Options
 from subgraph_lower.pipeline import compile_graph
 from subgraph_lower.runtime.triton_compile import load_module, resources_of
@@ -40,36 +39,40 @@ H100 = DeviceProperties(
 
 class Figures(NamedTuple):
     launches: int
-    nbytes: int  # each tensor that a launch reads or writes, capped by its number of iterations
+    nbytes: int  # counting an element once for each launch that reads or writes it
     registers: int
     spills: int
 
 
-def on_fake_gpu(module, table, mode):
-    """The graph traced again with `table`'s decompositions, and its inputs."""
+def retraced(module, device, mode, table=None):
+    """The graph on fake tensors of another device, and those tensors."""
     module = fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in module.graph.nodes:
         if "device" in node.kwargs:
-            node.update_kwarg("device", GPU)
+            node.update_kwarg("device", device)
     module.recompile()
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    like = lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
     with mode, torch.no_grad():
-        inputs = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=GPU) for x in examples
-        ]
+        inputs = list(map(like, examples))
         return make_fx(module, table)(*inputs), inputs
 
 
+def bytes_moved(grid):
+    nbytes = 0
+    for side in ("reads", "writes"):
+        accesses = {e: stage.iterations for stage in grid.stages for e in getattr(stage.body, side)}
+        for buffer in getattr(grid, side):
+            reached = sum(count for each, count in accesses.items() if each.buffer == buffer)
+            nbytes += min(buffer.numel, reached) * buffer.dtype.itemsize
+    return nbytes
+
+
 def ours(module):
-    compiled = compile_graph(on_fake_gpu(module, decompositions(), FakeTensorMode())[0], Options())
+    compiled = compile_graph(module, Options(target="triton"))
     kernels = [step for step in compiled.program.steps if isinstance(step, Kernel)]
     built = [compiled.sources[kernel.name].compile_for("sm_90") for kernel in kernels]
-    nbytes = 0
-    for grid in (grid for k in kernels for nest in k.nests for grid in nest.plan.grids):
-        iterations = max(stage.iterations for stage in grid.stages)
-        nbytes += sum(
-            min(b.numel, iterations) * b.dtype.itemsize for b in [*grid.reads, *grid.writes]
-        )
+    nbytes = sum(bytes_moved(g) for k in kernels for nest in k.nests for g in nest.plan.grids)
     functions = [(f.registers, f.spills) for each in built for f in each.functions]
     return Figures(len(functions), int(nbytes), *map(max, zip(*functions)))
 
@@ -90,7 +93,9 @@ def pretending_to_have_an_h100():
 def inductor(module):
     mode, scope = FakeTensorMode(), virtualized.V
     with pretending_to_have_an_h100():
-        module, inputs = on_fake_gpu(module, decomposition.select_decomp_table(), mode)
+        # Decompositions call tensor methods that a CPU build refuses on fake CUDA tensors.
+        module, _ = retraced(module, torch.device("cpu"), mode, decomposition.select_decomp_table())
+        module, inputs = retraced(module, GPU, mode)
         lowering = graph.GraphLowering(module, inputs)
         with (
             mode,

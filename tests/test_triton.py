@@ -110,6 +110,16 @@ def test_split_folds_serve_other_sizes(size):
     torch.testing.assert_close(graph(x), function(x), rtol=1e-3, atol=1e-3)
 
 
+def test_a_kernel_need_not_be_given_the_sizes_of_its_buffers():
+    check(lambda x: x[1] + 1, randn(6, 40), dynamic=True)
+
+
+def test_threads_wait_for_each_other_before_they_exchange_values():
+    (kernel,) = check(PROGRAMS["another lane"][0], randn(5, 50)).kernels
+    _, after = kernel.source.split("tl.debug_barrier()")
+    assert "tl.load" in after
+
+
 def test_a_list_of_updates_is_one_launch():
     def step(params, grads):
         torch._foreach_addcmul_(params, grads, grads, 0.1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -113,7 +112,7 @@ class _Ready(NamedTuple):
     slots: tuple[int, ...]
     rest: tuple[Any, ...]
 
-    def __call__(self, stream: int, addresses: Sequence[int]) -> None:
+    def launch(self, stream: int, addresses: Sequence[int]) -> None:
         run, programs, function, metadata, slots, rest = self
         pointers = [addresses[slot] for slot in slots]
         # As in Triton's `CompiledKernel.__getitem__`, less the hooks for its profiler.
@@ -131,7 +130,6 @@ class GpuLauncher:
         self._slots = {buffer: n for n, buffer in enumerate(script.buffers + script.workspace)}
         self._zeroed = [self._slots[buffer] for buffer in script.zeroed]
         self._word: _FaultWord | None = None
-        self._blocks = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
         self._binaries: dict[tuple[int, int, Variant], Any] = {}
         self._known: dict[Any, tuple[list[tuple[int, torch.dtype]], list[_Ready]]] = {}
 
@@ -157,11 +155,9 @@ class GpuLauncher:
         if known := self._known.get(key):
             self._allocate(known[0], tensors, addresses)
             for ready in known[1]:
-                ready(stream, addresses)
+                ready.launch(stream, addresses)
         else:
             self._first_call(key, stream, tensors, addresses)
-        if self._blocks and self._word:
-            self._word.check()
 
     def _allocate(self, workspace: Sequence[Any], tensors: list[Any], addresses: list[int]) -> None:
         """torch's allocator follows the stream, so a workspace may be freed while kernels run."""
@@ -192,7 +188,7 @@ class GpuLauncher:
             ready = next(filter(None, map(prepare, order)), None)
             if ready is None:
                 raise BuildError(f"{launch.function} needs more shared memory than this GPU has")
-            ready(stream, addresses)
+            ready.launch(stream, addresses)
             launches.append(ready)
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
@@ -245,7 +241,7 @@ class GpuLauncher:
             if ready := prepare(choice):
                 if launch.checks:
                     ready = ready._replace(rest=(word.data_ptr(), *ready.rest[1:]))
-                run = functools.partial(ready, stream, addresses)
+                run = functools.partial(ready.launch, stream, addresses)
                 times[choice] = self._driver.get_benchmarker()(run, warmup=2, rep=10)
         winners = sorted(times, key=times.__getitem__)[:1]
         for choice in winners:

@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy
 
-from ...index import Expr, Ranges, as_expr, bounds, operations
+from ...index import Expr, Ranges, as_expr, bounds, operations, symbols
 from ...ir import Buffer, arguments_of, unique
 from ...ir.gpu_launch import Config, Launch, Script
 from ...ir.printer import Line, as_text
@@ -136,7 +136,11 @@ class Module:
     ) -> None:
         """Defines `function`, and runs that many programs of it after the launches so far."""
         static = [abs(each) for each in function.reach if each.is_Integer]
-        dynamic = [each for each in (*function.reach, *function.sizes) if not each.is_Integer]
+        # A buffer's span may mention sizes that the step is not given, and so does not reach.
+        given = self.step.sizes
+        dynamic = [
+            e for e in (*function.reach, *function.sizes) if symbols(e) and symbols(e) <= given
+        ]
         launch = Launch(
             self.define(stem, function),
             tuple(function.pointers),
@@ -154,6 +158,7 @@ class Module:
         lines = [Line(text) for name, text in _IMPORTS.items() if name in self._libraries]
         for definition in self._definitions:
             lines += [Line(""), Line(""), *definition]
+        buffers, sizes = arguments_of(self.step)
         parts = tuple(self._launches), unique(self.workspace), unique(self.zeroed)
-        script = Script(*arguments_of(self.step), *parts)
+        script = Script(buffers, sizes, *parts)
         return TritonModule(self.step.name, "triton", tuple(lines), script)

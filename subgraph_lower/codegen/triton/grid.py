@@ -32,6 +32,7 @@ class _StagePrinter(BodyPrinter):
         self.grid = grid
         self.at_hand: dict[Element, Operand] = {}
         self._loaded: set[Buffer] = set()
+        self._stored: set[Element] = set()
 
     def load(self, buffer: Buffer, index: Expr, mask: Operand | None = None) -> Operand:
         if known := self.at_hand.get(Element(buffer, index)):
@@ -48,12 +49,14 @@ class _StagePrinter(BodyPrinter):
         if buffer in self._loaded:
             # Several threads may hold one lane, and all must load before any of them stores.
             self.barrier()
-        self.at_hand = {e: known for e, known in self.at_hand.items() if e.buffer != buffer}
+        for element in [e for e in self.at_hand if e.buffer == buffer and e not in self._stored]:
+            del self.at_hand[element]
         if buffer not in self.grid.registers:
             super().store(buffer, index, value, mask)
         is_read = any(buffer in stage.reads for stage in self.grid.stages[1:])
         if mask is None and is_read:
             self.at_hand[Element(buffer, index)] = self.cast(value, buffer.dtype)
+            self._stored.add(Element(buffer, index))
 
     def barrier(self) -> None:
         self.out.line("tl.debug_barrier()")
@@ -73,7 +76,8 @@ class _GridPrinter:
             axes = frozenset(axis.variable for axis in stage.axes).intersection(ops.lanes)
             loops = grid.outer_loops + grid.inner_loops(stage)
             for number, fold in stage.body.numbered():
-                if kind := {"reduce": Reduction, "scan": Scan}.get(fold.op):
+                if fold.op in ("reduce", "scan"):
+                    kind = Reduction if fold.op == "reduce" else Scan
                     key, folded = (position, number), folded_axes(stage, fold)
                     self.folds[key] = kind(module, ops, fold.attrs[0], axes, folded)
                     self.outermost[key] = next((t for t in loops if t.variable in folded), None)
@@ -84,10 +88,8 @@ class _GridPrinter:
         self._locate_program()
         for tile in self.grid.tiles:
             if tile.variable in self.ops.lanes:
-                position = [":" if v == tile.variable else "None" for v in self.ops.lanes]
-                lanes = f"tl.arange(0, {tile.block})" + f"[{', '.join(position)}]" * (
-                    position != [":"]
-                )
+                dims = [":" if v == tile.variable else "None" for v in self.ops.lanes]
+                lanes = f"tl.arange(0, {tile.block})" + f"[{', '.join(dims)}]" * (dims != [":"])
                 self.out.line(f"{tile.variable}_lane = {lanes}.to(INDEX)")
             if not tile.is_loop:
                 self._define_axis(tile, tile.part * tile.block if tile.is_shared_out else ZERO)
@@ -141,7 +143,7 @@ class _GridPrinter:
             self._define_axis(tile, start)
             with self._loops(tiles[1:], positions):
                 yield
-        self.ops.at_hand = {e: v for e, v in outside.items() if e in self.ops.at_hand}
+        self.ops.at_hand = {e: v for e, v in outside.items() if self.ops.at_hand.get(e) == v}
         for key in keys:
             self._finish(*key)
 

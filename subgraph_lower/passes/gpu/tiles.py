@@ -110,7 +110,7 @@ class Tiler:
     def _tile(self, around: Variable | None = None) -> int:
         """The lanes of the largest stage, among those that have the axis `around`."""
         axes = [[axis.variable for axis in stage.axes] for stage in self.stages]
-        return max(math.prod(map(self.blocks.get, a)) for a in axes if not around or around in a)
+        return max(math.prod(self.blocks[v] for v in a) for a in axes if not around or around in a)
 
     def _grow(self, variable: Variable, budget: int) -> None:
         """Takes the largest block that keeps the tile within `budget` and wastes few lanes."""
