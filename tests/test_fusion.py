@@ -1,5 +1,7 @@
 """What is fused with what. `check` compares the values with eager first."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,6 +116,17 @@ def test_a_state_space_layer_never_stores_its_state(by_product):
     x = randn(2, 64, 96)
     graph = check(layer, x, -torch.rand(96, 16), randn(2, 64, 16), randn(2, 64, 16), fallbacks=0)
     assert traffic(graph) < 8 * bytes_of(x)
+
+
+def test_a_state_space_layers_backward_reads_the_state_once_and_stores_nothing_like_it():
+    def layer(x, rate, write, read):
+        decay, drive = (x.sigmoid()[..., None] * rate).exp(), x[..., None] * write[:, :, None]
+        return (associative_scan(affine, (decay, drive), 1)[1] * read[:, :, None]).sum(-1)
+
+    x = randn(2, 64, 96)
+    graph = check(layer, x, -torch.rand(96, 16), randn(2, 64, 16), randn(2, 64, 16), grad=True)
+    assert traffic(graph.backward) < 2 * 16 * bytes_of(x)
+    assert not re.search(r"(local|buffer) .*\[.*64, .*96, 16\]", graph.backward.ir())
 
 
 def test_work_is_fused_across_an_unrelated_call():

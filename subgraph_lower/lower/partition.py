@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..ir import leaves
 from ..ir.dtypes import NAMES
-from .nodes import aten, is_view
+from .nodes import aten, example, is_view
 from .reasons import missing_rule
 from .registry import LOOPS, POINTWISE
 
@@ -94,6 +94,8 @@ def _backward_needs_it_in_memory(node: fx.Node, forward: set[fx.Node]) -> bool:
 def _fuses_operands(node: fx.Node) -> bool:
     if node.target is torch.ops.higher_order.associative_scan or node.target in POINTWISE:
         return True
-    # A matrix product has a rule too, but only for thin ones.
+    if node.target is aten.bmm.default:
+        sizes = [size for operand in example(node.args) for size in operand.shape[1:]]
+        return any(isinstance(size, int) and size == 1 for size in sizes)
     why = missing_rule(node.target)
     return why is None or (node.target in LOOPS and not why.expected)

@@ -23,8 +23,8 @@ def align(
 ) -> tuple[list[Loop], frozenset[Variable], Loop]:
     """Renames the axes of `loop` after the axes of `stages` that walk memory as they do.
 
-    An axis on either side is split when it spans several of the other's, and one of the loop's
-    is reversed when it runs the other way. Axes with no counterpart get unused names.
+    An axis on either side is split when it spans several of the other's, and reversed when it
+    runs the other way, unless it is scanned. Axes with no counterpart get unused names.
     """
     stages = list(stages)
     for _ in range(8):
@@ -44,6 +44,9 @@ def align(
     for variable, size in loop.axes:
         name, reverses = mapping.get(variable) or (unused_variable(stages, names.values()), False)
         names[variable] = name
+        if reverses and variable in loop.scanned:
+            stages = [retraced(stage, stage.axes, {name: size - 1 - name}) for stage in stages]
+            reverses = False
         indices[variable] = size - 1 - name if reverses else name
     axes = [Axis(names[variable], size) for variable, size in loop.axes]
     return stages, shared, retraced(loop, axes, indices)
@@ -64,7 +67,7 @@ def _match(
                 continue
             reverses = stride != other_stride
             if axis.size == other.size:
-                if not (reverses and axis.variable in loop.scanned):
+                if not (reverses and axis.variable in loop.scanned and other.variable in scanned):
                     mapping[axis.variable] = other.variable, reverses
             elif _continues(axis, other, others) and axis.variable not in loop.scanned:
                 return mapping, (True, axis.variable, other.size)
@@ -88,7 +91,7 @@ def _anchors(
 ) -> list[tuple[Loop, Element, Element]]:
     """Pairs of accesses to one buffer. Dependences come first, then the larger buffers."""
     ranked = []
-    for stage in stages:
+    for stage in reversed(stages):  # a loop can only become part of the last stage that it needs
         for rank, theirs, ours in (
             (0, stage.body.writes, loop.body.reads),
             (1, stage.body.reads, loop.body.reads),

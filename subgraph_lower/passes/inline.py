@@ -24,6 +24,8 @@ from ..ir import Axis, Buffer, Call, Fault, FoldingTracer, Instruction, Loop, Pr
 from .axes import merge_axes, strides_in
 
 _CHEAP = 8  # arithmetic that is worth repeating to save a buffer
+_MEMORY_TRIP = 48  # likewise, in all, for a buffer of more elements than the cache holds
+_BEYOND_CACHE = 1 << 17
 _MOST_INSTRUCTIONS = 300
 _DEEPEST = 32
 
@@ -125,7 +127,11 @@ def _pays(
     ) / (numel * buffer.dtype.itemsize)
     # Storing costs about two loads, since the line is read before it is written.
     saves_traffic = len(reads) * traffic <= traffic + 2 + len(reads)
-    return formula.cost <= _CHEAP and formula.instructions <= 4 * _CHEAP and saves_traffic
+    # Fusion cannot hand a value to readers that want it at different places, as a scan's backward.
+    starts = {(linear(load.attrs[0].offset).get(ONE, 0), bool(load.args)) for _, load in reads}
+    is_stored_in_vain = len(starts) > 1 and numel >= _BEYOND_CACHE
+    budget = _MEMORY_TRIP // (len(reads) - 1) if is_stored_in_vain else _CHEAP
+    return formula.cost <= budget and formula.instructions <= 4 * _CHEAP and saves_traffic
 
 
 def _evaluations(program: Program, numel: int, reader: Loop, load: Instruction) -> int:

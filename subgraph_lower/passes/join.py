@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 
-from ..index import Expr, Variable, product, stride_of
+from ..index import Expr, Variable, product
 from ..ir import Axis, Buffer, Element, FoldingTracer, Loop, Program, Value
 from .align import align, meet_only_within
+from .axes import strides_in
 
 _MOST_STAGES = 16
 _MOST_INSTRUCTIONS = 500
 _SERIAL_ITERATIONS = 16384  # fewer than this run on one thread anyway
 _TALLEST_COLUMNS = 1024  # a tile of columns any taller leaves the cache between stages
+_FEW_STREAMS = 16
+_LONG_RUN = 256  # contiguous elements that stream about as well as a whole row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,12 +94,21 @@ def _keeps_its_speed(program: Program, group: Group, fewest_tasks: int, is_rerea
     )
     if extent(lambda v: v in group.shared and v not in scanned) < fewest_tasks:
         return False
-    accesses = largest.body.reads + largest.body.writes
-    streams = [each for each in accesses if program.estimate(each.buffer.numel) * 2 >= iterations]
-    if any(stride_of(each.offset, v) in (1, -1) for each in streams for v in group.shared):
-        height = extent(lambda v: v not in group.shared)
-        return height <= (_TALLEST_COLUMNS if is_reread else 16)
-    return True
+    # The stages walk columns if an axis of their own lies outside a shared one in memory.
+    widest = max(
+        largest.body.writes + largest.body.reads, key=lambda e: _reach(program, largest, e)
+    )
+    strides = {a: abs(program.estimate(s)) for a, s in strides_in(widest.offset, largest.axes)}
+    run = min((s for axis, s in strides.items() if axis.variable in group.shared), default=math.inf)
+    outside = {axis.variable for axis, stride in strides.items() if stride > run} - group.shared
+    height = extent(lambda v: v in outside)
+    if height <= _FEW_STREAMS:
+        return True
+    return is_reread and (run >= _LONG_RUN or height <= _TALLEST_COLUMNS)
+
+
+def _reach(program: Program, loop: Loop, element: Element) -> int:
+    return program.estimate(product(axis.size for axis, _ in strides_in(element.offset, loop.axes)))
 
 
 def _merged(stage: Loop, loop: Loop) -> Loop:

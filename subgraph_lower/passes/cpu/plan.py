@@ -48,6 +48,7 @@ class _Planner:
     def plan(self) -> CpuPlan:
         nest = self.nest
         self._tile_transposes()
+        self._tile_inside_lanes()
         is_small = self.work.is_Integer and self.work < 2 * WORK_PER_THREAD
         parallel = [] if is_small else self._parallel_axes()
         splits_scan = (
@@ -84,6 +85,15 @@ class _Planner:
                 for axis, size in zip((across, along), _TRANSPOSE_TILE):
                     if not axis.size.is_Integer or axis.size > size:
                         self.tiles[axis] = max(size, _TILE_UNIT * (axis in self.lane_axes))
+
+    def _tile_inside_lanes(self) -> None:
+        """One stage's lanes on an outer shared axis must not spoil the others' memory order."""
+        shared = self.nest.shared
+        first = next((n for n, axis in enumerate(shared) if axis in self.lane_axes), len(shared))
+        if len(self.nest.stages) > 1 and len(shared) - first == 2:
+            for axis in shared[first:]:
+                is_short = axis.size.is_Integer and axis.size < _TILE_UNIT
+                self.tiles[axis] = int(axis.size) if is_short else _TILE_UNIT
 
     def _transposed_axis(self, stage: Loop, along: Axis) -> Axis | None:
         if self.estimate(stage.iterations) < 1 << 14 or self.ordered:
