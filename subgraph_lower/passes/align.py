@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..index import (
     Expr,
@@ -60,8 +60,9 @@ def _match(
     scanned = frozenset().union(*(stage.scanned for stage in stages))
     for stage, theirs, ours in _anchors(stages, loop, weigh):
         others = {magnitude(s): (a, s) for a, s in strides_in(theirs.offset, stage.axes)}
-        for axis, stride in strides_in(ours.offset, loop.axes):
-            other, other_stride = others.get(magnitude(stride), (None, None))
+        own = {magnitude(s): (a, s) for a, s in strides_in(ours.offset, loop.axes)}
+        for step, (axis, stride) in own.items():
+            other, other_stride = others.get(step, (None, None))
             taken = {name for name, _ in mapping.values()}
             if other is None or axis.variable in mapping or other.variable in taken:
                 continue
@@ -69,21 +70,17 @@ def _match(
             if axis.size == other.size:
                 if not (reverses and axis.variable in loop.scanned and other.variable in scanned):
                     mapping[axis.variable] = other.variable, reverses
-            elif _continues(axis, other, others) and axis.variable not in loop.scanned:
+            elif _continues(axis, other, step, others) and axis.variable not in loop.scanned:
                 return mapping, (True, axis.variable, other.size)
-            elif other.variable not in scanned:
-                mine = {magnitude(s): (a, s) for a, s in strides_in(ours.offset, loop.axes)}
-                if _continues(other, axis, mine):
-                    return mapping, (False, other.variable, axis.size)
+            elif _continues(other, axis, step, own) and other.variable not in scanned:
+                return mapping, (False, other.variable, axis.size)
     return mapping, None
 
 
-def _continues(long: Axis, short: Axis, beside: dict[Expr, tuple[Axis, Expr]]) -> bool:
-    """Whether `long` covers `short` and then goes on along one of the axes `beside` it."""
-    stride = next(size for size, (axis, _) in beside.items() if axis == short)
-    return (
-        exact_quotient(long.size, short.size) is not None and expand(stride * short.size) in beside
-    )
+def _continues(long: Axis, short: Axis, stride: Expr, beside: Collection[Expr]) -> bool:
+    """Whether `long` covers `short`, and then goes on as an axis `beside` that one does."""
+    covers = exact_quotient(long.size, short.size) is not None
+    return covers and expand(stride * short.size) in beside
 
 
 def _anchors(
