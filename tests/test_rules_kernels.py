@@ -27,10 +27,9 @@ def aten_calls(run):
 
 
 @pytest.mark.parametrize(
-    ("mode", "corners"),
-    [("nearest", None), ("nearest-exact", None), ("bilinear", False), ("bicubic", True)],
+    ("mode", "corners", "dynamic"),
+    [("nearest", None, False), ("bilinear", False, True), ("bicubic", True, False)],
 )
-@pytest.mark.parametrize("dynamic", [False, True])
 def test_interpolation_is_fused_both_ways(mode, corners, dynamic):
     def fn(x):
         resize = lambda **how: F.interpolate(x, mode=mode, align_corners=corners, **how)

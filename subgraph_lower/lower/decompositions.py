@@ -103,7 +103,8 @@ def _copied_views() -> Iterator[tuple[Any, Decomposition]]:
     for name in _COPIED_VIEWS.split():
         packet = getattr(aten, f"{name}_copy")
         for op in filter(_is_functional, (getattr(packet, each) for each in packet.overloads())):
-            yield op, functools.partial(_copy_of, getattr(getattr(aten, name), op._overloadname))
+            if view := getattr(getattr(aten, name), op._overloadname, None):
+                yield op, functools.partial(_copy_of, view)
 
 
 def _copy_of(view: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

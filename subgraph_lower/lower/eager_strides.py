@@ -16,9 +16,33 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .nodes import aten
 
+_ALWAYS_CONTIGUOUS = [aten.pow.Scalar, aten.log_sigmoid_forward.default]
+_KEEP_THE_FORMAT = [
+    aten.max_unpool2d.default,
+    aten.reflection_pad3d.default,
+    aten.replication_pad3d.default,
+]
+_BINARY = [
+    aten.copysign.Tensor,
+    aten.div.Tensor_mode,
+    aten.floor_divide.default,
+    aten.heaviside.default,
+    aten.logaddexp.default,
+    aten.logaddexp2.default,
+    aten.logical_and.default,
+    aten.logical_or.default,
+    aten.logical_xor.default,
+    aten.special_xlog1py.default,
+    aten.xlogy.Tensor,
+]
+
 
 def stride_corrections() -> dict[Any, Callable[..., Any]]:
-    return {op: functools.partial(how, op) for how, ops in _CORRECTED.items() for op in ops}
+    return {
+        **{op: functools.partial(_contiguous, op) for op in _ALWAYS_CONTIGUOUS},
+        **{op: functools.partial(_in_format_of_input, op) for op in _KEEP_THE_FORMAT},
+        **{op: functools.partial(_like_any_binary_operator, op) for op in _BINARY},
+    }
 
 
 def _are_contiguous(args: Any) -> bool:
@@ -49,26 +73,3 @@ def _like_any_binary_operator(op: Any, a: Any, b: Any, **kwargs: Any) -> Any:
     # Only pointwise operators, since this may be inside a pointwise subgraph.
     result = _contiguous(op, a, b, **kwargs)
     return aten.copy(torch.zeros_like(a != b, dtype=result.dtype), result)
-
-
-_CORRECTED: dict[Callable[..., Any], list[Any]] = {
-    _contiguous: [aten.pow.Scalar, aten.log_sigmoid_forward.default],
-    _in_format_of_input: [
-        aten.max_unpool2d.default,
-        aten.reflection_pad3d.default,
-        aten.replication_pad3d.default,
-    ],
-    _like_any_binary_operator: [
-        aten.copysign.Tensor,
-        aten.div.Tensor_mode,
-        aten.floor_divide.default,
-        aten.heaviside.default,
-        aten.logaddexp.default,
-        aten.logaddexp2.default,
-        aten.logical_and.default,
-        aten.logical_or.default,
-        aten.logical_xor.default,
-        aten.special_xlog1py.default,
-        aten.xlogy.Tensor,
-    ],
-}

@@ -87,7 +87,7 @@ def apply_rule(
         results = call_by_schema(formula, node.target, ops, given)
     except TypeError:
         # Tracing lets `gelu` of integers through, and it is for ATen to refuse it.
-        if result_dtypes[0].is_floating_point or node.target.namespace != "aten":
+        if result_dtypes[0].is_floating_point or not str(node.target).startswith("aten."):
             raise
         raise Unsupported(f"it is not defined on {result_dtypes[0]}") from None
     values = []

@@ -63,12 +63,12 @@ def power(ops: Ops, base: Value, exponent: Value) -> Value:
 
 
 @pointwise(aten.pow.Tensor_Scalar, keep=("exponent",))
-def power_of_number(ops: Ops, x: Value, exponent: Value) -> Value | int:
+def power_of_number(ops: Ops, x: Value, exponent: Value) -> Value:
     known, is_float = exponent.constant, x.dtype.is_floating_point
     if known is None or x.dtype == torch.bool:
         return power(ops, x, ops.cast(exponent, x.dtype))
     if known == 0:
-        return 1
+        return ops.constant(1, x.dtype)
     if not is_float and known < 0:
         raise Unsupported("integers have no negative powers", expected=True)
     if abs(known) == 0.5:

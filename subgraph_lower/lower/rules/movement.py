@@ -62,7 +62,11 @@ def cat(site: Site, tensors: Sequence[View], dim: int) -> None:
         return site.define(result, select)  # one formula, which consumers can inline
     for tensor, start in pieces:
         part = narrowed(result, dim, start, tensor.sizes[dim])
-        site.define(part, lambda ops, at, tensor=tensor: site.read(ops, tensor, at))
+        _copy(site, tensor, part)
+
+
+def _copy(site: Site, source: View, target: View) -> None:
+    site.define(target, lambda ops, at: site.read(ops, source, at))
 
 
 @loops(aten.stack.default)
