@@ -19,6 +19,7 @@ from .operators.flex_attention import flex_attention
 from .report.fallbacks import Fallback
 from .report.graph import LoweredGraph
 from .report.kernels import Kernel
+from .runtime.memory import release as release_memory
 from .runtime.triton_launch import check_faults
 
 __all__ = [
@@ -46,5 +47,6 @@ __all__ = [
     "lower",
     "lower_pointwise_subgraph",
     "register_pointwise",
+    "release_memory",
     "testing",
 ]

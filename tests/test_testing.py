@@ -114,6 +114,17 @@ def test_a_wrong_gradient_is_found_in_the_backward(args, monkeypatch):
     assert "backward graph" in message and "aten.tanh_backward" in message
 
 
+SCALE = torch.ones(3, requires_grad=True)
+
+
+def test_tensors_that_inner_functions_name_get_gradients_checked(monkeypatch):
+    def scaled(x):
+        return (lambda: x * SCALE.tanh())()
+
+    monkeypatch.setitem(POINTWISE, aten.tanh_backward.default, PointwiseRule(lambda o, g, y: g))
+    assert "the gradient of SCALE is wrong" in failure(scaled, torch.ones(3), **NO_COMPILER)
+
+
 def test_a_wrong_mutation_is_found(monkeypatch):
     monkeypatch.setitem(POINTWISE, aten.exp.default, PointwiseRule(lambda ops, x: x))
     message = failure(lambda x: (x + 1, x.exp_())[0], torch.ones(3), **NO_COMPILER)

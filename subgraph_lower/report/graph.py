@@ -66,7 +66,7 @@ class LoweredGraph:
     @property
     def backward(self) -> LoweredGraph | None:
         """The backward graph, or None if no input needs a gradient."""
-        return self._runner.backward and LoweredGraph(self._runner.backward)
+        return LoweredGraph(self._runner.backward) if self._runner.backward else None
 
     def __call__(self, *args: Any) -> Any:
         """Builds the kernels, once, and runs them."""

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 
 from ..codegen.cpp import CppSource
 from ..codegen.source import KernelSource
+from ..index import size_symbol
 from ..ir import Call
 from ..ir.printer import Line
 from ..lower.nodes import is_plain
@@ -94,7 +96,7 @@ def _inputs(runner: Runner) -> list[Any]:
 
 
 class _Pickler(pickle.Pickler):
-    """Operators are saved by name."""
+    """Operators are saved by name, and so are sizes, whose classes are made on demand."""
 
     def __init__(self, file: io.BytesIO, compiled: CompiledGraph) -> None:
         super().__init__(file)
@@ -109,6 +111,8 @@ class _Pickler(pickle.Pickler):
             return _operator, (str(value).split("."),)
         if isinstance(value, torch._ops.HigherOrderOperator):
             return _operator, (["higher_order", value.name()],)
+        if isinstance(value, sympy.Symbol) and hasattr(value, "least"):
+            return size_symbol, (value.name, value.least)
         return NotImplemented
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -78,17 +79,25 @@ def _state_of(function: Any) -> dict[str, Tensor]:
     """The tensors of a module, or those that a function's closure holds, directly or in modules."""
     holders = {"self": getattr(function, "__self__", function)}
     if code := getattr(function, "__code__", None):
-        holders.update({n: function.__globals__.get(n) for n in code.co_names})
+        holders.update({n: function.__globals__.get(n) for n in _global_names(code)})
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with contextlib.suppress(ValueError):  # it has no value yet
                 holders[name] = cell.cell_contents
-    state = {}
+    state: dict[str, Tensor] = {}
     for name, holder in holders.items():
         if isinstance(holder, torch.nn.Module):
             state.update([*holder.named_parameters(name), *holder.named_buffers(name)])
         elif isinstance(holder, Tensor):
             state[name] = holder
     return state
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    """Counting those in inner functions, such as a `score_mod`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
 
 
 @contextlib.contextmanager
@@ -138,7 +147,7 @@ def _widened(tensor: Tensor) -> Tensor:
 class InFloat64(TorchFunctionMode):
     """Widens captured and new tensors too. An explicit cast still rounds, as in a kernel."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map_only(Tensor, _widened, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return _widened(result) if isinstance(result, Tensor) else result
