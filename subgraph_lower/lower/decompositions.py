@@ -17,6 +17,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import no_python_dispatcher
 from torch._prims_common import suggest_memory_format
 
+from .. import compat
 from .eager_strides import stride_corrections
 from .foreach import foreach_decompositions
 from .nodes import aten
@@ -86,7 +87,7 @@ _RESAMPLERS = {
 
 @functools.cache
 def _table() -> dict[Any, Decomposition]:
-    packets = [getattr(aten, name) for name in _FROM_TORCH.split() if hasattr(aten, name)]
+    packets = list(compat.aten_operators(_FROM_TORCH.split()).values())
     table = {op: how for op, how in get_decompositions(packets).items() if _is_functional(op)}
     table.update(_copied_views())
     table.update(foreach_decompositions())
