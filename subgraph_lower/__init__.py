@@ -1,6 +1,9 @@
 """A `torch.compile` backend that lowers scans, flex attention and the graph around them."""
 
-from . import counters, testing
+import importlib as _importlib
+import typing as _typing
+
+from . import counters
 from .api import capture, lower
 from .custom_rules import register_pointwise
 from .dynamo_backend import backend
@@ -12,7 +15,7 @@ from .errors import (
     SubgraphLoweringException,
 )
 from .ir import Body, OpsHandler, TracingOpsHandler
-from .lower import InputDescriptor, PointwiseSubgraphLowering, lower_pointwise_subgraph
+from .lowering import InputDescriptor, PointwiseSubgraphLowering, lower_pointwise_subgraph
 from .operators.associative_scan import associative_scan
 from .operators.enable import disable, enable
 from .operators.flex_attention import flex_attention
@@ -21,6 +24,9 @@ from .report.graph import LoweredGraph
 from .report.kernels import Kernel
 from .runtime.memory import release as release_memory
 from .runtime.triton_launch import check_faults
+
+if _typing.TYPE_CHECKING:
+    from . import testing
 
 __all__ = [
     "Body",
@@ -50,3 +56,10 @@ __all__ = [
     "release_memory",
     "testing",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Programs that only compile do not pay for importing `testing`."""
+    if name == "testing":
+        return _importlib.import_module(".testing", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

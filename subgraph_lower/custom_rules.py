@@ -12,8 +12,8 @@ from torch import fx
 
 from .errors import SubgraphLowerError
 from .ir import HostValue, TracingOpsHandler, Value, leaves, map_leaves
-from .lower.nodes import Unsupported, example
-from .lower.registry import POINTWISE, PointwiseRule, Promotion, signature_problem
+from .lowering.nodes import Unsupported, example
+from .lowering.registry import POINTWISE, PointwiseRule, Promotion, signature_problem
 from .options import choose
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -19,14 +19,13 @@ from torch._guards import TracingContext
 from . import counters
 from .errors import InternalError, SubgraphLowerError
 from .ir import Call
-from .lower import decompositions, keep_resampling_whole, partition
+from .lowering import decompositions, keep_resampling_whole, partition
 from .operators.scan_torch import repair
-from .options import Options, parse_options
+from .options import DUMP_VARIABLE, Options, parse_options
 from .pipeline import CompiledGraph, compile_graph
 from .report.fallbacks import fallbacks_of, refuse_unexpected
 from .report.graph import LoweredGraph
 from .report.runner import Runner
-from .report.save import DUMP_VARIABLE, dump, dump_failure
 
 # From an ATen graph and its kind ("forward", "backward" or "inference") to a boxed callable.
 Compile = Callable[[fx.GraphModule, str], Any]
@@ -59,6 +58,8 @@ def backend(
             for graphs in captures:
                 graphs.append(LoweredGraph(runner))
             if dumps:
+                from .report.save import dump  # on demand, to keep the first call short
+
                 dump(runner)
     return compiled
 
@@ -126,6 +127,8 @@ def _as_our_fault(options: Options, graph: fx.GraphModule, kind: str) -> Iterato
         is_explained = isinstance(error, (SubgraphLowerError, OSError, MemoryError, Warning))
         if is_explained and not isinstance(error, InternalError):
             raise
+        from .report.save import dump_failure
+
         advice = dump_failure(graph, options, kind, traceback.format_exc())
         raise InternalError(
             f"subgraph_lower failed on the {kind} graph. This is a bug in subgraph_lower, and not "

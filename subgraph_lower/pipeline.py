@@ -17,7 +17,7 @@ from .codegen.source import KernelSource
 from .errors import InternalError, SubgraphLowerError
 from .ir import Call, Program
 from .ir.verify import verify
-from .lower import lower_graph
+from .lowering import lower_graph
 from .options import Options
 from .runtime import launch, memory
 from .targets import TARGETS

@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 from subgraph_lower.ir import Call
 from subgraph_lower.ir.evaluate import evaluate
 from subgraph_lower.ir.verify import verify
-from subgraph_lower.lower import decompositions, lower_graph
+from subgraph_lower.lowering import decompositions, lower_graph
 from subgraph_lower.options import Options
 
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}

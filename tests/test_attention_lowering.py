@@ -12,7 +12,7 @@ from subgraph_lower.ir.attention import Attention
 from subgraph_lower.ir.evaluate import evaluate
 from subgraph_lower.ir.printer import format_step
 from subgraph_lower.ir.verify import verify
-from subgraph_lower.lower import decompositions, lower_graph
+from subgraph_lower.lowering import decompositions, lower_graph
 from subgraph_lower.operators.flex_attention import flex_attention
 from subgraph_lower.options import Options
 from subgraph_lower.pipeline import compile_graph

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import subgraph_lower
 from subgraph_lower.testing import check
 
 randn = torch.randn
@@ -22,6 +23,19 @@ def test_an_optimizer_step_is_one_kernel_that_allocates_nothing():
     lists = [[torch.rand(s) + 0.1 for s in [(40, 9), (7,), (40, 9), ()]] for _ in range(4)]
     graph = check(step, *lists, kernels=1, nests=4, fallbacks=0)
     assert "_empty" not in graph.host_source
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_torchs_own_adam_compiles_to_one_kernel(foreach):
+    ours, theirs = [[torch.ones(s, requires_grad=True) for s in [(9, 5), (3,)]] for _ in "ab"]
+    for mine, other in zip(ours, theirs):
+        mine.grad = other.grad = torch.randn_like(mine)
+    step = torch.compile(torch.optim.AdamW(ours, foreach=foreach).step, backend="subgraph_lower")
+    with subgraph_lower.capture() as graphs:
+        step()
+    torch.optim.AdamW(theirs, foreach=foreach).step()
+    torch.testing.assert_close(ours, theirs)
+    assert [(len(graph.kernels), graph.fallbacks) for graph in graphs] == [(1, ())]
 
 
 def by_slice(cache, new, where):

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import subgraph_lower
 from subgraph_lower.ir import Kernel
-from subgraph_lower.lower import decompositions
+from subgraph_lower.lowering import decompositions
 from subgraph_lower.options import parse_options
 from subgraph_lower.pipeline import compile_graph
 

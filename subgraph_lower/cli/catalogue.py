@@ -12,10 +12,10 @@ import torch
 
 from ..ir import unique
 from ..ir.dtypes import dtype_name
-from ..lower import decompositions
-from ..lower.nodes import aten, is_view, mutates
-from ..lower.reasons import missing_rule
-from ..lower.registry import LOOPS, POINTWISE
+from ..lowering import decompositions
+from ..lowering.nodes import aten, is_view, mutates
+from ..lowering.reasons import missing_rule
+from ..lowering.registry import LOOPS, POINTWISE
 from ..targets import TARGETS
 from .probe import fused_dtypes
 

@@ -10,8 +10,8 @@ from torch import fx
 
 from ..ir import Call
 from ..ir.dtypes import NAMES
-from ..lower import lower_graph
-from ..lower.registry import POINTWISE
+from ..lowering import lower_graph
+from ..lowering.registry import POINTWISE
 from ..options import Options
 
 _SHAPES = ((2, 2), (2,), (1, 2, 2), (1, 2, 2, 2), (1, 2, 2, 2, 2))

@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from subgraph_lower.lower.registry import POINTWISE
+from subgraph_lower.lowering.registry import POINTWISE
 from subgraph_lower.operators import scan_complex
 from subgraph_lower.operators.scan_generic import Step
 

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ..ir import Call, leaves, unique
-from ..lower.nodes import operator_name, origin_of
+from ..lowering.nodes import operator_name, origin_of
 from ..pipeline import CompiledGraph
 from .fallbacks import fallbacks_of, generic_scan_nodes, nodes_of
 from .kernels import kernels_of, launches, origins_in

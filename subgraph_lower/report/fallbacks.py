@@ -9,7 +9,7 @@ from torch import fx
 
 from ..errors import FallbackError
 from ..ir import Call, Origin, unique
-from ..lower.nodes import origin_of
+from ..lowering.nodes import origin_of
 from ..operators.scan_dispatch import FALLBACK_MARK
 from ..pipeline import CompiledGraph
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..lower.nodes import mutates
+from ..lowering.nodes import mutates
 from ..runtime.launch import Launcher
 from .fallbacks import nodes_of
 from .kernels import kernels_of, launches

@@ -17,7 +17,7 @@ from ..codegen.source import KernelSource
 from ..index import size_symbol
 from ..ir import Call
 from ..ir.printer import Line
-from ..lower.nodes import is_plain
+from ..lowering.nodes import is_plain
 from ..pipeline import CompiledGraph
 from ..runtime import launch
 from ..targets import TARGETS

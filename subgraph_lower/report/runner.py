@@ -12,7 +12,7 @@ from torch import fx
 from ..ir import Buffer, Program
 from ..ir.evaluate import Machine, evaluate
 from ..ir.printer import format_buffer
-from ..lower.nodes import is_plain
+from ..lowering.nodes import is_plain
 from ..pipeline import CompiledGraph
 from ..runtime.launch import Host
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from ..ir.dtypes import dtype_name
 from ..ir.printer import Line, indented
-from ..lower.nodes import operator_name, origin_of
+from ..lowering.nodes import operator_name, origin_of
 
 
 class Text(str):

@@ -13,7 +13,7 @@ from ..ir import Buffer, Call, Loop, Origin, Program, arguments_of, leaves
 from ..ir.evaluate import Machine, evaluate
 from ..ir.loops import origins_of
 from ..ir.printer import loops_in
-from ..lower.nodes import operator_name
+from ..lowering.nodes import operator_name
 from ..report.fallbacks import nodes_of
 from ..report.kernels import launches
 from ..report.runner import Engine, Runner, copies, with_aten, with_evaluator

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .. import compat
 from ..ir import leaves
 from ..ir.dtypes import NAMES
 from .nodes import aten, example, is_view
@@ -50,7 +50,7 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwa
         is_work = node.op == "call_function" and not _is_free(node)
         if is_work and (not _is_cheap(node) or _backward_needs_it_in_memory(node, forward)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    with config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}):
+    with compat.functorch_settings(_SETTINGS):
         return min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **kwargs
         )
@@ -74,7 +74,9 @@ def _is_free(node: fx.Node) -> bool:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    if any(getattr(each, "dtype", torch.bool) not in NAMES for each in leaves(node.meta.get("val"))):
+    if any(
+        getattr(each, "dtype", torch.bool) not in NAMES for each in leaves(node.meta.get("val"))
+    ):
         return False
     packet = getattr(node.target, "overloadpacket", None)
     return node.target in POINTWISE or packet in _ONLY_MOVE_DATA or packet is aten.sym_size

@@ -51,6 +51,8 @@ Decomposition = Callable[..., Any]
 def decompositions() -> dict[Any, Decomposition]:
     """An operator that has a rule is not decomposed, except to correct its result's strides."""
     table = {op: how for op, how in _table().items() if op not in POINTWISE and op not in LOOPS}
+    if hasattr(torch.ops.prims, "fma"):  # Dynamo defines it when it first traces an `addcmul_`
+        table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
     return table | stride_corrections()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
+from .. import compat
 from ..ir.evaluate_attention import LN2, in_listed_blocks, per_query_head, softmax_rows, widened
 
 Mod = Callable[..., Tensor]
@@ -83,7 +84,7 @@ def _attend_rows(
             with TransformGetItemToIndex():
                 modified = _at_every_position(score_mod, (0,))(scores, b, h, i[rows], j)
                 visible = _at_every_position(mask[-1], ())(b, h, i[rows], j)
-            block = mask[-3], mask[-2]
+            block = compat.block_sizes(mask)
             visible = visible & in_listed_blocks(mask[2], mask[3], block, shape, i[rows])
             if mask[4] is not None:
                 visible = visible | in_listed_blocks(mask[4], mask[5], block, shape, i[rows])

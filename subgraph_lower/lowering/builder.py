@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -58,6 +58,10 @@ class ProgramBuilder:
             name = f"{stem}_{self._names[stem]}_"
         self._names[name] = 0
         return name
+
+    def release_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self._names[name]
 
     def buffer_like(self, name: str, example: torch.Tensor) -> Buffer:
         sizes, strides = self.sizes.of(example.shape), self.sizes.of(example.stride())

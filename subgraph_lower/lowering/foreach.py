@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from .nodes import aten
 
 _SAME_NAME = """
@@ -27,9 +28,10 @@ _TAKE_A_TENSOR_OF_SCALARS = ("_foreach_addcdiv.Tensor", "_foreach_addcmul.Tensor
 
 
 def foreach_decompositions() -> Iterator[tuple[Any, Callable[..., Any]]]:
-    for name in [*_SAME_NAME.split(), *_PER_TENSOR]:
-        packet = getattr(aten, f"_foreach_{name}", None)
-        for overload in packet.overloads() if packet else ():
+    wanted = (f"_foreach_{name}" for name in [*_SAME_NAME.split(), *_PER_TENSOR])
+    for full_name, packet in compat.aten_operators(wanted).items():
+        name = full_name.removeprefix("_foreach_")
+        for overload in packet.overloads():
             op = getattr(packet, overload)
             if op.__name__ in _TAKE_A_TENSOR_OF_SCALARS:
                 yield (

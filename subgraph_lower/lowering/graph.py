@@ -77,8 +77,12 @@ class GraphLowering(fx.Interpreter):
     def at_site(self, node: fx.Node, rule: Callable[[Site], None]) -> Any:
         """Runs a rule, and keeps its loops unless it raises `Unsupported`."""
         site = Site(self.program, node)
-        if any(result.numel != 0 for result in site.results):
-            rule(site)
+        try:
+            if any(result.numel != 0 for result in site.results):
+                rule(site)
+        except Unsupported:
+            self.program.release_names(result.buffer.name for result in site.results)
+            raise
         filled = {buffer for step in site.steps for buffer in step.writes}
         for result in site.results:
             if result.buffer not in filled:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import compat
 from ..errors import SubgraphLowerError, SubgraphLoweringException
 from ..index import ONE, ZERO, as_expr
 from ..ir import HostValue, View, leaves
@@ -140,11 +141,11 @@ def _checked_mods(graph: GraphLowering, node: fx.Node, query: View, key: View, s
 
 def _blocks(block_mask: Sequence[Any]) -> Blocks | None:
     """The lists for the queries. Kernels that want those for the keys can derive them."""
-    sizes = as_expr(block_mask[-3]), as_expr(block_mask[-2])
-    if sizes == (NO_BLOCKS, NO_BLOCKS):
+    query_block, key_block = map(as_expr, compat.block_sizes(block_mask))
+    if query_block == key_block == NO_BLOCKS:
         return None
     full = None if block_mask[4] is None else _block_list(*block_mask[4:6])
-    return Blocks(*sizes, _block_list(*block_mask[2:4]), full)
+    return Blocks(query_block, key_block, _block_list(*block_mask[2:4]), full)
 
 
 def _block_list(counts: View, indices: View) -> BlockList:
