@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+DUMP_VARIABLE = "SUBGRAPH_LOWER_DUMP"
 TARGETS = ("auto", "cpp", "triton")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 _OPERATOR_NAME = re.compile(r"(\w+)::(\w+)(?:\.(\w+))?")

@@ -1,4 +1,7 @@
-"""A lowered graph, as a user sees it."""
+"""A lowered graph, as a user sees it.
+
+Reports are imported when they are asked for, since every `torch.compile` loads this module.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,19 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
 from ..ir.printer import format_program
-from .explain import explain
 from .fallbacks import Fallback, fallbacks_of
 from .kernels import Kernel, kernels_of
-from .page import embedded_page
-from .profile import Profile, profile
 from .runner import Engine, Runner, with_evaluator, with_kernels
-from .save import save
 from .text import Text
+
+if TYPE_CHECKING:
+    from .profile import Profile
 
 
 class LoweredGraph:
@@ -79,18 +81,26 @@ class LoweredGraph:
 
     def explain(self) -> str:
         """Tables of what was fused, what was not and why, and what each subgraph became."""
+        from .explain import explain
+
         runners = filter(None, (self._runner, self._runner.backward))
         return Text("\n\n".join(explain(runner.compiled) for runner in runners))
 
     def profile(self, runs: int = 10) -> Profile:
         """Each kernel's time and bandwidth, on copies of the inputs that it was lowered for."""
+        from .profile import profile
+
         return profile(self._runner, runs)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes every stage, the kernels, a script that runs them, and a page. Gives its path."""
+        from .save import save
+
         return save(self._runner, Path(folder))
 
     def _repr_html_(self) -> str:
+        from .page import embedded_page
+
         return embedded_page(self._runner)
 
     def __repr__(self) -> str:

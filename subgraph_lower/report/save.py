@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import fx
 
 from ..ir.printer import as_text, format_program
-from ..options import Options
+from ..options import DUMP_VARIABLE, Options
 from . import replay
 from .explain import explain, function_name
 from .page import page
@@ -20,7 +20,6 @@ from .reproducer import reproducer
 from .runner import Runner
 from .text import graph_lines
 
-DUMP_VARIABLE = "SUBGRAPH_LOWER_DUMP"
 _log = logging.getLogger("subgraph_lower")
 
 
