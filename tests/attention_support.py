@@ -25,7 +25,8 @@ def qkv(batches, heads, length, dim, **options):
 
 def block_mask(mask_mod, query, key, size=128, each=False):
     batches, heads = query.shape[:2] if each else (None, None)
-    return create_block_mask(mask_mod, batches, heads, query.size(2), key.size(2), "cpu", size)
+    lengths = query.size(2), key.size(2)
+    return create_block_mask(mask_mod, batches, heads, *lengths, query.device, size)
 
 
 def dense(q, k, v, score_mod=None, block_mask=None, scale=None, enable_gqa=False, return_lse=False):
@@ -53,7 +54,7 @@ def values_and_gradients(fn, attend, args):
     if not inputs:
         return results
     generator = torch.Generator().manual_seed(0)
-    seeds = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
+    seeds = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in results]
     gradients = torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
     return [*results, *gradients]
 

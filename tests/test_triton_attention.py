@@ -1,5 +1,6 @@
-"""The Triton attention kernels: values in the interpreter, and what they compile to."""
+"""The Triton attention kernels: their values, on a GPU or interpreted, and their binaries."""
 
+import contextlib
 import math
 import re
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from attention_support import block_mask, causal, check, compiled, dense, qkv, randn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
+from triton_support import DEVICE
 
 import subgraph_lower
 from subgraph_lower.operators.flex_attention import flex_attention
@@ -16,13 +18,21 @@ TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", 
 
 
 @pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.manual_seed(0)
-    torch.compiler.reset()
+def default_device():
+    with DEVICE if DEVICE.type == "cuda" else contextlib.nullcontext():
+        yield
+    subgraph_lower.check_faults()
 
 
-def interpreted(fn, **options):
-    return compiled(fn, options={"target": "triton"}, **options)
+def in_triton(fn, mode="default", **options):
+    function = compiled(fn, options={"target": "triton", "mode": mode}, **options)
+
+    def run(*args):
+        results = function(*args)
+        subgraph_lower.check_faults()
+        return results
+
+    return run
 
 
 def attention_kernels(graph):
@@ -45,7 +55,7 @@ def test_one_module_serves_any_lengths_and_batches():
         mod = lambda s, b, h, i, j: s + slope[h] * (j - i) / 64 + table[(i - j) % 11]
         return attend(q, k, v, mod, mask, enable_gqa=True, return_lse=True)
 
-    run = interpreted(fn, dynamic=True)
+    run = in_triton(fn, dynamic=True)
     for batches, queries, keys in [(3, 33, 130), (2, 45, 70)]:
         q, k, v = randn(batches, 2, queries, 13), randn(1, 1, keys, 13), randn(1, 1, keys, 21)
         reach = torch.randint(5, 120, (5, 2))
@@ -66,7 +76,7 @@ def test_dtypes_strides_and_blocks_of_several_tiles(dtype, monkeypatch):
     mask = block_mask(causal, v.mT, v.mT, 48)
     # The bias would wipe out the scores if they were rounded to bfloat16.
     bias = (500 + torch.randn(100)).to(torch.promote_types(dtype, torch.float32)).requires_grad_()
-    check(fn, packed, v, bias, randn(100, dtype=dtype), run=interpreted(fn))
+    check(fn, packed, v, bias, randn(100, dtype=dtype), run=in_triton(fn))
 
 
 def test_few_queries_share_a_tile_with_their_group():
@@ -76,12 +86,12 @@ def test_few_queries_share_a_tile_with_their_group():
 
     q, k, v = randn(1, 6, 7, 16), randn(1, 2, 40, 16), randn(1, 2, 40, 16)
     mask = block_mask(lambda b, h, i, j: j <= 5 * i, q, k, (4, 16))
-    check(fn, q, k, v, randn(6), run=interpreted(fn))
+    check(fn, q, k, v, randn(6), run=in_triton(fn))
 
 
 def test_a_gradient_through_the_logsumexp_alone_with_a_negative_scale():
     fn = lambda attend, q, k, v: attend(q, k, v, scale=-0.5, return_lse=True)[1]
-    check(fn, *qkv(1, 1, 32, 16), run=interpreted(fn))
+    check(fn, *qkv(1, 1, 32, 16), run=in_triton(fn))
 
 
 def test_decoding_splits_a_long_cache():
@@ -90,7 +100,7 @@ def test_decoding_splits_a_long_cache():
 
     options = {"dtype": torch.float16, "grad": False}
     q, k, v = randn(2, 3, 1, 44, **options), *qkv(2, 1, 650, 44, **options)[:2]
-    run = interpreted(fn)
+    run = in_triton(fn)
     with subgraph_lower.capture() as graphs:
         for filled in map(torch.tensor, (0, 1, 300, 650)):
             mask = block_mask(lambda b, h, i, j, filled=filled: j < filled, q, k)
@@ -98,6 +108,15 @@ def test_decoding_splits_a_long_cache():
     (kernel,) = attention_kernels(*graphs)
     assert launches(kernel) == ["forward_part", "merge"]
     assert "mma.sync" in kernel.compile_for("sm_90").assembly
+
+
+def test_decoding_with_symbolic_heads_and_a_growing_cache():
+    def fn(attend, q, k, v):
+        return attend(q, k, v, lambda s, b, h, i, j: s * (h + 1), enable_gqa=True)
+
+    run = in_triton(fn, dynamic=True, mode="max-autotune")
+    for heads, keys in [(6, 20), (4, 400)]:
+        check(fn, randn(1, heads, 1, 8, grad=False), *qkv(1, 2, keys, 8, grad=False)[:2], run=run)
 
 
 def test_extreme_scores_and_the_maximum():
@@ -109,14 +128,14 @@ def test_extreme_scores_and_the_maximum():
     bias = torch.zeros(40, 40)
     bias[0], bias[1], bias[2, :39] = -math.inf, torch.finfo().min / 2, -math.inf
     bias[3, 20], bias[4, 39], bias[5, 7] = math.nan, math.inf, 1e30
-    torch.testing.assert_close(interpreted(fn)(q, k, v, bias), fn(q, k, v, bias), equal_nan=True)
+    torch.testing.assert_close(in_triton(fn)(q, k, v, bias), fn(q, k, v, bias), equal_nan=True)
 
 
 def test_a_bad_index_faults_only_where_the_score_exists():
     def fn(q, table, mask):
         return flex_attention(q, q, q, lambda s, b, h, i, j: s + table[i - j], mask)
 
-    q, table, run = randn(1, 1, 50, 8, grad=False), torch.randn(8), interpreted(fn)
+    q, table, run = randn(1, 1, 50, 8, grad=False), torch.randn(8), in_triton(fn)
 
     def window(width):
         return block_mask(lambda b, h, i, j: (i >= j) & (i - j < width), q, q)
@@ -135,7 +154,7 @@ def test_hand_built_lists_are_followed_and_checked():
         return mask
 
     fn = lambda q, mask: flex_attention(q, q, q, None, mask)
-    q, run = randn(1, 1, 32, 8), interpreted(fn)
+    q, run = randn(1, 1, 32, 8), in_triton(fn)
     crossed = block_mask(lambda b, h, i, j: i // 16 != j // 16, q, q)
     got, want = run(q, lists([1, 1], [[1, 9], [0, 9]])), dense(q, q, q, None, crossed)
     torch.testing.assert_close(got, want)
@@ -146,26 +165,44 @@ def test_hand_built_lists_are_followed_and_checked():
     listed_twice = run(q, lists([2, 1], [[0, 0], [0, 0]]))
     with pytest.raises(IndexError):
         listed_twice.sum().backward()
+        subgraph_lower.check_faults()
 
 
 def test_more_blocks_than_one_tile_of_the_lists_holds():
     fn = lambda attend, q, k, v: attend(q, k, v, None, mask)
     q, k, v = qkv(1, 1, 35, 4)
     mask = block_mask(lambda b, h, i, j: (j == 34 - i) | (i == 33), q, k, 1)
-    check(fn, q, k, v, run=interpreted(fn))
+    check(fn, q, k, v, run=in_triton(fn))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
 def test_empty_lengths(queries, keys):
     fn = lambda attend, q, k, v: attend(q, k, v)
     q, k, v = randn(1, 2, queries, 4), randn(1, 2, keys, 4), randn(1, 2, keys, 4)
-    check(fn, q, k, v, run=interpreted(fn))
+    check(fn, q, k, v, run=in_triton(fn))
 
 
 def test_repeated_layers_have_one_text():
     layer = lambda x: flex_attention(x, x, x)
     first, second = lowered(lambda x: layer(layer(x)), randn(1, 2, 64, 16, grad=False))
     assert first.source == second.source
+
+
+def test_float32_products_follow_the_matmul_precision():
+    source = lambda: lowered(flex_attention, *qkv(1, 1, 16, 16, grad=False))[0].source
+    assert "precision='bf16x6'" in source()
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert "precision=None" in source()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_float64_compiles_with_a_narrow_capture():
+    q, keeps = randn(1, 1, 16, 16, dtype=torch.float64, grad=False), torch.ones(16).bool()
+    mask = block_mask(lambda b, h, i, j: keeps[j], q, q)
+    (kernel,) = lowered(lambda q: flex_attention(q, q, q, None, mask), q)
+    assert ".f64.f64" in kernel.compile_for("sm_90").assembly
 
 
 def windowed(dtype, grad):

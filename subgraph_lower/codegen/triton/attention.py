@@ -263,9 +263,9 @@ class _AttentionPrinter:
         tilings: Sequence[Tiling],
         turned: _Lists | None = None,
     ) -> None:
-        problem = self._problem(kernel, tilings, turned)
+        problem = self._problem(kernel, turned)
         configs = [
-            Config({_QUERIES.name: queries, _KEYS.name: keys}, warps, stages)
+            Config({_QUERIES.name: queries, _KEYS.name: keys}, warps, stages, warps > 4)
             for queries, keys, warps, stages in tilings
         ]
         self._run(kernel, function, {"p": problem, **arguments}, programs, configs)
@@ -284,11 +284,10 @@ class _AttentionPrinter:
         kernel.print(_Call(function, {"program": "tl.program_id(0).to(INDEX)", **arguments}))
         self.module.launch(f"attention_{name}", kernel, programs, configs)
 
-    def _problem(self, kernel: _Kernel, tilings: Sequence[Tiling], turned: _Lists | None) -> _Call:
+    def _problem(self, kernel: _Kernel, turned: _Lists | None) -> _Call:
         step, plan = self.step, self.plan
         checks = step.blocks or any(mod.having("check") for mod in step.mods)
         packed = plan.packed_heads if turned is None else ONE
-        query_tile, key_tile = (max(tiling[side] for tiling in tilings) for side in (0, 1))
         partial, full = turned or self.lists
         fields: dict[str, str | _Call] = {
             "query": kernel.tensor(step.query),
@@ -296,8 +295,8 @@ class _AttentionPrinter:
             "value": kernel.tensor(step.value),
             "heads": kernel.listed(self.heads),
             "group": kernel.listed(Max(_quotient(self.heads, step.key.sizes[1]), 1)),
-            "queries": _axis(kernel, self.queries, plan.query_block, _QUERIES, query_tile, packed),
-            "keys": _axis(kernel, self.keys, plan.key_block, _KEYS, key_tile, ONE),
+            "queries": _axis(kernel, self.queries, plan.query_block, _QUERIES, packed),
+            "keys": _axis(kernel, self.keys, plan.key_block, _KEYS, ONE),
             "partial": self._lists(kernel, partial),
             "full": self._lists(kernel, full),
             "mask": _use(kernel, self.mask),
@@ -318,8 +317,8 @@ class _AttentionPrinter:
         for dim, name in enumerate(("batches", "heads", "rows")):
             # A batch or head of one broadcasts, so it reaches as far as the query does.
             ends = [view.sizes[dim] for view in lists if dim == 2 or view.sizes[dim] != 1]
-            first, *_ = *_, last = ends or [self.step.query.sizes[dim]]
-            fields[name] = kernel.listed(first if first == last else Min(first, last))
+            ends = ends or [self.step.query.sizes[dim]]
+            fields[name] = kernel.listed(ends[0] if ends[0] == ends[-1] else Min(*ends))
         return _Call("tiles.Lists", {**fields, "capacity": kernel.listed(lists.indices.sizes[3])})
 
     def _results(self, kernel: _Kernel, *views: View | None) -> _Call:
@@ -345,11 +344,11 @@ def _use(kernel: _Kernel, mod: tuple[str, Function] | None) -> str:
     return f"tiles.Mod({mod[0]}, ({captures}))"
 
 
-def _axis(kernel: _Kernel, size: Expr, block: Expr, tile: Expr, longest: int, packed: Expr) -> str:
+def _axis(kernel: _Kernel, size: Expr, block: Expr, tile: Expr, packed: Expr) -> str:
     kernel.note_reach((size + block) * packed)
-    is_ragged = any(exact_quotient(n * packed, as_expr(longest)) is None for n in (size, block))
     # A walk takes whole blocks, so the last one must be whole too.
-    is_ragged |= exact_quotient(size, block) is None
+    is_even = (block * packed).is_Integer and exact_quotient(size, block) is not None
+    is_ragged = f"{block * packed} % {tile} != 0" if is_even else "True"
     heads = "None" if packed == 1 else kernel.listed(packed)
     return f"tiles.Axis({kernel.listed(size, block, tile)}, {heads}, {is_ragged})"
 

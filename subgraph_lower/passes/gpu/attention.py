@@ -14,7 +14,8 @@ from ...ir.gpu_attention import MOST_SPLITS, AttentionPlan, Tiling
 _PROCESSORS = 132
 _LEAST_TILE = 16  # the shortest side that tensor cores take
 _WARP_GROUP_ROWS = 64  # what one matrix instruction of sm_90 covers
-_KEYS_PER_SPLIT = 128
+_KEYS_PER_SPLIT, _DECODING_BYTES = 128, 16384
+_USUAL_BLOCK = 128
 
 # By the bytes of an element and the widest padded head: forward, query gradients, key gradients.
 _TILINGS = {
@@ -22,7 +23,7 @@ _TILINGS = {
     (2, 128): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
     (2, 256): (Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2)),
     (4, 64): (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(16, 64, 4, 2)),
-    (4, 128): (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(16, 32, 4, 2)),
+    (4, 128): (Tiling(64, 16, 4, 2), Tiling(64, 16, 4, 2), Tiling(16, 32, 8, 2)),
     (8, 64): (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2)),
 }
 _SMALLEST = (Tiling(_LEAST_TILE, _LEAST_TILE, 8, 1),) * 3
@@ -36,7 +37,7 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionP
         for n, size in enumerate((queries, keys))
     )
     packed = _packed_heads(step, estimate)
-    rows, columns = estimate(query_block * packed), estimate(key_block)
+    rows, columns = (_length(each, estimate) for each in (query_block * packed, key_block))
     itemsize, width = step.query.dtype.itemsize, int(max(key_dim, value_dim))
     fitting = (t for (size, most), t in _TILINGS.items() if size == itemsize and width <= most)
     forward, by_queries, by_keys = next(fitting, _SMALLEST)
@@ -46,15 +47,18 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionP
         by_keys = by_keys._replace(queries=min(by_keys.queries, 32))
     if estimate(batches * heads * queries) < _PROCESSORS * forward.queries:
         forward = _within(forward, _WARP_GROUP_ROWS, columns)
+    if rows <= _LEAST_TILE and 2 * forward.keys * width * itemsize <= _DECODING_BYTES:
+        forward = forward._replace(keys=2 * forward.keys)  # decoding waits for memory alone
     forward = _within(forward, rows, columns)
     plan = AttentionPlan(
         query_block, key_block, packed, ONE, _precision(step), _choices(forward, tunes)
     )
     if step.gradients:
+        by_keys = _within(by_keys, _length(query_block, estimate), columns)
         return plan._replace(
             forward=plan.forward if step.query.dtype == torch.float64 else (),
             query_gradients=_choices(_within(by_queries, rows, columns), tunes),
-            key_gradients=_choices(_within(by_keys, estimate(query_block), columns), tunes),
+            key_gradients=_choices(by_keys, tunes),
         )
     tiles = FloorDiv(queries * packed + forward.queries - 1, forward.queries)
     programs = batches * FloorDiv(heads, packed) * tiles
@@ -65,6 +69,11 @@ def _block(size: Expr, block: Expr | None, estimate: Callable[[Expr], int]) -> E
     if block is not None and estimate(block) <= estimate(size):
         return Max(block, 1) if block.is_Integer else block
     return Max(size if block is None else Min(size, block), 1)
+
+
+def _length(size: Expr, estimate: Callable[[Expr], int]) -> int:
+    """A symbolic length may start short. Small tiles would then be slow for every later call."""
+    return estimate(size) if size.is_Integer else max(estimate(size), _USUAL_BLOCK)
 
 
 def _packed_heads(step: Attention, estimate: Callable[[Expr], int]) -> Expr:
