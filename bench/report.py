@@ -127,7 +127,8 @@ def draw(results, path):
             label = f"{_times(ratio)} ({note(row)})" if ratio else label
             axes.text(max(lengths[-1], 0) + 0.06, y, label, va="center", size=8, color=colour)
         low, high = min(math.floor(min(lengths)), -1), math.ceil(max(lengths))
-        axes.set_xticks(range(low, high + 1), [f"{2.0**k:g}×" for k in range(low, high + 1)])
+        ticks = [k for k in range(low, high + 1) if k % math.ceil((high - low) / 8) == 0]
+        axes.set_xticks(ticks, [f"{2.0**k:.3g}×" for k in ticks])
         axes.set_xlim(low, max(lengths) + 0.35 * (max(lengths) - low))
         axes.axvline(0, color="black", linewidth=0.8)
         axes.set_title(title, size=10)

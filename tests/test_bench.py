@@ -50,7 +50,7 @@ def test_a_wrong_result_fails_the_run_and_is_not_timed(suite, monkeypatch, tmp_p
 
 def test_every_program_runs_in_eager(suite):
     for build in suite.PROGRAMS.values():
-        results = suite.Contender(build, "eager", scale=0.002).first_result()
+        results = suite.Contender(build, "eager", scale=0.01).first_result()
         assert results and all(each.isfinite().all() for each in results)
 
 
@@ -65,8 +65,8 @@ def recorded(threads=2, **times):
 
 
 def test_runs_merge_and_a_loss_is_stated(suite):
-    text = suite.report.markdown(suite.report.merge([recorded(a=3, b=8), recorded(a=0.5)]))
-    assert "Geometric mean 2.0× the fastest peer over 2 programs; slower on 1" in text
+    text = suite.report.markdown(suite.report.merge([recorded(a=3, b=4.5), recorded(a=0.5)]))
+    assert "Geometric mean 1.50× the fastest peer over 2 programs; slower on 1" in text
     assert "**0.50×, slower** | 50% of bandwidth" in text
     with pytest.raises(ValueError, match="differ in size or machine"):
         suite.report.merge([recorded(a=1), recorded(threads=8, b=1)])
