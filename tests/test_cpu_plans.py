@@ -81,6 +81,24 @@ def test_operands_that_disagree_on_the_inner_axis_are_tiled(threads):
     assert "i0_tile" in plan and "i1_tile" in plan
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rows_that_would_evict_each_other_are_staged_in_scratch(threads, dynamic):
+    graph = check(lambda a, b: a * b.mT, randn(2, 256, 203), randn(2, 203, 256), dynamic=dynamic)
+    assert "scratch" in plan_of(graph)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_borders_are_cut_off_so_that_rows_need_no_gather(mode):
+    program = lambda x: (torch.nn.functional.pad(x, (2, 3, 1, 1), mode), x.roll(5, -1))
+    assert "gather" not in check(program, randn(4, 30, 61)).kernels[0].source
+
+
+def test_a_last_step_is_not_repeated_where_that_would_update_twice():
+    assert "_next" in check(lambda x: x + 1, randn(1003)).kernels[0].source
+    assert "_next" not in check(lambda x: x.add_(1).sum(), randn(1003)).kernels[0].source
+    check(lambda x: x.add_(1)[:0], randn(1003))
+
+
 def test_a_small_strided_operand_is_packed_once():
     distance = lambda a, b: (a[:, None, 0] - b[:, 0]) * (a[:, None, 2] - b[:, 2])
     source = check(distance, randn(200, 3), randn(301, 3)).kernels[0].source

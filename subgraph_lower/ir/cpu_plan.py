@@ -24,6 +24,8 @@ class Level(NamedTuple):
     step: int
     trips: Expr  # at most
     is_ragged: bool = False  # its last step may reach past the end
+    steps_back: bool = False  # instead, the last step starts early and repeats some work
+    is_unrolled: bool = False
 
     @property
     def trip(self) -> Expr:
@@ -80,7 +82,10 @@ class CpuPlan:
 
     def __str__(self) -> str:
         threads = "threads, in two passes," if self.splits_scan else "threads"
-        parts = {f"{threads} over": self.outer[: self.parallel], "then": self.outer[self.parallel :]}
+        parts = {
+            f"{threads} over": self.outer[: self.parallel],
+            "then": self.outer[self.parallel :],
+        }
         outer = [f"{word} {', '.join(map(str, each))}" for word, each in parts.items() if each]
         lines = [" ".join(outer if self.parallel else ["one thread", *outer])]
         for stage in self.stages:

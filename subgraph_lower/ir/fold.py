@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -38,7 +38,7 @@ _AS_NONNEGATIVE = {
     "le": lambda a, b: b - a,
     "lt": lambda a, b: b - a - 1,
 }
-_ON_INDICES = {
+_ON_INDICES: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,

@@ -40,7 +40,7 @@ class Call:
     None at each leaf. A tensor that comes back with other strides than its buffer's is copied.
     """
 
-    target: Callable[..., Any]
+    target: Any  # an operator or a function
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: Any

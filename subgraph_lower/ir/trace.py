@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from ..index import Expr, Variable, as_expr, substitute
@@ -187,7 +188,7 @@ def _renumbered(
     def renamed(attr: Any) -> Any:
         if isinstance(attr, Element):
             return Element(attr.buffer, substitute(attr.offset, variables))
-        return substitute(attr, variables) if isinstance(attr, Expr) else attr
+        return substitute(attr, variables) if isinstance(attr, sympy.Expr) else attr
 
     op, dtype, args, attrs = instruction
     attrs = tuple(map(renamed, attrs)) if variables else attrs

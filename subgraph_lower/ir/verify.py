@@ -121,7 +121,7 @@ def verify(program: Program, outer_sizes: Collection[sympy.Symbol] = ()) -> None
         for part in loops_in(step) or [step]:
             if missing := [buffer for buffer in part.reads if buffer not in ready]:
                 raise InternalError(f"{missing[0].name} is not there to read:\n{format_step(step)}")
-            if unbound := getattr(part, "sizes", frozenset()) - sizes:
+            if unbound := [size for size in getattr(part, "sizes", ()) if size not in sizes]:
                 raise InternalError(f"{min(map(str, unbound))} is not bound:\n{format_step(step)}")
             if isinstance(part, Loop):
                 _verify_loop(part)

@@ -39,7 +39,7 @@ class ProgramBuilder:
         self.options = options
         self._names: dict[str, int] = outer._names if outer else {}
         self.name = self.fresh_name(name)
-        self.sizes = Sizes(self._compute_size, outer.sizes if outer else None)
+        self.sizes: Sizes = Sizes(self._compute_size, outer.sizes if outer else None)
         self.steps: list[Any] = []
         self.constants: dict[Buffer, torch.Tensor] = {}
         self.looped: dict[Buffer, list[Loop]] = {}  # the loops that fill each buffer

@@ -87,7 +87,8 @@ class Site:
             return number_as_value(ops, operand, dtype)
         if operand.buffer.device != self.result.buffer.device:
             operand = self.program.scalar_on(operand, self.result.buffer.device, self.origin)
-        value = ops.load(*operand.at(at), mask)
+        buffer, offset = operand.at(at)
+        value = ops.load(buffer, offset, mask)
         return value if dtype is None else ops.cast(value, dtype)
 
     def reduce(
@@ -112,7 +113,7 @@ class Site:
             else:
                 values = list(map(ops.cast, leaves(formula(ops, at)), combiner.dtypes))
             if count not in (0, 1):
-                return ops.reduce(combiner, values, [t and t.at(at) for t in targets])
+                return ops.reduce(combiner, values, [t.at(at) if t else None for t in targets])
             for target, value in zip(targets, values):
                 if target:
                     self.write(ops, target, at, value)

@@ -175,8 +175,10 @@ class PointwiseSubgraphLowering(fx.Interpreter):
         if node.target is aten.select.int and isinstance(args[2], int):
             dim, index = args[1] % view.rank, args[2]
             start = view.strides[dim] * (index if index >= 0 else view.sizes[dim] + index)
-            rest = [each[:dim] + each[dim + 1 :] for each in (view.sizes, view.strides)]
-            return View(view.buffer, *rest, view.offset + start)
+            without = lambda each: each[:dim] + each[dim + 1 :]
+            return View(
+                view.buffer, without(view.sizes), without(view.strides), view.offset + start
+            )
         traced = zip(view.sizes, view.strides, sizes.of(source.stride()))
         if any(size != 1 and stride != assumed for size, stride, assumed in traced):
             raise Unsupported("it reshapes a strided part of a captured tensor")

@@ -40,7 +40,8 @@ def align(
             shared |= {outer} if variable in shared else set()
     else:
         mapping = {}
-    names, indices = {}, {}
+    names: dict[Variable, Variable] = {}
+    indices = {}
     for variable, size in loop.axes:
         name, reverses = mapping.get(variable) or (unused_variable(stages, names.values()), False)
         names[variable] = name

@@ -80,9 +80,9 @@ def merge_axes(loops: Sequence[Loop], shared: Collection[Variable] = ()) -> list
             if kind[outer] == kind[inner]
             and all(a == expand(b * sizes[inner]) for a, b in zip(strides[outer], strides[inner]))
         )
-        outer, inner = next(pairs, (None, None))
-        if outer is None:
+        if (pair := next(pairs, None)) is None:
             break
+        outer, inner = pair
         sizes[inner] = expand(sizes[inner] * sizes[outer])
         absorbed[outer] = ZERO
         del strides[outer]

@@ -1,12 +1,29 @@
-"""Cuts a pointwise loop where a condition on one axis flips, so that no piece needs the mask."""
+"""Cuts a pointwise loop where a condition on one axis flips, so that no piece needs to test it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
 
-from ..index import ONE, ZERO, Expr, Max, Min, linear, simplify, substitute
+from ..index import (
+    ONE,
+    ZERO,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    bounds,
+    expand,
+    linear,
+    operations,
+    simplify,
+    spell,
+    stride_of,
+    substitute,
+)
 from ..ir import Axis, FoldingTracer, Loop, Program, Value
 
 _SMALLEST_LOOP = 2048
@@ -45,16 +62,38 @@ def _cuts(
     """Each axis, with a condition on it and the first position at which that has flipped."""
     if not always and program.estimate(whole.iterations) < _SMALLEST_LOOP:
         return
+    masks = [condition.attrs[0] for condition in piece.body.having("nonnegative")]
     for axis in piece.axes:
-        for condition in piece.body.having("nonnegative"):
-            terms = dict(linear(condition.attrs[0]))
+        # Along the lanes, a kink turns a plain load into a gather, so even a thin border goes.
+        is_inner = stride_of(piece.body.writes[0].offset, axis.variable) == 1
+        for condition in masks + (_kinks(piece) if is_inner else []):
+            terms = dict(linear(condition))
             constant = terms.pop(ONE, ZERO)
             if terms not in ({axis.variable: 1}, {axis.variable: -1}):
                 continue
             flip = -constant if terms[axis.variable] == 1 else constant + 1
             share = program.estimate(flip) / max(program.estimate(axis.size), 1)
-            if always or _THINNEST_SHARE <= share <= 1 - _THINNEST_SHARE:
-                yield axis, condition.attrs[0], simplify(Min(Max(flip, 0), axis.size))
+            is_kink = condition not in masks
+            if is_kink and not (flip.is_Integer and axis.size.is_Integer and 0 < share < 1):
+                continue
+            if always or is_kink or _THINNEST_SHARE <= share <= 1 - _THINNEST_SHARE:
+                yield axis, condition, simplify(Min(Max(flip, 0), axis.size))
+
+
+def _kinks(loop: Loop) -> list[Expr]:
+    """Conditions on either side of which a clamped, reflected or wrapped index is linear."""
+    found = []
+    for kink in {each for read in loop.body.reads for each in operations(read.offset)}:
+        a, b = kink.args
+        if isinstance(kink, (Min, Max)):
+            terms = linear(a - b)
+            scale = math.gcd(*(int(c) if c.is_Integer else 1 for c in terms.values()))
+            found.append(expand((a - b) / max(scale, 1)))
+        elif isinstance(kink, Mod):
+            first, last = bounds(FloorDiv(a, b), loop.ranges)
+            if first is not None and last == first + 1:
+                found.append(expand(a - last * b))
+    return sorted(found, key=spell)
 
 
 def _cut(loop: Loop, axis: Axis, condition: Expr, flip: Expr) -> list[Loop]:

@@ -64,7 +64,8 @@ def _choose(program: Program) -> dict[Buffer, _Formula]:
     reads: dict[Buffer, list[tuple[Loop, Instruction]]] = defaultdict(list)
     in_memory = set(program.kept_buffers)
     pinned = {value for _, value in program.updates}  # their formulas read inputs that will change
-    era, era_of = 0, {}
+    era = 0
+    era_of: dict[Buffer, int] = {}
     for step in program.steps:
         era += isinstance(step, Call) and step.barrier
         pinned.update(buffer for buffer in step.reads if era_of.get(buffer, era) != era)
@@ -118,7 +119,9 @@ def _pays(
     numel = max(program.estimate(buffer.numel), 1)
     evaluations = sum(_evaluations(program, numel, *read) for read in reads) / numel
     if evaluations <= 1.25:
-        return formula.instructions * len(reads) <= _MOST_INSTRUCTIONS
+        # Each copy of a masked formula costs its tests everywhere, however little is read.
+        is_masked = len(reads) > 1 and bool(formula.loop.body.having("nonnegative"))
+        return formula.instructions * len(reads) <= _MOST_INSTRUCTIONS and not is_masked
     if evaluations > 1.25 * len(reads):
         return formula.cost <= 1  # it is broadcast, so its buffer is the small one
     traffic = sum(

@@ -38,8 +38,8 @@ def update_inputs(program: Program) -> Program:
     outputs = program.output_buffers
     renames, copies = {}, []
     for target, value in program.updates:
-        steps = {id(step): step for step in users[target] + users[value]}
-        involved = sorted(steps.values(), key=lambda step: order[id(step)])
+        by_identity = {id(step): step for step in users[target] + users[value]}
+        involved = sorted(by_identity.values(), key=lambda step: order[id(step)])
         if value not in outputs and _can_share_memory(target, value, involved):
             renames[value] = target
         else:

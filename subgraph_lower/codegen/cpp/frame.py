@@ -22,15 +22,24 @@ class Frame:
     def loops(self, levels: Iterable[Level]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for level in levels:
-                name, start, end = level.variable, self.spell(level.start), self.spell(level.end)
-                advance = f"++{name}" if level.step == 1 else f"{name} += {level.step}"
-                header = f"for (i64 {name} = {start}; {name} < {end}; {advance}) {{"
-                stack.enter_context(self.out.block(header, "}"))
-                if level.is_ragged:
-                    self.out.origin = None
-                    self.out.line(
-                        f"const i64 n = sl::min({self.spell(level.end - name)}, {level.step});"
-                    )
+                stack.enter_context(self._loop(level))
+            yield
+
+    @contextlib.contextmanager
+    def _loop(self, level: Level) -> Iterator[None]:
+        out, step = self.out, level.step
+        name = f"{level.variable}_next" if level.steps_back else level.variable
+        advance = f"++{name}" if step == 1 else f"{name} += {step}"
+        start, end = self.spell(level.start), self.spell(level.end)
+        out.origin = None
+        with out.block(
+            f"{'SL_UNROLL ' * level.is_unrolled}for (i64 {name} = {start}; {name} < {end}; {advance}) {{",
+            "}",
+        ):
+            if level.steps_back:
+                out.line(f"const i64 {level.variable} = sl::min({name}, {level.end - step});")
+            elif level.is_ragged:
+                out.line(f"const i64 n = sl::min({self.spell(level.end - name)}, {step});")
             yield
 
     def array(self, name: str, kind: str, count: Expr, item_bytes: int) -> None:

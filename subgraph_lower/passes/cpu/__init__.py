@@ -6,7 +6,7 @@ import itertools
 from typing import Any
 
 from ...ir import Nest, Program
-from .pack import pack_operands
+from .pack import pack_operands, stage_transposes
 from .plan import plan_nest
 
 
@@ -16,7 +16,8 @@ def plan_for_cpu(program: Program, width: int, threads: int) -> Program:
     serial = itertools.count()
     for step in program.steps:
         if isinstance(step, Nest) and step.device.type == "cpu":
-            nests = pack_operands(program, step, width, serial)
+            *nests, packed = pack_operands(program, step, width, serial)
+            nests.append(stage_transposes(program, packed, width, serial))
             steps += [plan_nest(program, nest, width, threads) for nest in nests]
         else:
             steps.append(step)

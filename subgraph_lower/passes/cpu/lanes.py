@@ -88,6 +88,17 @@ def _lane_stride(stage: Loop, access: Instruction, variable: Variable) -> object
     return stride_of(access.attrs[0].offset, variable)
 
 
+def transposed_axis(program: Program, stage: Loop, along: Axis) -> Axis | None:
+    """The axis along which an operand is contiguous, if one is far apart along the lanes."""
+    if program.estimate(stage.iterations) >= 1 << 14:
+        for element in stage.body.reads + stage.body.writes:
+            if abs(program.estimate(stride_of(element.offset, along.variable) or 0)) >= 8:
+                for axis in stage.axes:
+                    if stride_of(element.offset, axis.variable) == 1:
+                        return axis
+    return None
+
+
 def lane_count(program: Program, stage: Loop, axis: Axis, width: int) -> int:
     """Several registers at a time hide the latency of an accumulator or a polynomial."""
     size, body = program.estimate(axis.size), stage.body

@@ -44,7 +44,8 @@ def _accumulators(
         inner -= 1
     depths = [outermost] if inner in (outermost, len(levels)) else [inner, outermost]
 
-    result, end = [], len(levels)
+    result: list[State] = []
+    end = len(levels)
     for depth in depths:
         start = max(depth, 0)
         terms = product(level.trips for level in levels[start:end] if level.axis in reduced)

@@ -1,4 +1,4 @@
-"""Copies a small operand that is read often, and across the lanes, into the order of the lanes."""
+"""Copies operands that would be read across the lanes to where that is cheaper."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from ...ir import (
     Value,
     contiguous_strides,
 )
-from .lanes import is_packable, lane_axis
+from .lanes import is_packable, lane_axis, transposed_axis
+
+_SET_BYTES = 512  # rows this far apart, or a multiple of it, share an eighth of the cache sets
 
 
 def pack_operands(program: Program, nest: Nest, width: int, serial: Iterator[int]) -> list[Nest]:
@@ -39,6 +41,35 @@ def pack_operands(program: Program, nest: Nest, width: int, serial: Iterator[int
                 copies.append(_copy(axes, source, packed[source], stage.body.origin(number)))
         stages.append(_redirected(stage, packed) if packed else stage)
     return [*copies, dataclasses.replace(nest, stages=tuple(stages))]
+
+
+def stage_transposes(program: Program, nest: Nest, width: int, serial: Iterator[int]) -> Nest:
+    """Has a first stage copy each tile of an operand that is contiguous across the lanes.
+
+    Read in place, its rows would fall into a few sets of the cache and evict each other.
+    """
+    stage, *others = nest.stages
+    along = lane_axis(program, nest, stage, width)
+    across = along and transposed_axis(program, stage, along)
+    if others or not along or not across or stage.overwrites or stage.body.having("reduce", "scan"):
+        return nest
+    staged: dict[Element, Element] = {}
+    copier = FoldingTracer(stage.axes)
+    for number, load in stage.body.numbered():
+        if load.op == "load" and not load.inputs and load.attrs[0].buffer not in stage.writes:
+            source = load.attrs[0]
+            step = stride_of(source.offset, along.variable) or 0
+            row_bytes = program.estimate(step) * source.buffer.dtype.itemsize
+            conflicts = row_bytes and row_bytes % _SET_BYTES == 0
+            if conflicts and stride_of(source.offset, across.variable) == 1:
+                axes = (*(axis for axis in stage.axes if axis != across), across)
+                staged[source] = _dense(source.buffer, axes, next(serial))
+                copier.locate(stage.body.origin(number))
+                copier.store(*staged[source], copier.load(*source))
+    if not staged:
+        return nest
+    stages = Loop(stage.axes, copier.finish()), _redirected(stage, staged)
+    return Nest(nest.shared, stages, tuple(element.buffer for element in staged.values()))
 
 
 def _dense(like: Buffer, axes: tuple[Axis, ...], number: int) -> Element:

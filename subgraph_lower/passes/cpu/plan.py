@@ -15,19 +15,20 @@ from ...index import (
     as_expr,
     product,
     simplify,
-    stride_of,
     variables,
 )
 from ...ir import Axis, Loop, Nest, Program
 from ...ir.cpu_plan import WORK_PER_THREAD, CpuPlan, Level, StagePlan
 from . import memory
-from .lanes import lane_axis, lane_count, reuse
+from .lanes import lane_axis, lane_count, reuse, transposed_axis
 
 _TASKS_PER_THREAD = 16
 _TILE_UNIT = 64  # a multiple of every number of lanes
 _LONGEST_TILE = 4096
-_TRANSPOSE_TILE = 32, 256  # across the lanes, along them
+_TRANSPOSE_TILE = 64, 128  # across the lanes, along them
 _SHORT_FOLD = 16
+_ROWS_AT_ONCE = 8
+_MOST_UNROLLED = 64
 
 
 def plan_nest(program: Program, nest: Nest, width: int, threads: int) -> Nest:
@@ -42,13 +43,14 @@ class _Planner:
         self.lane_axes = [lane_axis(program, nest, stage, width) for stage in nest.stages]
         self.ordered = frozenset().union(*map(_ordered_axes, nest.stages))
         self.tiles: dict[Axis, int] = {}
-        self.work = sum(s.iterations * _cost_per_iteration(s) for s in nest.stages)
+        self.work: Expr = sum(s.iterations * _cost_per_iteration(s) for s in nest.stages)
         self.iterations = max(self.estimate(stage.iterations) for stage in nest.stages)
 
     def plan(self) -> CpuPlan:
         nest = self.nest
         self._tile_transposes()
         self._tile_inside_lanes()
+        self._tile_column_folds()
         is_small = self.work.is_Integer and self.work < 2 * WORK_PER_THREAD
         parallel = [] if is_small else self._parallel_axes()
         splits_scan = (
@@ -84,26 +86,30 @@ class _Planner:
             if along and across and {along, across} <= set(self.nest.shared):
                 for axis, size in zip((across, along), _TRANSPOSE_TILE):
                     if not axis.size.is_Integer or axis.size > size:
-                        self.tiles[axis] = max(size, _TILE_UNIT * (axis in self.lane_axes))
+                        self.tiles[axis] = size
 
     def _tile_inside_lanes(self) -> None:
         """One stage's lanes on an outer shared axis must not spoil the others' memory order."""
         shared = self.nest.shared
         first = next((n for n, axis in enumerate(shared) if axis in self.lane_axes), len(shared))
-        if len(self.nest.stages) > 1 and len(shared) - first == 2:
+        if len(self.nest.stages) > 1 and len(shared) - first == 2 and not self.tiles:
             for axis in shared[first:]:
                 is_short = axis.size.is_Integer and axis.size < _TILE_UNIT
                 self.tiles[axis] = int(axis.size) if is_short else _TILE_UNIT
 
+    def _tile_column_folds(self) -> None:
+        """A few rows at a time are folded in registers before the accumulators are touched."""
+        (stage, *others), along = self.nest.stages, self.lane_axes[0]
+        reduced = [stage.reduced_by(fold) for fold in stage.body.having("reduce")]
+        if others or self.tiles or self.ordered or not along or not reduced:
+            return
+        rows = [axis for axis in stage.axes if all(axis.variable in each for each in reduced)]
+        is_tall = rows and self.estimate(rows[-1].size) > 4 * _SHORT_FOLD
+        if is_tall and all(along.variable not in each for each in reduced):
+            self.tiles[rows[-1]] = _ROWS_AT_ONCE
+
     def _transposed_axis(self, stage: Loop, along: Axis) -> Axis | None:
-        if self.estimate(stage.iterations) < 1 << 14 or self.ordered:
-            return None
-        for element in stage.body.reads + stage.body.writes:
-            if abs(self.estimate(stride_of(element.offset, along.variable) or ZERO)) >= 8:
-                for axis in stage.axes:
-                    if stride_of(element.offset, axis.variable) == 1:
-                        return axis
-        return None
+        return None if self.ordered else transposed_axis(self.program, stage, along)
 
     def _parallel_axes(self) -> list[Axis]:
         """The outermost axes that give enough tasks. Those that need large partials come last."""
@@ -212,7 +218,8 @@ class _Planner:
             return 3 if along and self._folds_in_registers(stage, axis, along) else axis == across
 
         axes = sorted((axis for axis in stage.axes if axis not in fixed), key=rank)
-        levels = tuple(self._inner_level(axis, lanes if axis == along else 1) for axis in axes)
+        plain = [self._inner_level(axis, lanes if axis == along else 1) for axis in axes]
+        levels = tuple(_refined(stage, level, level is plain[-1]) for level in plain)
         variable = along.variable if along else None
         states = memory.states(stage, outer + levels, parallel, variable)
         return StagePlan(levels, variable, lanes, states)
@@ -227,8 +234,24 @@ class _Planner:
             and reuse(self.program, stage, access) < _SHORT_FOLD
             for access in stage.body.having("load", "store")
         )
-        is_short = axis.size.is_Integer and axis.size <= _SHORT_FOLD
+        length = self._window(axis)[1]
+        is_short = length.is_Integer and length <= _SHORT_FOLD
         return axis.variable not in self.ordered and (is_short or not is_streamed)
+
+
+def _refined(stage: Loop, level: Level, is_innermost: bool) -> Level:
+    """A masked tail is slow on some CPUs, and so is a short loop around very little work."""
+    can_repeat = not (
+        stage.overwrites
+        or stage.body.having("reduce", "scan")
+        or set(stage.reads) & set(stage.writes)
+    )
+    if level.is_ragged and can_repeat and level.end.is_Integer and level.end > level.step:
+        return level._replace(is_ragged=False, steps_back=True)
+    length = level.end - level.start
+    is_short = length.is_Integer and 1 < level.trips <= _SHORT_FOLD and not level.is_ragged
+    is_light = level.trips * _cost_per_iteration(stage) <= _MOST_UNROLLED if is_short else False
+    return level._replace(is_unrolled=bool(is_innermost and is_light and level.step == 1))
 
 
 def _ordered_axes(stage: Loop) -> frozenset[Variable]:
