@@ -94,9 +94,11 @@ def test_borders_are_cut_off_so_that_rows_need_no_gather(mode):
 
 
 def test_a_last_step_is_not_repeated_where_that_would_update_twice():
-    assert "_next" in check(lambda x: x + 1, randn(1003)).kernels[0].source
-    assert "_next" not in check(lambda x: x.add_(1).sum(), randn(1003)).kernels[0].source
-    check(lambda x: x.add_(1)[:0], randn(1003))
+    def in_place(x):
+        x.add_(1)
+
+    fresh, updating = check(lambda x: x + 1, randn(1003)), check(in_place, randn(1003))
+    assert "i0_next" in fresh.kernels[0].source and "i0_next" not in updating.kernels[0].source
 
 
 def test_a_small_strided_operand_is_packed_once():

@@ -46,10 +46,11 @@ def origin_of(node: fx.Node) -> Origin:
 
 @functools.lru_cache(maxsize=4096)
 def _user_frame(trace: str) -> tuple[str, int, str, str]:
-    """The innermost frame outside torch and this package, or failing that the innermost."""
+    """The innermost frame outside torch and this package, or failing that inside torch."""
     frames = [(file, int(n), code.strip(), name) for file, n, name, code in _FRAME.findall(trace)]
     users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-    return (users or frames or [("", 0, "", "")])[-1]
+    others = [frame for frame in frames if not frame[0].startswith(_LIBRARIES[1])]
+    return (users or others or [("", 0, "", "")])[-1]
 
 
 def example(argument: Any) -> Any:

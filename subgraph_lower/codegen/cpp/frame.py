@@ -32,10 +32,8 @@ class Frame:
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
         start, end = self.spell(level.start), self.spell(level.end)
         out.origin = None
-        with out.block(
-            f"{'SL_UNROLL ' * level.is_unrolled}for (i64 {name} = {start}; {name} < {end}; {advance}) {{",
-            "}",
-        ):
+        header = f"for (i64 {name} = {start}; {name} < {end}; {advance}) {{"
+        with out.block("SL_UNROLL " * level.is_unrolled + header, "}"):
             if level.steps_back:
                 out.line(f"const i64 {level.variable} = sl::min({name}, {level.end - step});")
             elif level.is_ragged:
