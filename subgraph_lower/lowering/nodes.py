@@ -15,7 +15,9 @@ from ..ir import Origin
 
 aten = torch.ops.aten
 
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)\n(?:(?!\s*File ")\s*(.*))?', re.MULTILINE)
+_FRAME = re.compile(
+    r'^\s*File "(.*)", line (\d+), in (.*)\n(?:(?!\s*File ")\s*(.*))?', re.MULTILINE
+)
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
