@@ -77,13 +77,12 @@ class JaxContender:
         return [torch.from_dlpack(each) for each in tree_leaves(self())]
 
 
-def check(got, want, tolerance):
-    """Raises unless each tensor is within `tolerance` of eager's, relative to its largest value."""
+def check(got, want, program):
+    """Raises unless each tensor's error is within the program's tolerance, relative to its norm."""
+    norm = functools.partial(torch.linalg.vector_norm, ord=program.norm)
     for number, (mine, eager) in enumerate(zip(got, want, strict=True)):
-        torch.testing.assert_close(
-            mine,
-            eager,
-            rtol=0,
-            atol=tolerance * float(eager.abs().max()),
-            msg=lambda text, number=number: f"result {number} differs from eager's: {text}",
-        )
+        if (mine.shape, mine.dtype) != (eager.shape, eager.dtype):
+            raise ValueError(f"result {number} differs from eager's in shape or dtype")
+        error, size = norm(mine - eager), norm(eager)
+        if not error <= program.tolerance * size:
+            raise ValueError(f"result {number} differs from eager's by {error / size:.1e}")

@@ -97,5 +97,5 @@ def model_resnet50_train(ops, n):
     network, images = vision(trains=True), torch.randn(n(4), 3, 128, 128)
     labels = torch.randint(1000, images.shape[:1])
     loss = lambda x, y: network(x, labels=y).loss
-    # Rounding flips a few ReLUs, and each flip changes a gradient by a whole term.
-    return of_network(network, loss, images, labels, tolerance=3e-2)
+    # Single gradients are ill-conditioned: eager's own move by 15% without oneDNN.
+    return of_network(network, loss, images, labels, tolerance=0.1, norm=2)

@@ -25,6 +25,7 @@ class Program:
     flops: int | None = 0  # Of the matrix products that cannot be avoided. None: count eager's.
     extra_bytes: int = 0  # What must be moved beside one pass over arguments and results.
     tolerance: float = 1e-4
+    norm: float = torch.inf  # In which errors are measured.
 
 
 def program(build):

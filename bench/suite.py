@@ -46,7 +46,7 @@ def prepare(build, row, args, show):
             start = time.perf_counter()
             got = run.first_result()
             waited = time.perf_counter() - start
-            check(got, want, eager.program.tolerance)
+            check(got, want, eager.program)
         except Exception as error:
             row["errors"][who] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         else:
