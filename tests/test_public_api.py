@@ -9,6 +9,13 @@ from subgraph_lower.options import Options
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
+# These classes also serve the passes. docs/subgraphs.md says which members users can rely on.
+STABLE = {
+    "Body": {"params", "replay", "result_dtypes"},
+    "PointwiseSubgraphLowering": set(),
+    "TracingOpsHandler": {"finish", "param"},
+}
+
 
 def signature(function):
     """Without annotations, whose spelling depends on the versions of Python and torch."""
@@ -23,7 +30,8 @@ def members(cls):
     for base in ours:
         found |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
     is_public = lambda name: not name.startswith("_") or name == "__call__"
-    return {name: found[name] for name in sorted(found) if is_public(name)}
+    names = STABLE.get(cls.__name__, filter(is_public, found))
+    return {name: found[name] for name in sorted(names)}
 
 
 def describe(name, thing):

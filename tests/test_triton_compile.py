@@ -97,4 +97,4 @@ except subgraph_lower.BuildError as error:
     print(error)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install 'subgraph_lower[triton]'" in done.stdout, done.stderr
+    assert "pip install 'triton>=3.6'" in done.stdout, done.stderr

@@ -88,7 +88,7 @@ def require_triton() -> Any:
     except ImportError as error:
         raise BuildError(
             "Kernels for a GPU, and the target 'triton', need Triton 3.6 or later: "
-            "pip install 'subgraph_lower[triton]'"
+            "pip install 'triton>=3.6'"
         ) from error
     if triton.knobs.runtime.interpret:
         raise BuildError(
