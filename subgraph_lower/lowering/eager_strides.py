@@ -35,6 +35,7 @@ _BINARY = [
     aten.special_xlog1py.default,
     aten.xlogy.Tensor,
 ]
+_SCATTERS = [aten.diagonal_scatter.default, aten.select_scatter.default, aten.slice_scatter.default]
 
 
 def stride_corrections() -> dict[Any, Callable[..., Any]]:
@@ -42,6 +43,7 @@ def stride_corrections() -> dict[Any, Callable[..., Any]]:
         **{op: functools.partial(_contiguous, op) for op in _ALWAYS_CONTIGUOUS},
         **{op: functools.partial(_in_format_of_input, op) for op in _KEEP_THE_FORMAT},
         **{op: functools.partial(_like_any_binary_operator, op) for op in _BINARY},
+        **{op: functools.partial(_into_distinct_elements, op) for op in _SCATTERS},
     }
 
 
@@ -73,3 +75,12 @@ def _like_any_binary_operator(op: Any, a: Any, b: Any, **kwargs: Any) -> Any:
     # Only pointwise operators, since this may be inside a pointwise subgraph.
     result = _contiguous(op, a, b, **kwargs)
     return aten.copy(torch.zeros_like(a != b, dtype=result.dtype), result)
+
+
+def _into_distinct_elements(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Some versions of torch trace the result as expanded too, where eager copies `x` first."""
+    repeats = (
+        statically_known_true(stride == 0) and not statically_known_true(size <= 1)
+        for size, stride in zip(x.shape, x.stride())
+    )
+    return op(x.clone(), *args, **kwargs) if any(repeats) else NotImplemented
