@@ -19,7 +19,7 @@ COMPILER_PARTS = re.compile(
     r"|loop_body|scheduler|compile_fx|cpp_builder|async_compile|select_algorithm)\.py$"
 )
 # Two helpers there are used by torch's own definition of the operators, under any backend.
-FRONT_END = re.compile(r"dedupe_symint_uses\.py: |ir\.py: get_fill_order$")
+FRONT_END = re.compile(r"dedupe_symint_uses\.py: |ir\.py: (get_fill_order|<genexpr>)$")
 
 
 def calls_into_inductor(work):
