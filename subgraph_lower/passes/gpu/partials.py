@@ -56,8 +56,11 @@ def split_reductions(
         finish = TracingOpsHandler()
         ops.origin = finish.origin = stage.body.origin(number)
         ops.reduce(combiner, [replay.values[n] for n in instruction.args], partials)
-        finish.reduce(combiner, [finish.load(*each) for each in partials], targets)
-        finishes.append(Loop(axes, finish.finish()))
+        # The finish is tiled in its turn, and its axes must not be named like its own parts.
+        names = {tile.part: Variable(f"{tile.variable}_totals") for tile in tiles}
+        loaded = [finish.load(buffer, substitute(offset, names)) for buffer, offset in partials]
+        finish.reduce(combiner, loaded, targets)
+        finishes.append(Loop(tuple(Axis(names.get(v, v), n) for v, n in axes), finish.finish()))
     return Loop(stage.axes, ops.finish(), stage.overwrites) if finishes else stage, finishes
 
 
