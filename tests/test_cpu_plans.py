@@ -82,9 +82,11 @@ def test_operands_that_disagree_on_the_inner_axis_are_tiled(threads):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_rows_that_would_evict_each_other_are_staged_in_scratch(threads, dynamic):
-    graph = check(lambda a, b: a * b.mT, randn(2, 256, 203), randn(2, 203, 256), dynamic=dynamic)
-    assert "scratch" in plan_of(graph)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])
+def test_a_transposed_operand_is_turned_in_registers(threads, dynamic, dtype):
+    a, b = (randn(shape).relu().to(dtype) for shape in [(2, 301, 43), (2, 43, 301)])
+    graph = check(lambda a, b: (a * b.mT, b * a.mT), a, b, dynamic=dynamic)
+    assert "transposed in registers" in plan_of(graph)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
@@ -99,6 +101,15 @@ def test_a_last_step_is_not_repeated_where_that_would_update_twice():
 
     fresh, updating = check(lambda x: x + 1, randn(1003)), check(in_place, randn(1003))
     assert "i0_next" in fresh.kernels[0].source and "i0_next" not in updating.kernels[0].source
+
+
+def test_many_independent_nests_share_one_parallel_region(threads):
+    def step(params, grads):
+        torch._foreach_add_(params, grads, alpha=-0.1)
+        return torch._foreach_mul(params, params[0].sum())
+
+    lists = [[randn(size) for size in [4000, 7, 3001, 1] * 15] for _ in range(2)]
+    assert "beside the other nests" in plan_of(check(step, *lists, kernels=1))
 
 
 def test_a_small_strided_operand_is_packed_once():

@@ -119,8 +119,8 @@ class _HostPrinter:
         name, layout = buffer.name, f"{_tuple(buffer.sizes)}, {_tuple(buffer.strides)}"
         fix = f"{name} = _conform({name}, {layout}, {self._value(buffer.dtype)})"
         if not may_copy:
-            self.out.line(f"_require_layout({name}, {layout})")
-        elif not trusted:
+            fix = f"_require_layout({name}, {layout})"
+        if not trusted:
             self.out.line(fix)
         elif buffer.sizes:
             self.out.line(f"if {name}.stride() != {_tuple(buffer.strides)}: {fix}")

@@ -62,6 +62,8 @@ class StagePlan:
     # By instruction. A scan has one state. A reduction may have two, the first draining into the
     # second.
     states: Mapping[int, tuple[State, ...]]
+    transposes: bool = False  # it only copies, from the first level's order into the second's
+    prefetches: tuple[Element, ...] = ()  # in the innermost loop; they may lie outside the buffer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +81,7 @@ class CpuPlan:
     scratch: Mapping[Buffer, Expr]  # how many elements of each local a thread keeps
     scratch_offsets: Mapping[Element, Expr]
     splits_scan: bool = False
+    team: int | None = None  # neighbours with the same number run side by side, a thread each
 
     def __str__(self) -> str:
         threads = "threads, in two passes," if self.splits_scan else "threads"
@@ -88,8 +91,11 @@ class CpuPlan:
         }
         outer = [f"{word} {', '.join(map(str, each))}" for word, each in parts.items() if each]
         lines = [" ".join(outer if self.parallel else ["one thread", *outer])]
+        if self.team is not None:
+            lines = ["one thread, beside the other nests of its team"]
         for stage in self.stages:
             lanes = f"{stage.lanes} lanes along {stage.lane_axis}" if stage.lane_axis else "scalar"
+            lanes = "transposed in registers" if stage.transposes else lanes
             lines.append("  " + ", ".join([*map(str, stage.levels), lanes]))
         lines += [f"  scratch {b.name}[{spell(size)}]" for b, size in self.scratch.items()]
         return "\n".join(lines)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 
-from ...index import ZERO, Expr, Range, product, ranges_of, variables
+from ...index import ZERO, Expr, Range, product, ranges_of, stride_of, substitute, variables
 from ...ir import Body, Element, Loop, Nest, Replay, arguments_of
 from ...ir.cpu_plan import PER_CHUNK, WORK_PER_THREAD, CpuPlan, StagePlan
 from ...ir.printer import Line
@@ -151,6 +151,10 @@ class _StagePrinter(BodyPrinter):
                 self.folds[number] = Scan(states[0], fold.attrs[1], used, self, nest.frame)
 
     def print(self, depth: int) -> None:
+        if self._plan.transposes:
+            return self._transpose()
+        for element in self._plan.prefetches if depth == len(self._plan.levels) else ():
+            self.out.line(f"sl::prefetch<{self.lanes}>({self._at(*self.address(element))});")
         for number in self._placed[depth]:
             self._instruction(number)
         if depth < len(self._plan.levels):
@@ -163,6 +167,18 @@ class _StagePrinter(BodyPrinter):
                 self.locate(self._body.origin(number))
                 fold.leave(self._outer_depth + depth)
         self.out.origin = None
+
+    def _transpose(self) -> None:
+        columns, rows = self._plan.levels
+        corner = {level.variable: level.start for level in (columns, rows)}
+        args = []
+        for element, level in (self._body.writes[0], columns), (self._body.reads[0], rows):
+            pointer, offset = self.address(element)
+            stride = stride_of(offset, level.variable)
+            args += [self._at(pointer, substitute(offset, corner)), self.spell(stride)]
+        args += [self.spell(level.end - level.start) for level in (rows, columns)]
+        self.locate(self._body.origin(0))
+        self.out.line(f"sl::copy_transposed({', '.join(args)});")
 
     def _instruction(self, number: int) -> None:
         instruction, fold = self._body.instructions[number], self.folds.get(number)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...ir import Kernel, arguments_of, structure_of, unique
+from ...ir.cpu_plan import WORK_PER_THREAD, CpuPlan
 from ...ir.printer import Line, as_text
-from ..source import KernelSource
+from ..source import KernelSource, Writer
 from .attention import attention_function
 from .body import headers_for
 from .nest import nest_function
@@ -58,24 +60,45 @@ def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
 def _kernel_source(kernel: Kernel, functions: dict[Hashable, tuple[str, Definition]]) -> CppSource:
     buffers, sizes = arguments_of(kernel)
     slots = {argument: f"args[{n}]" for n, argument in enumerate(buffers + sizes, 1)}
-    out, definitions = cpp_writer(), []
+    out, definitions, calls = cpp_writer(), [], []
+    for number, nest in enumerate(kernel.nests):
+        key = structure_of(nest)
+        if key not in functions:
+            name = f"{kernel.name}_nest{number}"
+            functions[key] = name, tuple(nest_function(nest, name))
+        name, definition = functions[key]
+        definitions.append(definition)
+        its_buffers, its_sizes = arguments_of(nest)
+        args = [f"({storage_type(buffer.dtype)}*){slots[buffer]}" for buffer in its_buffers]
+        args += [*(slots[size] for size in its_sizes), "args[0]" if nest.plan.team is None else "1"]
+        calls.append((nest.plan, f"{name}({', '.join(args)})"))
     with out.block(f'extern "C" int {kernel.name}(const i64* args) {{', "}"):
         out.line("int faults = 0;")
-        for number, nest in enumerate(kernel.nests):
-            key = structure_of(nest)
-            if key not in functions:
-                name = f"{kernel.name}_nest{number}"
-                functions[key] = name, tuple(nest_function(nest, name))
-            name, definition = functions[key]
-            definitions.append(definition)
-            its_buffers, its_sizes = arguments_of(nest)
-            args = [f"({storage_type(buffer.dtype)}*){slots[buffer]}" for buffer in its_buffers]
-            args += [*(slots[size] for size in its_sizes), "args[0]"]
-            # Stopping at a fault keeps later nests from updating the user's tensors.
-            out.line(f"if (!faults) faults = {name}({', '.join(args)});")
+        # Stopping at a fault keeps later nests from updating the user's tensors.
+        for team, group in itertools.groupby(calls, lambda call: call[0].team):
+            if team is None:
+                for _, call in group:
+                    out.line(f"if (!faults) faults = {call};")
+            else:
+                _side_by_side(out, list(group))
         out.line("return faults;")
     headers = headers_for(stage.body for nest in kernel.nests for stage in nest.stages)
     return CppSource.of(kernel.name, kernel.name, headers, [*definitions, tuple(out.lines)])
+
+
+def _side_by_side(out: Writer, calls: Sequence[tuple[CpuPlan, str]]) -> None:
+    """Each thread takes the nests whose middles lie in its share of the work."""
+    ends = list(itertools.accumulate(int(plan.work) for plan, _ in calls))
+    count = f"sl::chunk_count(args[0], {len(calls)}, {ends[-1] // WORK_PER_THREAD})"
+    with out.block(f"if (const i64 chunks = {count}; !faults) {{", "}"):  # noqa: SIM117
+        with out.block("faults = sl::parallel(chunks, [=](i64 chunk) {", "});"):
+            out.line("int faults = 0;")
+            for (plan, call), end in zip(calls, ends):
+                middle = end - int(plan.work) // 2
+                out.line(
+                    f"if (sl::owns(chunk, chunks, {middle}, {ends[-1] + 1})) faults |= {call};"
+                )
+            out.line("return faults;")
 
 
 def translation_units(sources: Iterable[CppSource], cores: int) -> Mapping[str, str]:

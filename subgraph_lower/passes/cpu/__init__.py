@@ -8,6 +8,7 @@ from typing import Any
 from ...ir import Nest, Program
 from .pack import pack_operands, stage_transposes
 from .plan import plan_nest
+from .teams import form_teams
 
 
 def plan_for_cpu(program: Program, width: int, threads: int) -> Program:
@@ -17,8 +18,9 @@ def plan_for_cpu(program: Program, width: int, threads: int) -> Program:
     for step in program.steps:
         if isinstance(step, Nest) and step.device.type == "cpu":
             *nests, packed = pack_operands(program, step, width, serial)
-            nests.append(stage_transposes(program, packed, width, serial))
             steps += [plan_nest(program, nest, width, threads) for nest in nests]
+            staged, turn = stage_transposes(program, packed, width, serial)
+            steps.append(plan_nest(program, staged, width, threads, turn))
         else:
             steps.append(step)
-    return program.with_steps(steps)
+    return program.with_steps(form_teams(steps, threads))

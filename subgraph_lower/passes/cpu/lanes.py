@@ -11,6 +11,7 @@ from ...ir import Axis, Instruction, Loop, Nest, Program
 
 _LONG_ROW = 96  # beside rows this long, work that is done once per row may as well be scalar
 _PACKING_REUSE = 16
+_WORTH_COMPILING = 1 << 16  # iterations
 
 
 def reuse(program: Program, stage: Loop, access: Instruction) -> int:
@@ -100,26 +101,22 @@ def transposed_axis(program: Program, stage: Loop, along: Axis) -> Axis | None:
 
 
 def lane_count(program: Program, stage: Loop, axis: Axis, width: int) -> int:
-    """Several registers at a time hide the latency of an accumulator or a polynomial."""
-    size, body = program.estimate(axis.size), stage.body
-    if (
-        axis.variable in stage.scanned
-        or body.cost > 120
-        or program.estimate(stage.iterations) < 4096
-    ):
+    """Several registers at a time hide latency and loop overhead, but take longer to compile."""
+    size, body, iterations = (
+        program.estimate(axis.size),
+        stage.body,
+        program.estimate(stage.iterations),
+    )
+    if axis.variable in stage.scanned or body.cost > 150 or iterations < 4096:
         return width
     fits = lambda lanes: size >= 16 * lanes or (axis.size.is_Integer and size % lanes == 0)
-    wide = any(each.dtype in (torch.float64, torch.int64) for each in body.instructions)
-    accumulators = sum(
-        len(fold.args) for fold in body.having("reduce") if axis.variable in stage.reduced_by(fold)
-    )
-    if (
-        accumulators == 1
-        and body.cost <= 10
-        and not wide
-        and size >= 16 * width
-        and fits(4 * width)
-    ):
+    is_wide = any(each.dtype in (torch.float64, torch.int64) for each in body.instructions)
+    in_registers = [f for f in body.having("reduce") if axis.variable in stage.reduced_by(f)]
+    accumulators = sum(len(fold.args) for fold in in_registers)
+    has_latency = accumulators > 0 or body.cost >= 14
+    is_light = accumulators <= 1 and body.cost <= 70 and not is_wide
+    is_long = iterations >= _WORTH_COMPILING and size >= 16 * width
+    if has_latency and is_light and is_long and fits(4 * width):
         return 4 * width
-    has_latency = 0 < accumulators <= 4 or body.cost >= 14
-    return 2 * width if has_latency and fits(2 * width) else width
+    is_worth_two = has_latency or iterations >= _WORTH_COMPILING
+    return 2 * width if is_worth_two and accumulators <= 4 and fits(2 * width) else width

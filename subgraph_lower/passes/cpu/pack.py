@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...index import Expr, stride_of, variables
 from ...ir import (
@@ -20,7 +20,12 @@ from ...ir import (
 )
 from .lanes import is_packable, lane_axis, transposed_axis
 
-_SET_BYTES = 512  # rows this far apart, or a multiple of it, share an eighth of the cache sets
+
+class Turn(NamedTuple):
+    """All stages of a nest but the last copy a tile that is contiguous `across` the lanes."""
+
+    across: Axis
+    along: Axis
 
 
 def pack_operands(program: Program, nest: Nest, width: int, serial: Iterator[int]) -> list[Nest]:
@@ -43,33 +48,34 @@ def pack_operands(program: Program, nest: Nest, width: int, serial: Iterator[int
     return [*copies, dataclasses.replace(nest, stages=tuple(stages))]
 
 
-def stage_transposes(program: Program, nest: Nest, width: int, serial: Iterator[int]) -> Nest:
-    """Has a first stage copy each tile of an operand that is contiguous across the lanes.
+def stage_transposes(
+    program: Program, nest: Nest, width: int, serial: Iterator[int]
+) -> tuple[Nest, Turn | None]:
+    """Gives each operand that is contiguous across the lanes a stage that turns a tile of it.
 
-    Read in place, its rows would fall into a few sets of the cache and evict each other.
+    Read in place, it would take a load per lane, from rows that may evict each other.
     """
     stage, *others = nest.stages
     along = lane_axis(program, nest, stage, width)
     across = along and transposed_axis(program, stage, along)
     if others or not along or not across or stage.overwrites or stage.body.having("reduce", "scan"):
-        return nest
+        return nest, None
     staged: dict[Element, Element] = {}
-    copier = FoldingTracer(stage.axes)
+    copies = []
     for number, load in stage.body.numbered():
         if load.op == "load" and not load.inputs and load.attrs[0].buffer not in stage.writes:
             source = load.attrs[0]
-            step = stride_of(source.offset, along.variable) or 0
-            row_bytes = program.estimate(step) * source.buffer.dtype.itemsize
-            conflicts = row_bytes and row_bytes % _SET_BYTES == 0
-            if conflicts and stride_of(source.offset, across.variable) == 1:
-                axes = (*(axis for axis in stage.axes if axis != across), across)
+            step, unit = (stride_of(source.offset, axis.variable) for axis in (along, across))
+            if unit == 1 and step not in (None, 0, 1) and program.estimate(across.size) >= width:
+                axes = (*(axis for axis in stage.axes if axis != along), along)
                 staged[source] = _dense(source.buffer, axes, next(serial))
-                copier.locate(stage.body.origin(number))
-                copier.store(*staged[source], copier.load(*source))
+                copies.append(_copy(stage.axes, source, staged[source], stage.body.origin(number)))
     if not staged:
-        return nest
-    stages = Loop(stage.axes, copier.finish()), _redirected(stage, staged)
-    return Nest(nest.shared, stages, tuple(element.buffer for element in staged.values()))
+        return nest, None
+    stages = (*(copy.stages[0] for copy in copies), _redirected(stage, staged))
+    return Nest(nest.shared, stages, tuple(each.buffer for each in staged.values())), Turn(
+        across, along
+    )
 
 
 def _dense(like: Buffer, axes: tuple[Axis, ...], number: int) -> Element:

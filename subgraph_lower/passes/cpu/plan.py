@@ -21,26 +21,35 @@ from ...ir import Axis, Loop, Nest, Program
 from ...ir.cpu_plan import WORK_PER_THREAD, CpuPlan, Level, StagePlan
 from . import memory
 from .lanes import lane_axis, lane_count, reuse, transposed_axis
+from .pack import Turn
+from .prefetch import with_prefetches
 
 _TASKS_PER_THREAD = 16
 _TILE_UNIT = 64  # a multiple of every number of lanes
 _LONGEST_TILE = 4096
-_TRANSPOSE_TILE = 64, 128  # across the lanes, along them
+_TRANSPOSE_TILE = 128, 128  # across the lanes, along them
 _SHORT_FOLD = 16
 _ROWS_AT_ONCE = 8
 _MOST_UNROLLED = 64
 
 
-def plan_nest(program: Program, nest: Nest, width: int, threads: int) -> Nest:
-    return dataclasses.replace(nest, plan=_Planner(program, nest, width, threads).plan())
+def plan_nest(
+    program: Program, nest: Nest, width: int, threads: int, turn: Turn | None = None
+) -> Nest:
+    return dataclasses.replace(nest, plan=_Planner(program, nest, width, threads, turn).plan())
 
 
 class _Planner:
-    def __init__(self, program: Program, nest: Nest, width: int, threads: int) -> None:
+    def __init__(
+        self, program: Program, nest: Nest, width: int, threads: int, turn: Turn | None
+    ) -> None:
         self.program, self.nest, self.width = program, nest, width
         self.threads = max(threads, 2)  # the user may raise it after compiling
         self.estimate = program.estimate
         self.lane_axes = [lane_axis(program, nest, stage, width) for stage in nest.stages]
+        self.turn = turn
+        if turn:
+            self.lane_axes = [turn.across] * (len(nest.stages) - 1) + [turn.along]
         self.ordered = frozenset().union(*map(_ordered_axes, nest.stages))
         self.tiles: dict[Axis, int] = {}
         self.work: Expr = sum(s.iterations * _cost_per_iteration(s) for s in nest.stages)
@@ -75,14 +84,18 @@ class _Planner:
             self._stage_plan(stage, along, outer, len(parallel), fixed)
             for stage, along in zip(nest.stages, self.lane_axes)
         )
+        stages = with_prefetches(self.program, nest, outer, stages)
         windows = {axis.variable: self._window(axis) for axis in nest.shared if axis not in fixed}
         scratch = memory.scratch(nest, windows, [stage.lane_axis for stage in stages])
         return CpuPlan(outer, len(parallel), self.work, stages, *scratch, splits_scan)
 
     def _tile_transposes(self) -> None:
         """Where an operand is contiguous across the lanes, its cache lines must last a while."""
-        for stage, along in zip(self.nest.stages, self.lane_axes):
-            across = along and self._transposed_axis(stage, along)
+        pairs = list(zip(self.nest.stages, self.lane_axes))
+        for stage, along in pairs[-1:] if self.turn else pairs:
+            across = (
+                self.turn.across if self.turn else along and self._transposed_axis(stage, along)
+            )
             if along and across and {along, across} <= set(self.nest.shared):
                 for axis, size in zip((across, along), _TRANSPOSE_TILE):
                     if not axis.size.is_Integer or axis.size > size:
@@ -209,6 +222,9 @@ class _Planner:
         parallel: int,
         fixed: set[Axis],
     ) -> StagePlan:
+        if self.turn and stage is not self.nest.stages[-1]:
+            tile = tuple(self._inner_level(axis, 1) for axis in self.turn)
+            return StagePlan(tile, self.turn.along.variable, self.width, {}, transposes=True)
         lanes = lane_count(self.program, stage, along, self.width) if along else 1
         across = along and self._transposed_axis(stage, along)
 

@@ -25,6 +25,34 @@ template <class T, int N> SL_INLINE Vec<T, N> first_or(Vec<T, N> x, i64 n, T fil
   return SL_LIKELY(n == N) ? x : where(first_lanes<N>(n), x, Vec<T, N>(fill));
 }
 
+// Asks for the cache lines of N elements. Any address is safe.
+template <int N, class S> SL_INLINE void prefetch(const S* p) {
+  SL_UNROLL for (u64 byte = 0; byte < N * sizeof(S); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(p) + byte, 0, 2);
+}
+
+// to[c * to_stride + r] = from[r * from_stride + c], by squares that are turned in registers.
+template <class S>
+SL_OUTLINE void copy_transposed(S* to, i64 to_stride, const S* from, i64 from_stride, i64 rows,
+                                i64 columns) {
+  const i64 whole_rows = rows / kLanes * kLanes, whole_columns = columns / kLanes * kLanes;
+  for (i64 r = 0; r < whole_rows; r += kLanes) {
+    for (i64 c = 0; c < whole_columns; c += kLanes) {
+      Vec<Wide<S>, kLanes> square[kLanes];
+      SL_UNROLL for (int k = 0; k < kLanes; ++k) {
+        prefetch<1>(from + (r + kLanes + k) * from_stride + c);
+        square[k] = load<kLanes>(from + (r + k) * from_stride + c, kLanes);
+      }
+      transpose(square);
+      SL_UNROLL for (int k = 0; k < kLanes; ++k)
+        store(to + (c + k) * to_stride + r, square[k], kLanes);
+    }
+  }
+  for (i64 r = 0; r < rows; ++r)
+    for (i64 c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
+      to[c * to_stride + r] = from[r * from_stride + c];
+}
+
 // Calls step with the distances 1, 2, 4, ... below N, each as a type whose `value` it is.
 template <int D> struct Distance { static constexpr int value = D; };
 template <int N, int D = 1, class Step> SL_INLINE void doubling(Step step) {
@@ -59,6 +87,11 @@ SL_INLINE i64 chunk_count(i64 threads, i64 tasks, i64 worthwhile) {
 // The first task of a chunk.
 SL_INLINE i64 share(i64 tasks, i64 chunk, i64 chunks) {
   return tasks / chunks * chunk + min(chunk, tasks % chunks);
+}
+
+// Whether the work at this position, out of a total, falls to the chunk.
+SL_INLINE bool owns(i64 chunk, i64 chunks, i64 position, i64 total) {
+  return position * chunks / total == chunk;
 }
 
 // A copy of the closure lets the compiler keep its captures in registers across stores.

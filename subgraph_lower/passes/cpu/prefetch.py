@@ -1,0 +1,71 @@
+"""Chooses what a stage fetches ahead, where the hardware cannot guess it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from ...index import Variable, stride_of, variables
+from ...ir import Element, Loop, Nest, Program
+from ...ir.cpu_plan import Level, StagePlan
+
+_BEYOND_CACHE_BYTES = 1 << 20
+_LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache beside this one
+_ROWS_AHEAD = 2
+
+
+def with_prefetches(
+    program: Program, nest: Nest, outer: Sequence[Level], plans: Sequence[StagePlan]
+) -> tuple[StagePlan, ...]:
+    wanted = [_descending_rows(program, nest, *pair, outer) for pair in zip(nest.stages, plans)]
+    first, *later = zip(nest.stages, plans)
+    # Later stages find their row in the cache, so memory would sit idle while they compute.
+    walkers = [n for n, (_, plan) in enumerate(later, 1) if _same_walk(plan, first[1])]
+    if walkers and outer and outer[-1].step == 1:
+        busiest = max(walkers, key=lambda number: nest.stages[number].body.cost)
+        for read in _streams(program, nest, first[0], first[0].body.reads, first[1].lane_axis):
+            row = stride_of(read.offset, outer[-1].variable)
+            if row and program.estimate(row) * read.buffer.dtype.itemsize <= _LONGEST_ROW_BYTES:
+                wanted[busiest].append(Element(read.buffer, read.offset + row))
+    return tuple(dataclasses.replace(p, prefetches=tuple(w)) for p, w in zip(plans, wanted))
+
+
+def _same_walk(a: StagePlan, b: StagePlan) -> bool:
+    axes = [[level.axis for level in plan.levels] for plan in (a, b)]
+    return axes[0] == axes[1] == [a.lane_axis] == [b.lane_axis]
+
+
+def _descending_rows(
+    program: Program, nest: Nest, stage: Loop, plan: StagePlan, outer: Sequence[Level]
+) -> list[Element]:
+    """Rows that are each read forwards but follow each other backwards, as in a reversed scan."""
+    levels = [*outer, *plan.levels]
+    if len(levels) < 2 or levels[-1].axis != plan.lane_axis or levels[-2].step != 1:
+        return []
+    found = []
+    for access in _streams(
+        program, nest, stage, stage.body.reads + stage.body.writes, plan.lane_axis
+    ):
+        row = stride_of(access.offset, levels[-2].variable)
+        if row and program.estimate(row) < 0:
+            found.append(Element(access.buffer, access.offset + _ROWS_AHEAD * row))
+    return found
+
+
+def _streams(
+    program: Program, nest: Nest, stage: Loop, accesses: Iterable[Element], lanes: Variable | None
+) -> list[Element]:
+    """One access for each large buffer that the stage runs through once, along the lanes."""
+    axes = {axis.variable for axis in stage.axes}
+    return list(
+        {
+            each.buffer: each
+            for each in accesses
+            if lanes is not None
+            and variables(each.offset) == axes
+            and stride_of(each.offset, lanes) == 1
+            and each.buffer not in nest.locals
+            and program.estimate(stage.iterations) * each.buffer.dtype.itemsize
+            >= _BEYOND_CACHE_BYTES
+        }.values()
+    )
