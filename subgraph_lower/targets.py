@@ -32,7 +32,9 @@ class Target(NamedTuple):
 def _plan_cpp(program: Program, options: Options) -> Program:
     if options.target_for("cpu") != "cpp":
         return program
-    return plan_for_cpu(program, compiler.vector_lanes(), torch.get_num_threads())
+    return plan_for_cpu(
+        program, compiler.vector_lanes(), torch.get_num_threads(), compiler.last_cache_bytes()
+    )
 
 
 def _load_cpp(

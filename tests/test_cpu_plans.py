@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from subgraph_lower import associative_scan
+from subgraph_lower.runtime import compiler
 from subgraph_lower.testing import check
 
 randn = torch.randn
@@ -62,7 +63,8 @@ def test_a_contiguous_scan_runs_along_the_lanes(threads):
 )
 def test_reductions_over_any_axes(threads, shape, dims):
     def reduce(x):
-        return x.sum(dims), x.amin(dims), x.argmax(dims if isinstance(dims, int) else None)
+        dim = dims if isinstance(dims, int) else None
+        return x.sum(dims), x.amin(dims), x.argmax(dim), x.min(dim or 0).values
 
     assert "threads over" in plan_of(check(reduce, torch.randint(-99, 99, shape).float()))
 
@@ -110,6 +112,13 @@ def test_many_independent_nests_share_one_parallel_region(threads):
 
     lists = [[randn(size) for size in [4000, 7, 3001, 1] * 15] for _ in range(2)]
     assert "beside the other nests" in plan_of(check(step, *lists, kernels=1))
+
+
+@pytest.mark.parametrize("columns", [1024, 1021])
+def test_results_too_large_for_the_cache_bypass_it(threads, columns, monkeypatch):
+    monkeypatch.setattr(compiler, "last_cache_bytes", lambda: 1 << 20)
+    graph = check(lambda x: (x.softmax(1), x.double() + 1, x > 0), randn(300, columns))
+    assert "store_streaming" in graph.kernels[0].source and "prefetch" in graph.kernels[0].source
 
 
 def test_a_small_strided_operand_is_packed_once():

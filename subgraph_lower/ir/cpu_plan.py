@@ -63,6 +63,7 @@ class StagePlan:
     # second.
     states: Mapping[int, tuple[State, ...]]
     transposes: bool = False  # it only copies, from the first level's order into the second's
+    streamed: frozenset[Buffer] = frozenset()  # results that bypass the cache
     prefetches: tuple[Element, ...] = ()  # in the innermost loop; they may lie outside the buffer
 
 

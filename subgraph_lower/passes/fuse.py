@@ -5,12 +5,25 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from ..index import ZERO, stride_of
-from ..ir import Axis, Buffer, Call, FoldingTracer, Instruction, Loop, Nest, Program, axis_variable
+from ..index import ZERO, Expr, stride_of
+from ..ir import (
+    Axis,
+    Buffer,
+    Call,
+    Combiner,
+    Element,
+    FoldingTracer,
+    Loop,
+    Nest,
+    Program,
+    Value,
+    axis_variable,
+)
 from .axes import merge_axes, retraced
 from .join import Group, join
 
@@ -170,11 +183,25 @@ def _depth(program: Program, stages: list[Loop], axis: Axis) -> tuple[int, str]:
 
 
 def _without_writes(loop: Loop, unread: set[Buffer]) -> Loop:
-    def unused(effect: Instruction) -> bool:
-        return effect.op != "check" and all(each.buffer in unread for each in effect.elements)
-
     if not unread:
         return loop
-    ops = FoldingTracer(loop.axes)
+    ops = _Pruner(loop.axes, unread)
     loop.body.replay(ops)
-    return Loop(loop.axes, ops.finish(unused=unused), loop.overwrites)
+    return Loop(loop.axes, ops.finish(), loop.overwrites)
+
+
+class _Pruner(FoldingTracer):
+    def __init__(self, axes: Iterable[Axis], unread: set[Buffer]) -> None:
+        super().__init__(axes)
+        self._unread = unread
+
+    def store(self, buffer: Buffer, index: Expr, value: Value, mask: Value | None = None) -> None:
+        if buffer not in self._unread:
+            super().store(buffer, index, value, mask)
+
+    def reduce(
+        self, combiner: Combiner, values: Sequence[Value], targets: Sequence[Element | None]
+    ) -> None:
+        wanted = [each if each and each.buffer not in self._unread else None for each in targets]
+        if any(wanted):
+            super().reduce(combiner, values, wanted)

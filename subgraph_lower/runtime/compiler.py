@@ -5,6 +5,7 @@ Everything that goes into a cache key is found without starting a process.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
@@ -30,6 +31,7 @@ __all__ = [
     "cpu_features",
     "describe",
     "find",
+    "last_cache_bytes",
     "vector_lanes",
 ]
 
@@ -205,6 +207,16 @@ def vector_lanes() -> int:
             lanes = 4
     portable = re.findall(r"-DSL_PORTABLE_BYTES=(16|32|64)\b", " ".join(extra))  # See native.h.
     return int(portable[-1]) // 4 if portable else lanes
+
+
+@functools.cache
+def last_cache_bytes() -> int:
+    """The size of the largest cache, or a generous guess where the system does not say."""
+    sizes = []
+    for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(path.read_text().strip().removesuffix("K")) << 10)
+    return max(sizes, default=256 << 20)
 
 
 def cpu_features() -> frozenset[str]:

@@ -73,6 +73,7 @@ class BodyPrinter(OpsHandler[Operand]):
         self.out, self.address, self.ranges = out, address, ranges
         self.lane_axis, self.lanes, self.live = lane_axis, lanes, live or str(lanes)
         self.guard: str | None = None  # a further mask on the lanes whose checks count
+        self.streamed: frozenset[Buffer] = frozenset()
         self.spell = ScalarSpeller(lambda: self.ranges)
         self._lane_indices: dict[Variable, str] = {}
 
@@ -169,6 +170,8 @@ class BodyPrinter(OpsHandler[Operand]):
             condition = f", {mask.text}" if mask else ""
             return self.out.line(f"sl::store({self._at(pointer, index)}, {value.text}{condition});")
         suffix, place = self._access(pointer, index)
+        if suffix == "" and buffer in self.streamed and not mask:
+            suffix = "_streaming"
         name = "scatter" if suffix is None else f"store{suffix}"
         lane_mask = f", {self.vector(mask)}" if mask else ""
         self.out.line(f"sl::{name}({place}, {self.vector(value)}, {self.live}{lane_mask});")

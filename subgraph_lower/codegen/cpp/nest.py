@@ -79,6 +79,8 @@ class _NestPrinter:
             fold.enter(PER_CHUNK)
         self._tasks() if self.plan.parallel else self._outer(0)
         self.out.origin = None
+        if any(stage.streamed for stage in self.plan.stages):
+            self.out.line("sl::finish_streaming();")
         self.out.line("return faults;")
 
     def _tasks(self) -> None:
@@ -139,6 +141,7 @@ class _StagePrinter(BodyPrinter):
         self._body, self._plan, self._frame = stage.body, plan, nest.frame
         self._outer_depth, self._gates_stores = len(nest.plan.outer), nest.plan.splits_scan
         self._replay = _ScratchReplay(stage.body, self, nest.plan)
+        self.streamed = plan.streamed
         self._placed = self._place()
         self.folds: dict[int, Reduction | Scan] = {}
         for number, states in plan.states.items():

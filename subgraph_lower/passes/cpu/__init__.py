@@ -6,13 +6,14 @@ import itertools
 from typing import Any
 
 from ...ir import Nest, Program
+from .caching import with_streaming
 from .pack import pack_operands, stage_transposes
 from .plan import plan_nest
 from .teams import form_teams
 
 
-def plan_for_cpu(program: Program, width: int, threads: int) -> Program:
-    """`width` is the number of float32 lanes in a register. `threads` only guides the tiling."""
+def plan_for_cpu(program: Program, width: int, threads: int, cache_bytes: int) -> Program:
+    """`width` is the number of float32 lanes in a register. The rest affects speed alone."""
     steps: list[Any] = []
     serial = itertools.count()
     for step in program.steps:
@@ -20,7 +21,8 @@ def plan_for_cpu(program: Program, width: int, threads: int) -> Program:
             *nests, packed = pack_operands(program, step, width, serial)
             steps += [plan_nest(program, nest, width, threads) for nest in nests]
             staged, turn = stage_transposes(program, packed, width, serial)
-            steps.append(plan_nest(program, staged, width, threads, turn))
+            planned = plan_nest(program, staged, width, threads, turn)
+            steps.append(with_streaming(program, planned, cache_bytes))
         else:
             steps.append(step)
     return program.with_steps(form_teams(steps, threads))

@@ -20,9 +20,9 @@ from ...index import (
 from ...ir import Axis, Loop, Nest, Program
 from ...ir.cpu_plan import WORK_PER_THREAD, CpuPlan, Level, StagePlan
 from . import memory
+from .caching import with_prefetches
 from .lanes import lane_axis, lane_count, reuse, transposed_axis
 from .pack import Turn
-from .prefetch import with_prefetches
 
 _TASKS_PER_THREAD = 16
 _TILE_UNIT = 64  # a multiple of every number of lanes

@@ -25,6 +25,27 @@ template <class T, int N> SL_INLINE Vec<T, N> first_or(Vec<T, N> x, i64 n, T fil
   return SL_LIKELY(n == N) ? x : where(first_lanes<N>(n), x, Vec<T, N>(fill));
 }
 
+// A store that goes past the cache, and so does not first read the line that it replaces.
+template <int N, class S, class T, int... K>
+SL_INLINE void store_streaming(S* p, Vec<T, N, Seq<K...>> x, i64 n) {
+#if SL_AVX && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (kSame<S, T> && sizeof(S) >= 4) {
+    if (SL_LIKELY(n == N && reinterpret_cast<u64>(p) % SL_BYTES == 0)) {
+      auto* parts = reinterpret_cast<Register<T>*>(p);
+      SL_UNROLL for (u64 k = 0; k < sizeof...(K); ++k)
+        asm("vmovntps %1, %0" : "=m"(parts[k]) : SL_REG(x.part[k]));
+      return;
+    }
+  }
+#endif
+  store(p, x, n);
+}
+SL_INLINE void finish_streaming() {
+#if SL_AVX
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
 // Asks for the cache lines of N elements. Any address is safe.
 template <int N, class S> SL_INLINE void prefetch(const S* p) {
   SL_UNROLL for (u64 byte = 0; byte < N * sizeof(S); byte += 64)

@@ -1,4 +1,4 @@
-"""Chooses what a stage fetches ahead, where the hardware cannot guess it."""
+"""Tells the caches what they cannot guess: what to fetch ahead, and what not to keep."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ...ir.cpu_plan import Level, StagePlan
 _BEYOND_CACHE_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache beside this one
 _ROWS_AHEAD = 2
+_LONG_RUN = 256
 
 
 def with_prefetches(
@@ -28,6 +29,31 @@ def with_prefetches(
             if row and program.estimate(row) * read.buffer.dtype.itemsize <= _LONGEST_ROW_BYTES:
                 wanted[busiest].append(Element(read.buffer, read.offset + row))
     return tuple(dataclasses.replace(p, prefetches=tuple(w)) for p, w in zip(plans, wanted))
+
+
+def with_streaming(program: Program, nest: Nest, cache_bytes: int) -> Nest:
+    """A nest that touches more than the last cache holds would evict its own results anyway.
+
+    For the graph's outputs, which are not read next, half of the cache is enough.
+    """
+    iterations = max(program.estimate(stage.iterations) for stage in nest.stages)
+    sizes = [min(program.estimate(b.numel), iterations) * b.dtype.itemsize for b in nest.buffers]
+    if 2 * sum(sizes) < cache_bytes or not all(
+        stage.iterations.is_Integer for stage in nest.stages
+    ):
+        return nest
+    plans = []
+    for stage, plan in zip(nest.stages, nest.plan.stages):
+        stores = [store.attrs[0] for store in stage.body.having("store")]
+        # Whole lines must be written at once, and only a long run along the lanes promises that.
+        inner = plan.levels[-1] if plan.levels else None
+        is_long = inner and inner.axis == plan.lane_axis and inner.trips * inner.step >= _LONG_RUN
+        streams = _streams(program, nest, stage, stores, plan.lane_axis) if is_long else []
+        streamed = frozenset(each.buffer for each in streams) - set(nest.reads)
+        streamed &= program.output_buffers if sum(sizes) < cache_bytes else streamed
+        prefetches = tuple(each for each in plan.prefetches if each.buffer not in streamed)
+        plans.append(dataclasses.replace(plan, streamed=streamed, prefetches=prefetches))
+    return dataclasses.replace(nest, plan=dataclasses.replace(nest.plan, stages=tuple(plans)))
 
 
 def _same_walk(a: StagePlan, b: StagePlan) -> bool:
