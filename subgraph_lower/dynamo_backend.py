@@ -17,6 +17,7 @@ from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 
 from . import counters
+from .direct_call import needs_no_wrappers
 from .errors import InternalError, SubgraphLowerError
 from .ir import Call
 from .lowering import decompositions, keep_resampling_whole, partition
@@ -47,8 +48,7 @@ def backend(
     parsed = parse_options(options, mode)
     dumps = bool(os.environ.get(DUMP_VARIABLE))
     if not captures and not dumps:
-        build = functools.partial(_or_raise_later, functools.partial(_built, parsed))
-        return split(module, example_inputs, parsed, build)
+        return _plain(module, example_inputs, parsed)
     runners: list[Runner] = []
     keep = functools.partial(_or_raise_later, keeping(runners, parsed))
     compiled = split(module, example_inputs, parsed, keep, backward_now=True)
@@ -62,6 +62,26 @@ def backend(
 
                 dump(runner)
     return compiled
+
+
+def _plain(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    direct: list[Any] = []
+    examples = list(inputs)  # emptied below: a backward that compiles later must not keep them
+
+    def build(graph: fx.GraphModule, kind: str) -> Any:
+        compiled = _lowered(options, graph, kind)
+        with _as_our_fault(options, graph, kind):
+            host = compiled.load()
+        if kind == "inference" and needs_no_wrappers(module, examples, compiled):
+            direct.append(host)
+        return host
+
+    wrapped = split(module, inputs, options, functools.partial(_or_raise_later, build))
+    examples.clear()
+    if not direct:
+        return wrapped
+    (host,) = direct
+    return lambda *args: host(list(args))
 
 
 def split(
@@ -110,12 +130,6 @@ def keeping(runners: list[Runner], options: Options) -> Compile:
         return _boxed(lambda inputs: runner(inputs))
 
     return compile
-
-
-def _built(options: Options, graph: fx.GraphModule, kind: str) -> Any:
-    compiled = _lowered(options, graph, kind)
-    with _as_our_fault(options, graph, kind):
-        return compiled.load()
 
 
 @contextlib.contextmanager

@@ -81,12 +81,15 @@ class TracingOpsHandler(OpsHandler[Value]):
         self._params += 1
         return self._record("param", value_dtype(dtype), (), self._params)
 
-    def finish(self, *results: Value) -> Body:
-        """The body so far, less what neither a result nor an effect needs."""
+    def finish(self, *results: Value, unused: Callable[[Instruction], bool] | None = None) -> Body:
+        """The body so far, less what neither a result nor an effect needs.
+
+        Effects for which `unused` holds are dropped too.
+        """
         live = {value.number for value in results}
         for number in reversed(range(len(self.instructions))):
             instruction = self.instructions[number]
-            if instruction.op in EFFECTS:
+            if instruction.op in EFFECTS and not (unused and unused(instruction)):
                 live.add(number)
             if number in live:
                 live.update(instruction.inputs)

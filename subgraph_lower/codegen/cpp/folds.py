@@ -23,7 +23,7 @@ class StateVariables:
         self.state, self.printer, self.frame, self.out = state, printer, frame, frame.out
         stem = "carry" if state.combiner.identity is None else state.combiner.name
         self.names = {part: self.out.fresh(stem) for part in sorted(parts)}
-        self.is_array = bool(state.levels) or state.depth == PER_CHUNK
+        self.is_array = bool(state.levels)
         is_shared = state.depth == PER_CHUNK
         self._all_chunks = {
             k: self.out.fresh(f"{n}_chunks") for k, n in self.names.items() if is_shared
@@ -36,7 +36,7 @@ class StateVariables:
     def allocate(self) -> None:
         """At the start of a chunk, so that nothing is allocated in a loop."""
         for part, name in self.names.items():
-            if part in self._all_chunks:
+            if part in self._all_chunks and self.is_array:
                 self.out.line(
                     f"{self._type(part)}* const {name} = {self._of_chunk(part, 'chunk')};"
                 )
@@ -50,16 +50,25 @@ class StateVariables:
             dtype = self.state.combiner.dtypes[part]
             value = self.printer.constant(identity[part] if identity else 0, dtype).text
             if not self.is_array:
+                if part in self._all_chunks and not to_identity:
+                    value = (
+                        f"pass ? *({self._of_chunk(part, 'chunk')}) : {self._type(part)}({value})"
+                    )
                 self.out.line(f"{self._type(part)} {name} = {value};")
             elif to_identity:
                 count = self.frame.spell(self.state.count)
                 self.out.line(f"for (i64 n = 0; n < {count}; ++n) {name}[n] = {value};")
 
+    def publish(self) -> None:
+        """At the end of a chunk, for a state that was kept in registers."""
+        for part in self._all_chunks if not self.is_array else ():
+            self.out.line(f"*({self._of_chunk(part, 'chunk')}) = {self.names[part]};")
+
     def here(self, chunk: str | None = None) -> dict[int, Operand]:
         """The entry for the current trip of the state's levels."""
         levels, dtypes = self.state.levels, self.state.combiner.dtypes
         trips = dot([each.trip for each in levels], contiguous_strides([x.trips for x in levels]))
-        subscript = f"[{TripSpeller()(trips)}]" if self.is_array else ""
+        subscript = f"[{TripSpeller()(trips)}]" if self.is_array or chunk else ""
         names = {k: f"({self._of_chunk(k, chunk)})" for k in self.names} if chunk else self.names
         return {
             k: Operand(n + subscript, dtypes[k], self.state.is_vector) for k, n in names.items()

@@ -79,6 +79,8 @@ class _NestPrinter:
             fold.enter(PER_CHUNK)
         self._tasks() if self.plan.parallel else self._outer(0)
         self.out.origin = None
+        for fold in self.folds:
+            fold.states[-1].publish()
         if any(stage.streamed for stage in self.plan.stages):
             self.out.line("sl::finish_streaming();")
         self.out.line("return faults;")

@@ -107,8 +107,10 @@ def lane_count(program: Program, stage: Loop, axis: Axis, width: int) -> int:
         stage.body,
         program.estimate(stage.iterations),
     )
-    if axis.variable in stage.scanned or body.cost > 150 or iterations < 4096:
+    if body.cost > 150 or iterations < 4096:
         return width
+    if axis.variable in stage.scanned:
+        return 2 * width if size >= _WORTH_COMPILING and body.cost < 14 else width
     fits = lambda lanes: size >= 16 * lanes or (axis.size.is_Integer and size % lanes == 0)
     is_wide = any(each.dtype in (torch.float64, torch.int64) for each in body.instructions)
     in_registers = [f for f in body.having("reduce") if axis.variable in stage.reduced_by(f)]

@@ -1,0 +1,39 @@
+"""Decides whether Dynamo can call a graph's host function without AOTAutograd's wrappers.
+
+Those rebuild aliases, apply mutations, unwrap subclasses and switch modes. For a small graph that
+needs none of that, they take longer than its kernels do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .ir import Call, View, leaves
+from .pipeline import CompiledGraph
+
+
+def needs_no_wrappers(
+    traced: fx.GraphModule, inputs: Sequence[Any], compiled: CompiledGraph
+) -> bool:
+    """`traced` is Dynamo's graph, and `compiled` is the inference graph that came of it."""
+    program = compiled.stages["lower"]
+    if program.updates or program.hints or any(isinstance(step, Call) for step in program.steps):
+        return False
+    nodes = [node for node in traced.graph.nodes if node.op != "output"]
+    # A node with no tensor for its value may change a mode, which the wrappers would replay.
+    examples = leaves([node.meta.get("example_value") for node in nodes])
+    outputs, written = list(program.outputs), {b for step in program.steps for b in step.writes}
+    return (
+        all(type(each) is FakeTensor for each in examples)
+        and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
+        and len(inputs) == len(program.inputs)
+        and len(outputs) == len(set(outputs)) == len(traced.graph.output_node().args[0])
+        and all(
+            isinstance(x, View) and x == x.buffer.whole and x.buffer in written for x in outputs
+        )
+    )
