@@ -28,11 +28,12 @@ def needs_no_wrappers(
     # A node with no tensor for its value may change a mode, which the wrappers would replay.
     examples = leaves([node.meta.get("example_value") for node in nodes])
     outputs, written = list(program.outputs), {b for step in program.steps for b in step.writes}
+    returned = list(leaves(traced.graph.output_node().args))
     return (
         all(type(each) is FakeTensor for each in examples)
         and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
         and len(inputs) == len(program.inputs)
-        and len(outputs) == len(set(outputs)) == len(traced.graph.output_node().args[0])
+        and len(outputs) == len(set(outputs)) == len(returned)
         and all(
             isinstance(x, View) and x == x.buffer.whole and x.buffer in written for x in outputs
         )

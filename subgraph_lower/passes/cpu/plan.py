@@ -49,7 +49,7 @@ class _Planner:
         self.lane_axes = [lane_axis(program, nest, stage, width) for stage in nest.stages]
         self.turn = turn
         if turn:
-            self.lane_axes = [turn.across] * (len(nest.stages) - 1) + [turn.along]
+            self.lane_axes = [*(turn.across for _ in nest.stages[1:]), turn.along]
         self.ordered = frozenset().union(*map(_ordered_axes, nest.stages))
         self.tiles: dict[Axis, int] = {}
         self.work: Expr = sum(s.iterations * _cost_per_iteration(s) for s in nest.stages)
