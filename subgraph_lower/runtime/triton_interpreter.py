@@ -98,7 +98,7 @@ def _patches() -> list[Patch]:
     patches = [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
     scope.restore()
     builder = interpreter.InterpreterBuilder
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, splat = builder.cast_impl, builder.create_dot, builder.create_splat
     load, store, atomic = (
         builder.create_masked_load,
         builder.create_masked_store,
@@ -125,11 +125,17 @@ def _patches() -> list[Patch]:
     def widening_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
         return dot(self, _widened(a), _widened(b), *rest)
 
+    def splat_keeping_bools(self: Any, shape: Any, value: Any) -> Any:
+        # A comparison's result is labelled with its operands' dtype, and would be spread as that.
+        is_bool = value.data.dtype == np.bool_
+        return splat(self, shape, Handle(value.data, tl.int1) if is_bool else value)
+
     call = lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)
     return [
         *patches,
         (triton.JITFunction, "__call__", call),
         (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
+        (builder, "create_splat", splat_keeping_bools),
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),
         (builder, "create_atomic_rmw", checked_atomic),
