@@ -37,6 +37,7 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
         "cut": passes.cut_at_conditions,  # before fusion, which rejoins pieces that share work
         "fuse": passes.fuse,
         "update_inputs": passes.update_inputs,  # after fusion, which settles who reads first
+        "reuse": passes.reuse_operands,
         "plan": plan,
         "bundle": functools.partial(passes.bundle, names={}),
         "release": passes.plan_releases,

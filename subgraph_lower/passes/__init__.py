@@ -6,4 +6,5 @@ from .cpu import plan_for_cpu
 from .cut import cut_at_conditions
 from .fuse import fuse
 from .inline import inline
+from .reuse import reuse_operands
 from .update import update_inputs

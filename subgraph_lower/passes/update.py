@@ -40,16 +40,15 @@ def update_inputs(program: Program) -> Program:
     for target, value in program.updates:
         by_identity = {id(step): step for step in users[target] + users[value]}
         involved = sorted(by_identity.values(), key=lambda step: order[id(step)])
-        if value not in outputs and _can_share_memory(target, value, involved):
+        if value not in outputs and can_share_memory(target, value, involved):
             renames[value] = target
         else:
             copies.append(_copy(target, value))
-    renamed = (_renamed(step, renames) for step in program.steps)
-    steps = [step for step in renamed if step is not None] + copies
+    steps = [*filter(None, (renamed(step, renames) for step in program.steps)), *copies]
     return dataclasses.replace(program.with_steps(steps), updates=())
 
 
-def _can_share_memory(old: Buffer, new: Buffer, steps: Sequence[Any]) -> bool:
+def can_share_memory(old: Buffer, new: Buffer, steps: Sequence[Any]) -> bool:
     """Whether no element of `old` is read after that element of `new` has been written."""
     written = False
     for step in steps:
@@ -89,16 +88,20 @@ def _nest_can_share(old: Buffer, new: Buffer, nest: Nest, written: bool) -> bool
     return True
 
 
-def _renamed(step: Any, renames: Mapping[Buffer, Buffer]) -> Any:
+def renamed_views(tree: Any, renames: Mapping[Buffer, Buffer]) -> Any:
+    def rename(leaf: Any) -> Any:
+        is_renamed = isinstance(leaf, View) and leaf.buffer in renames
+        return dataclasses.replace(leaf, buffer=renames[leaf.buffer]) if is_renamed else leaf
+
+    return map_leaves(rename, tree)
+
+
+def renamed(step: Any, renames: Mapping[Buffer, Buffer]) -> Any:
+    """The step on other buffers, or None if that leaves it nothing to do."""
     if renames.keys().isdisjoint(step.reads + step.writes):
         return step
     if isinstance(step, Call):
-
-        def rename(leaf: Any) -> Any:
-            is_renamed = isinstance(leaf, View) and leaf.buffer in renames
-            return dataclasses.replace(leaf, buffer=renames[leaf.buffer]) if is_renamed else leaf
-
-        args, kwargs = map_leaves(rename, (step.args, step.kwargs))
+        args, kwargs = renamed_views((step.args, step.kwargs), renames)
         return dataclasses.replace(step, args=args, kwargs=kwargs)
     stages = []
     for stage in step.stages:

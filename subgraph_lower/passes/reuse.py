@@ -1,0 +1,47 @@
+"""Lets a large result take the memory of an operand that its nest reads for the last time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from typing import Any
+
+from ..ir import Buffer, Call, Nest, Program
+from .update import can_share_memory, renamed, renamed_views
+
+_WORTHWHILE_BYTES = 8 << 20  # smaller buffers add little to the peak
+
+
+def reuse_operands(program: Program) -> Program:
+    users: dict[Buffer, list[Any]] = defaultdict(list)
+    for step in program.steps:
+        for buffer in {*step.reads, *step.writes}:
+            users[buffer].append(step)
+    unavailable = {*program.inputs, *program.constants, *program.kept_buffers}
+    renames: dict[Buffer, Buffer] = {}
+    for nest in program.steps:
+        for new in nest.writes if isinstance(nest, Nest) else ():
+            is_large = program.estimate(new.numel) * new.dtype.itemsize >= _WORTHWHILE_BYTES
+            if not is_large or users[new][0] is not nest or new in program.inputs:
+                continue
+            for old in nest.reads:
+                maker, last = users[old][0], users[old][-1]
+                is_ours = maker is not nest and (isinstance(maker, Nest) or _is_filled(maker))
+                if (
+                    is_ours
+                    and last is nest
+                    and old not in unavailable
+                    and old.is_laid_out_like(new)
+                    and can_share_memory(old, new, users[old][:-1] + users[new])
+                ):
+                    renames[new] = renames.get(old, old)
+                    unavailable.add(old)
+                    break
+    steps = (renamed(step, renames) for step in program.steps)
+    outputs = renamed_views(program.outputs, renames)
+    return dataclasses.replace(program, steps=tuple(filter(None, steps)), outputs=outputs)
+
+
+def _is_filled(step: Any) -> bool:
+    """Any other call might return memory that someone else holds too."""
+    return isinstance(step, Call) and step.fills
