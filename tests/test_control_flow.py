@@ -127,3 +127,8 @@ def test_saved_tensors_that_come_back_in_another_layout():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t.mT.contiguous().mT):
         result = torch.compile(torch.sin, backend="subgraph_lower")(x)
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], x.cos())
+
+
+def test_arithmetic_on_floats_that_change_is_fused():
+    program = lambda x, a, b: x * (a / b) + (a - b) * a
+    assert not agrees(program, (randn(9), 0.3, 0.7), (randn(9), 1.5, -0.2), dynamic=True)

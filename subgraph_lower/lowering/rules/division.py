@@ -12,7 +12,8 @@ from ..nodes import aten
 from ..registry import pointwise
 
 
-@pointwise(aten.div.Tensor, aten.div.Scalar)
+# `true_divide` is what torch writes for `/` between Python floats that it turned into tensors.
+@pointwise(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor)
 def div(ops: Ops, a: Value, b: Value) -> Value:
     mantissa, exponent = math.frexp(b.constant or 0)
     if abs(mantissa) == 0.5 and abs(exponent) < 120:  # a power of two has an exact reciprocal
