@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from subgraph_lower import InternalError, TracingOpsHandler
-from subgraph_lower.index import ONE, ZERO, as_expr
+from subgraph_lower.index import ONE, ZERO, FloorDiv, Mod, as_expr, size_symbol
 from subgraph_lower.ir import (
     Axis,
     Body,
@@ -93,6 +93,15 @@ def test_arithmetic_on_positions_becomes_index_arithmetic_unless_it_could_wrap()
         "nonnegative", torch.bool, (), (2 * i0 - 3,)
     )
     assert (position * 2**62 >= 0).definition.op == "ge"
+
+
+M, N = size_symbol("m", 2), size_symbol("n", 2)
+
+
+@pytest.mark.parametrize("size", [Mod(N, 1024), M - N, FloorDiv(M, N), M * M - M * N])
+def test_sizes_that_cancel_do_not_hide_wrapping(size):
+    ops = FoldingTracer()
+    assert (ops.index_value(size) * 2**58 >= 0).definition.op == "ge"
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from .bounds import (
     bounds,
     fits_32_bits,
     is_nonnegative,
+    largest_magnitude,
     narrowed,
     ranges_of,
 )

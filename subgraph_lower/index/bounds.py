@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -154,6 +155,19 @@ def always_nonnegative(expr: Expr, ranges: Ranges) -> bool:
 def always_within(expr: Expr, size: Expr, ranges: Ranges) -> bool:
     """Whether `0 <= expr < size` everywhere."""
     return always_nonnegative(expr, ranges) and always_nonnegative(size - 1 - expr, ranges)
+
+
+@cached
+def largest_magnitude(size: Expr, largest_symbol: int) -> int:
+    """A bound on `abs(size)`. Its value at the largest sizes is none: `m - n` is zero there."""
+    if not size.args:
+        return abs(int(size)) if size.is_Integer else largest_symbol
+    parts = [largest_magnitude(arg, largest_symbol) for arg in size.args]
+    if isinstance(size, Mod):
+        return parts[1]
+    if size.is_Pow:
+        return int(parts[0] ** parts[1])
+    return sum(parts) if size.is_Add else math.prod(parts) if size.is_Mul else max(parts)
 
 
 def fits_32_bits(expr: Expr, ranges: Ranges) -> bool:

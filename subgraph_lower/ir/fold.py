@@ -17,12 +17,11 @@ from ..index import (
     always_within,
     as_expr,
     bounds,
-    estimate,
+    largest_magnitude,
     narrowed,
     ranges_of,
     simplify,
     symbols,
-    variables,
 )
 from .body import Combiner
 from .buffer import Buffer, Element
@@ -187,9 +186,8 @@ class FoldingTracer(TracingOpsHandler):
         """Indices are reasoned about as true integers, while values wrap."""
         for end in bounds(index, self.ranges):
             # A symbol that is not known to be a size may be any integer that the user passed.
-            if end is None or variables(end) or not all(s.is_nonnegative for s in symbols(end)):
+            if end is None or not all(s.is_nonnegative for s in symbols(end)):
                 return False
-            largest = estimate(end, dict.fromkeys(symbols(end), _LARGEST_SIZE))
-            if abs(largest) >= _POSITION_LIMITS[dtype]:
+            if largest_magnitude(end, _LARGEST_SIZE) >= _POSITION_LIMITS[dtype]:
                 return False
         return True
