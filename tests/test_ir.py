@@ -69,6 +69,14 @@ def test_constants_differ_by_dtype_and_sign():
     assert ops.constant(300, torch.uint8).constant == 44
 
 
+@pytest.mark.parametrize("dtype", [f32, torch.float64, torch.bfloat16, torch.float16, torch.int8])
+def test_an_integer_constant_converts_as_in_eager(dtype):
+    ties = [257, 2049, 65520, 2**24 + 1, 2**60 + 2**36, 2**60 + 3 * 2**36]
+    numbers = [sign * (tie + step) for tie in ties for step in (-1, 0, 1) for sign in (1, -1)]
+    got = [TracingOpsHandler().constant(number, dtype).constant for number in numbers]
+    assert got == torch.tensor(numbers).to(dtype).tolist()
+
+
 def test_a_primitive_refuses_mixed_dtypes():
     ops = TracingOpsHandler()
     with pytest.raises(TypeError, match="add does not take"):

@@ -58,6 +58,9 @@ def convert(number: Number, dtype: torch.dtype) -> Number:
         return (int(number) - low) % 2**bits + low if math.isfinite(number) else low
     if dtype == torch.float64:
         return float(number)
+    if isinstance(number, int) and (extra := number.bit_length() - 53) > 0:
+        # Rounding to float64 on the way could make a tie. One bit stands for all that it drops.
+        number = (number >> extra | bool(number % 2**extra)) << extra
     single = _round_to("f", float(number))
     if dtype == torch.bfloat16 and math.isfinite(single):
         (bits,) = struct.unpack("<I", struct.pack("<f", single))
