@@ -181,6 +181,24 @@ def test_capture_sees_each_graph_across_a_break():
         second(x, x)
 
 
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [
+        (wave, 1),
+        (lambda x: x[:5].sin(), 3),  # which would read past the end
+        (lambda x: x.sin() if len(x) < 20 else x.cos(), 21),
+        (lambda x: x.sin() if len(x) % 2 else x.cos(), 8),
+    ],
+)
+def test_a_captured_graph_refuses_sizes_that_its_guards_exclude(function, size):
+    with capture() as graphs:
+        torch.compile(function, backend="subgraph_lower", dynamic=True)(torch.ones(9))
+    x = torch.randn(11)
+    torch.testing.assert_close(graphs[0](11, x)[0], function(x))
+    with pytest.raises(ValueError, match="but got the sizes"):
+        graphs[0](size, torch.ones(size))
+
+
 def test_a_backward_that_was_lowered_early_can_run_twice():
     x = torch.randn(5, requires_grad=True)
     with capture():

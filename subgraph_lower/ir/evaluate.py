@@ -42,13 +42,16 @@ class Machine:
         """The Python values of a call's arguments."""
         return map_leaves(self._read_leaf, tree)
 
+    def bind(self, bindings: Sequence[Binding]) -> None:
+        for symbol, holder, method, args in bindings:
+            held = self.memory[holder]
+            self.sizes[symbol] = int(getattr(held, method)(*args) if method else held)
+
     def receive(self, holders: Any, values: Any, bindings: Sequence[Binding]) -> None:
         """Takes in a program's inputs or a call's results."""
         received = _pair_up(holders, values)
         self.memory.update(received)
-        for symbol, holder, method, args in bindings:
-            held = self.memory[holder]
-            self.sizes[symbol] = int(getattr(held, method)(*args) if method else held)
+        self.bind(bindings)
         for holder, value in received.items():
             if isinstance(holder, Buffer):
                 self.memory[holder] = conform(value.detach(), *self.layout(holder), holder.dtype)

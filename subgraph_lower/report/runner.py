@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 
 from ..ir import Buffer, Program
 from ..ir.evaluate import Machine, evaluate
@@ -78,9 +80,11 @@ class Runner:
             tensor, kind = given[buffer], (buffer.dtype, buffer.device, len(buffer.sizes))
             if not is_plain(tensor) or (tensor.dtype, tensor.device, tensor.dim()) != kind:
                 raise _misfit(buffer, tensor)
-        for symbol, holder, method, args in program.bindings:
-            held = given[holder]
-            machine.sizes[symbol] = int(getattr(held, method)(*args) if method else held)
+        machine.memory.update(given)
+        machine.bind(program.bindings)
+        sizes = {symbol.name: size for symbol, size in machine.sizes.items()}
+        if broken := next(_broken_guards(self.placeholders, sizes), None):
+            raise ValueError(f"the graph was lowered for {broken}, but got the sizes {sizes}")
         for buffer in buffers:
             if list(given[buffer].shape) != machine.layout(buffer)[0]:
                 raise _misfit(buffer, given[buffer])
@@ -98,6 +102,24 @@ class Runner:
             saved[node.name] if node.name in saved else made_up(layout_of(node.meta.get("val")))
             for node in self.placeholders
         ]
+
+
+def _broken_guards(placeholders: list[fx.Node], sizes: dict[str, int]) -> Iterator[str]:
+    """What tracing assumed about symbolic sizes, and is false of these."""
+    mode = detect_fake_mode([node.meta.get("val") for node in placeholders])
+    if not sizes or mode is None or (shapes := mode.shape_env) is None:
+        return
+    values = {s: sympy.Integer(sizes[s.name]) for s in shapes.var_to_range if s.name in sizes}
+    for symbol, value in values.items():
+        if value not in (known := shapes.var_to_range[symbol]):
+            yield (
+                f"{symbol} >= {known.lower}"
+                if value < known.lower
+                else f"{symbol} <= {known.upper}"
+            )
+    for guard in shapes.guards:
+        if shapes.replace(guard.expr).xreplace(values) == sympy.false:
+            yield str(guard.expr)
 
 
 def _misfit(buffer: Buffer, given: Any) -> ValueError:
