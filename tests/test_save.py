@@ -44,6 +44,12 @@ def test_the_saved_script_runs_the_saved_kernels(tmp_path, target):
     assert not torch.allclose(run(), want)
 
 
+def test_the_bound_on_saved_inputs_counts_their_gaps(tmp_path, monkeypatch):
+    monkeypatch.setattr("subgraph_lower.report.replay._MOST_INPUT_BYTES", 100_000)
+    lower(torch.sin, torch.randn(1000, 1000)[:, 0]).save(tmp_path)
+    assert (tmp_path / "state.pickle").stat().st_size < 100_000
+
+
 def test_the_environment_dumps_each_graph_without_its_inputs(tmp_path, monkeypatch):
     monkeypatch.setenv("SUBGRAPH_LOWER_DUMP", str(tmp_path / "dump"))
     args = make_args()

@@ -76,6 +76,11 @@ class Element(NamedTuple):
     offset: Expr
 
 
+def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """`Buffer.span` for sizes that are known."""
+    return 0 if 0 in sizes else 1 + sum((n - 1) * stride for n, stride in zip(sizes, strides))
+
+
 def contiguous_strides(sizes: Sequence[Expr]) -> tuple[Expr, ...]:
     strides, step = [], ONE
     for size in reversed(sizes):

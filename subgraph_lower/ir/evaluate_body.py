@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import InternalError
 from ..index import Expr, FloorDiv, Max, Min, Mod, Variable, variables
 from .body import Combiner
-from .buffer import Buffer, Element
+from .buffer import Buffer, Element, span_of
 from .dtypes import Number, value_dtype
 from .faults import Fault
 from .handler import OpsHandler
@@ -155,8 +155,7 @@ class Evaluator(OpsHandler[Tensor]):
 
     def _flat(self, buffer: Buffer, offsets: Tensor) -> Tensor:
         tensor = self.memory[buffer]
-        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        span = reach + 1 if tensor.numel() else 0
+        span = span_of(tensor.shape, tensor.stride())
         if ((offsets < 0) | (offsets >= span)).any():
             raise InternalError(f"an access lies outside the {span} elements of {buffer.name}")
         return tensor.as_strided((span,), (1,))

@@ -16,6 +16,7 @@ from ..codegen.cpp import CppSource
 from ..codegen.source import KernelSource
 from ..index import size_symbol
 from ..ir import Call
+from ..ir.buffer import span_of
 from ..ir.printer import Line
 from ..lowering.nodes import is_plain
 from ..pipeline import CompiledGraph
@@ -87,10 +88,11 @@ def _inputs(runner: Runner) -> list[Any]:
     if runner.first_inputs is None:
         return [layout_of(node.meta.get("val")) for node in runner.placeholders]
     inputs: list[Any] = list(runner.first_inputs)
-    tensors = [number for number, each in enumerate(inputs) if is_plain(each)]
+    # A copy keeps the gaps between elements, so those count too.
+    plain = ((number, each) for number, each in enumerate(inputs) if is_plain(each))
     room = _MOST_INPUT_BYTES
-    for number in sorted(tensors, key=lambda number: inputs[number].nbytes):
-        room -= inputs[number].nbytes
+    for size, number in sorted((span_of(x.shape, x.stride()) * x.itemsize, n) for n, x in plain):
+        room -= size
         inputs[number] = copy_of(inputs[number]) if room >= 0 else layout_of(inputs[number])
     return inputs
 

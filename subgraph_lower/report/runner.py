@@ -12,6 +12,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 
 from ..ir import Buffer, Program
+from ..ir.buffer import span_of
 from ..ir.evaluate import Machine, evaluate
 from ..ir.printer import format_buffer
 from ..lowering.nodes import is_plain
@@ -137,7 +138,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if type(tensor) is not torch.Tensor or not is_plain(tensor) or not tensor.numel():
         return tensor.clone()
-    span = _span(tensor.shape, tensor.stride())
+    span = span_of(tensor.shape, tensor.stride())
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
@@ -163,7 +164,7 @@ def made_up(value: Any) -> Any:
     if not isinstance(value, Layout):
         return value
     sizes, strides, dtype, device = value
-    memory = torch.rand(_span(sizes, strides), generator=torch.Generator().manual_seed(0))
+    memory = torch.rand(span_of(sizes, strides), generator=torch.Generator().manual_seed(0))
     memory = memory if dtype.is_floating_point or dtype.is_complex else memory.zero_()
     return memory.to(device, dtype).as_strided(sizes, strides)
 
@@ -172,7 +173,3 @@ def typical(number: Any) -> Any:
     if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return number
     return 2 if number.node.hint is None else number.node.hint
-
-
-def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    return 0 if 0 in sizes else 1 + sum((n - 1) * stride for n, stride in zip(sizes, strides))
