@@ -13,7 +13,7 @@ from .buffer import Buffer, View
 from .control import conform
 from .evaluate_body import Evaluator
 from .faults import raise_fault
-from .loops import Kernel, Loop, Nest
+from .loops import Loop, loops_in
 from .program import Binding, Call, HostValue, Program, map_leaves
 
 
@@ -60,13 +60,14 @@ class Machine:
         if isinstance(step, Call):
             results = step.target(*self.read(step.args), **self.read(step.kwargs))
             self.receive(step.results, results, step.bindings)
-        elif isinstance(step, (Kernel, Nest)):
-            for part in step.nests if isinstance(step, Kernel) else step.stages:
-                self.run(part)
-        else:
-            for buffer in step.writes:
+            return
+        for part in loops_in(step) or [step]:
+            for buffer in part.writes:
                 self.allocate(buffer)
-            self._run_loop(step) if isinstance(step, Loop) else step.evaluate(self)
+            if isinstance(part, Loop):
+                self._run_loop(part)
+            else:
+                part.evaluate(self)
 
     def _run_loop(self, loop: Loop) -> None:
         axes = [(axis.variable, self.size(axis.size)) for axis in loop.axes]

@@ -136,6 +136,18 @@ class Kernel:
         return unique(origin for nest in self.nests for origin in nest.origins)
 
 
+def nests_in(step: Any) -> tuple[Nest, ...]:
+    if isinstance(step, Kernel):
+        return step.nests
+    return (step,) if isinstance(step, Nest) else ()
+
+
+def loops_in(step: Any) -> list[Loop]:
+    if isinstance(step, Loop):
+        return [step]
+    return [stage for nest in nests_in(step) for stage in nest.stages]
+
+
 def origins_of(bodies: Sequence[Body]) -> tuple[Origin, ...]:
     return unique(origin for body in bodies for origin in body.origins if origin)
 
@@ -147,7 +159,7 @@ def arguments_of(step: Any) -> tuple[tuple[Buffer, ...], tuple[sympy.Symbol, ...
 
 def structure_of(step: Nest | Kernel) -> Hashable:
     """Equal for two steps if one's code serves the other, given the other's arguments."""
-    nests = step.nests if isinstance(step, Kernel) else (step,)
+    nests = nests_in(step)
     buffers = arguments_of(step)[0] + tuple(buffer for nest in nests for buffer in nest.locals)
     numbers = {buffer: (n, buffer.dtype, buffer.device) for n, buffer in enumerate(buffers)}
 

@@ -11,7 +11,7 @@ from ..index import spell
 from .body import Body, Combiner, Instruction, Origin
 from .buffer import Buffer, Element, View
 from .dtypes import dtype_name
-from .loops import Axis, Kernel, Loop, Nest, unique
+from .loops import Axis, Kernel, Loop, Nest, loops_in, unique
 from .program import Binding, Call, HostValue, Program
 
 
@@ -114,20 +114,13 @@ def step_lines(step: Any) -> Iterator[Line]:
 
 
 def program_lines(program: Program) -> Iterator[Line]:
-    programs = list(program.walk())
-    bodies = [loop.body for each in programs for step in each.steps for loop in loops_in(step)]
+    bodies = [loop.body for step in program.all_steps() for loop in loops_in(step)]
     folds = [fold.attrs[0] for body in bodies for fold in body.having("reduce", "scan")]
     for combiner in unique(folds):
         yield from combiner_lines(combiner)
-    for each in programs:
+    for each in program.walk():
         yield Line(f"program {each.name}({', '.join(map(format_buffer, each.inputs))})")
         yield from indented(_program_body(each))
-
-
-def loops_in(step: Any) -> Sequence[Loop]:
-    if isinstance(step, Kernel):
-        return [stage for nest in step.nests for stage in nest.stages]
-    return step.stages if isinstance(step, Nest) else [step] * isinstance(step, Loop)
 
 
 def _program_body(program: Program) -> Iterator[Line]:

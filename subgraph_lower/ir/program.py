@@ -121,6 +121,10 @@ class Program:
         nested = (p for step in self.steps if isinstance(step, Call) for p in step.programs)
         return iter(unique([self, *(inner for p in unique(nested) for inner in p.walk())]))
 
+    def all_steps(self) -> Iterator[Any]:
+        """This program's steps, and then those of the nested ones."""
+        return (step for program in self.walk() for step in program.steps)
+
 
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, (list, tuple, Mapping)):

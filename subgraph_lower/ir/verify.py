@@ -8,7 +8,7 @@ that is certainly outside its buffer is refused.
 In a nest: every stage has the shared axes, and no stage reads a reduction over one of them.
 
 In a program: every buffer is written before it is read and not read after its release, every
-size is bound before it is used, and an update has its input's layout.
+size is bound before it is used, and an update has its input's dtype and sizes.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ from ..index import always_nonnegative, bounds, is_nonnegative, operations, vari
 from .body import Body, Instruction, indirect_variable
 from .buffer import Buffer
 from .dtypes import value_dtype
-from .loops import Kernel, Loop, Nest
+from .loops import Loop, Nest, loops_in, nests_in
 from .primitives import PRIMITIVES, result_dtype
-from .printer import format_body, format_step, loops_in
+from .printer import format_body, format_step
 from .program import Call, Program
 
 
@@ -126,7 +126,7 @@ def verify(program: Program, outer_sizes: Collection[sympy.Symbol] = ()) -> None
             if isinstance(part, Loop):
                 _verify_loop(part)
             ready.update(part.writes)
-        for nest in step.nests if isinstance(step, Kernel) else [step] * isinstance(step, Nest):
+        for nest in nests_in(step):
             _verify_nest(nest)
             ready.difference_update(nest.locals)
         if isinstance(step, Call):

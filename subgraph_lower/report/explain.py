@@ -85,8 +85,7 @@ def _why(reason: str, expected: bool) -> str:
 def _subgraphs(compiled: CompiledGraph) -> Iterator[tuple[str, str, str]]:
     for origin in {reason: at for at, reason in generic_scan_nodes(compiled.module)}.values():
         yield "combine_fn of associative_scan", place(origin.source), "the generic algorithm"
-    steps = (step for program in compiled.program.walk() for step in program.steps)
-    calls = {step.origin: step for step in steps if isinstance(step, Call)}
+    calls = {step.origin: step for step in compiled.program.all_steps() if isinstance(step, Call)}
     kernels = [(step.name, set(origins_in(step))) for step, _ in launches(compiled)]
     for node in nodes_of(compiled.module):
         if not isinstance(node.target, torch._ops.HigherOrderOperator):

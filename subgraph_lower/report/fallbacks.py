@@ -28,10 +28,9 @@ class Fallback:
 
 
 def fallbacks_of(compiled: CompiledGraph) -> tuple[Fallback, ...]:
-    steps = (step for program in compiled.program.walk() for step in program.steps)
     calls = [
         Fallback(step.origin.operator, step.origin.source, step.reason, step.expected)
-        for step in steps
+        for step in compiled.program.all_steps()
         if isinstance(step, Call) and step.reason
     ]
     scans: dict[str, Fallback] = {}

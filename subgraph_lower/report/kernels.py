@@ -9,8 +9,8 @@ from .. import ir
 from ..codegen import cpp
 from ..codegen.source import KernelSource
 from ..index import product, variables
-from ..ir.loops import origins_of
-from ..ir.printer import format_step, loops_in
+from ..ir.loops import loops_in, nests_in, origins_of
+from ..ir.printer import format_step
 from ..pipeline import CompiledGraph
 from ..runtime import compiler
 
@@ -20,6 +20,7 @@ class Kernel:
 
     def __init__(self, step: Any, program: ir.Program, source: KernelSource) -> None:
         self._step, self._program, self._source = step, program, source
+        self._parts: tuple[Any, ...] = nests_in(step) or (step,)
 
     @property
     def name(self) -> str:
@@ -42,14 +43,13 @@ class Kernel:
     @property
     def nests(self) -> int:
         """How many loop nests run one after another. Work within one nest is fused."""
-        return len(self._step.nests) if isinstance(self._step, ir.Kernel) else 1
+        return len(self._parts)
 
     @property
     def plan(self) -> str:
         """The order of the loops, and what is spread over threads and vector lanes."""
-        if isinstance(self._step, ir.Kernel):
-            return "\n".join(str(nest.plan) for nest in self._step.nests)
-        return str(self._step.plan or "threads over tiles of queries and keys")
+        tiles = "threads over tiles of queries and keys"  # attention has no plan on CPU
+        return "\n".join(str(part.plan or tiles) for part in self._parts)
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -59,8 +59,7 @@ class Kernel:
     @property
     def bytes_moved(self) -> int:
         """Bytes read and written, counting an element once for each nest that touches it."""
-        parts = self._step.nests if isinstance(self._step, ir.Kernel) else (self._step,)
-        return sum(_bytes_moved(part, self._program) for part in parts)
+        return sum(_bytes_moved(part, self._program) for part in self._parts)
 
     def assembly(self) -> str:
         """What the C++ compiler makes of it, under the flags of a real build."""

@@ -102,8 +102,7 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO, compiled: CompiledGraph) -> None:
         super().__init__(file)
-        steps = (step for program in compiled.program.walk() for step in program.steps)
-        targets = [step.target for step in steps if isinstance(step, Call)]
+        targets = [step.target for step in compiled.program.all_steps() if isinstance(step, Call)]
         # The host calls an overload's inner function, which does not know its own name.
         self._overloads = {id(op._op): op for op in targets if hasattr(op, "_op")}
 

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..ir import Buffer, Call, Loop, Origin, Program, arguments_of, leaves
+from ..ir import Buffer, Call, Origin, Program, arguments_of, leaves
 from ..ir.evaluate import Machine, evaluate
-from ..ir.loops import origins_of
-from ..ir.printer import loops_in
+from ..ir.loops import loops_in, origins_of
 from ..lowering.nodes import operator_name
 from ..report.fallbacks import nodes_of
 from ..report.kernels import launches
@@ -171,6 +170,6 @@ def _doer(runner: Runner, step: Any) -> str:
         return f"a call of {step.origin.operator}"
     if hasattr(step, "name"):
         return f"the kernel {step.name}"
-    origins = set(origins_of([step.body]) if isinstance(step, Loop) else step.origins)
+    origins = set(origins_of([loop.body for loop in loops_in(step)]))
     kernels = [each for each, _ in launches(runner.compiled) if origins & set(each.origins)]
     return f"a loop of the kernel {kernels[0].name}" if kernels else "a loop"
