@@ -37,7 +37,8 @@ class Speller:
     def tight(self, expr: Expr) -> str:
         """`expr` in parentheses, unless it needs none as an operand."""
         text = self(expr)
-        return f"({text})" if expr.is_Add or expr.is_Mul or expr.is_Pow or "-" in text[0] else text
+        is_loose = expr.is_Add or expr.is_Mul or expr.is_Pow or text.startswith("-")
+        return f"({text})" if is_loose else text
 
     def _term(self, expr: Expr) -> str:
         if expr.is_Integer:

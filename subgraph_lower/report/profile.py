@@ -45,9 +45,10 @@ class Profile:
             for k in self.kernels
         ]
         rest = max(self.seconds - sum(kernel.seconds for kernel in self.kernels), 0)
-        rows += [("ATen and the host", 0, _ms(rest), "", ""), ("all", 0, _ms(self.seconds), "", "")]
-        cells = [[cell or "" for cell in row] for row in rows]
-        return table(("kernel", "launches", "ms", "moves", "GB/s"), cells, right=range(1, 5))
+        totals = {"ATen and the host": rest, "all": self.seconds}
+        footer = [(name, "", _ms(seconds), "", "") for name, seconds in totals.items()]
+        header = "kernel", "launches", "ms", "moves", "GB/s"
+        return table(header, [*rows, *footer], right=range(1, 5))
 
 
 def profile(runner: Runner, runs: int) -> Profile:
@@ -74,7 +75,7 @@ def profile(runner: Runner, runs: int) -> Profile:
     totals = []
     with torch.no_grad(), torch.random.fork_rng(gpus):
         inputs = runner.example_inputs()
-        changes_inputs = _may_change_inputs(runner)
+        changes_inputs = any(mutates(node.target) for node in nodes_of(compiled.module))
         for _ in range(1 + runs):
             history.append(collections.defaultdict(list))
             given = copies(inputs) if changes_inputs else list(inputs)
@@ -88,10 +89,6 @@ def profile(runner: Runner, runs: int) -> Profile:
         for name, times in history[0].items()  # the first run only warms up
     ]
     return Profile(tuple(kernels), statistics.median(totals[1:]))
-
-
-def _may_change_inputs(runner: Runner) -> bool:
-    return any(mutates(node.target) for node in nodes_of(runner.compiled.module))
 
 
 def _ms(seconds: float) -> str:
