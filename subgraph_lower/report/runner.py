@@ -112,12 +112,11 @@ def _broken_guards(placeholders: list[fx.Node], sizes: dict[str, int]) -> Iterat
         return
     values = {s: sympy.Integer(sizes[s.name]) for s in shapes.var_to_range if s.name in sizes}
     for symbol, value in values.items():
-        if value not in (known := shapes.var_to_range[symbol]):
-            yield (
-                f"{symbol} >= {known.lower}"
-                if value < known.lower
-                else f"{symbol} <= {known.upper}"
-            )
+        known = shapes.var_to_range[symbol]
+        if value < known.lower:
+            yield f"{symbol} >= {known.lower}"
+        if value > known.upper:
+            yield f"{symbol} <= {known.upper}"
     for guard in shapes.guards:
         if shapes.replace(guard.expr).xreplace(values) == sympy.false:
             yield str(guard.expr)
