@@ -64,6 +64,7 @@ def test_a_body_shares_subexpressions_and_drops_dead_code():
 def test_constants_differ_by_dtype_and_sign():
     ops = TracingOpsHandler()
     values = [(0.0, f32), (-0.0, f32), (0, i64), (False, torch.bool), (0.0, torch.float64)]
+    values += [(torch.nan, f32), (-torch.nan, f32)]
     assert len({ops.constant(*each).number for each in values}) == len(values)
     assert ops.constant(float("nan"), f32) is ops.constant(float("nan"), f32)
     assert ops.constant(300, torch.uint8).constant == 44
@@ -75,6 +76,12 @@ def test_an_integer_constant_converts_as_in_eager(dtype):
     numbers = [sign * (tie + step) for tie in ties for step in (-1, 0, 1) for sign in (1, -1)]
     got = [TracingOpsHandler().constant(number, dtype).constant for number in numbers]
     assert got == torch.tensor(numbers).to(dtype).tolist()
+
+
+def test_a_constant_nan_keeps_its_sign():
+    ops = TracingOpsHandler()
+    body = ops.finish(ops.copysign(ops.constant(1, f32), -torch.nan))
+    assert body.replay(Evaluator())[0] == -1
 
 
 def test_a_primitive_refuses_mixed_dtypes():

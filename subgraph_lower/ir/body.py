@@ -40,7 +40,7 @@ class Instruction(NamedTuple):
     """One operation. `args` are value numbers; `attrs` is whatever else the handler is given.
 
     op           args                    attrs
-    constant                             value, its repr (which tells 0.0 from -0.0)
+    constant                             value, its text (which tells 0.0 from -0.0)
     cast         value                   dtype
     bitcast      value                   dtype, source dtype
     index_value                          index

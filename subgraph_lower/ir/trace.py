@@ -17,6 +17,9 @@ from .faults import Fault
 from .handler import OpsHandler
 from .primitives import result_dtype
 
+# One object for each sign, since a NaN in a tuple equals only itself.
+_NANS = {1.0: (math.nan, "nan"), -1.0: (-math.nan, "-nan")}
+
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., Value]:
     def method(self: Value, *others: Value | Number) -> Value:
@@ -118,8 +121,8 @@ class TracingOpsHandler(OpsHandler[Value]):
 
     def constant(self, value: Number, dtype: torch.dtype) -> Value:
         value = convert(value, dtype)
-        value = math.nan if value != value else value  # one object, so that it equals itself
-        return self._record("constant", value_dtype(dtype), (), value, repr(value))
+        attrs = _NANS[math.copysign(1, value)] if value != value else (value, repr(value))
+        return self._record("constant", value_dtype(dtype), (), *attrs)
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype == dtype:
