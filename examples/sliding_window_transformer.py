@@ -2,9 +2,9 @@
 
 Each token is to be predicted from the one a fixed distance before it. The model has no position
 embedding, so only the bias can tell it where to look. The last line shows that it found out.
-"""
 
-from __future__ import annotations
+    python examples/sliding_window_transformer.py
+"""
 
 import argparse
 
@@ -55,10 +55,8 @@ def sliding_window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tenso
     return (q_idx >= kv_idx) & (q_idx - kv_idx < WINDOW)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100)
-    steps = parser.parse_args().steps
+def main(steps: int = 100) -> list[int]:
+    """Returns how far back each head has learnt to look."""
     torch.manual_seed(0)
     model = Model()
     loss_of = torch.compile(model, backend="subgraph_lower", fullgraph=True)
@@ -73,8 +71,12 @@ def main() -> None:
         optimizer.step()
         if step == 1 or step % 20 == 0:
             print(f"step {step:3}  loss {loss.item():.3f}")
-    print(f"the lag is {LAG}; the heads look back by {model.block.bias.argmax(1).tolist()}")
+    distances = model.block.bias.argmax(1).tolist()
+    print(f"the lag is {LAG}; the heads look back by {distances}")
+    return distances
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Trains a transformer with a learned bias.")
+    parser.add_argument("--steps", type=int, default=100)
+    main(**vars(parser.parse_args()))

@@ -45,3 +45,8 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_sliding_window_example_finds_the_lag():
+    example = runpy.run_path(str(ROOT / "examples" / "sliding_window_transformer.py"))
+    assert example["LAG"] in example["main"](steps=30)
