@@ -20,7 +20,7 @@ from .ir.verify import verify
 from .lowering import lower_graph
 from .options import Options
 from .runtime import launch, memory
-from .targets import TARGETS
+from .targets import TARGETS, own_products
 
 _MOST_NODES = 100_000  # more would take many minutes
 
@@ -69,7 +69,8 @@ class CompiledGraph:
     def load(self, launchers: Mapping[str, launch.Launcher] | None = None) -> launch.Host:
         """The graph as a function of a list, which it clears. `launchers` replace its own."""
         host = self.host
-        return launch.load_host(host.text, host.entry, host.objects, launchers or self.launchers)
+        launchers = {**(launchers or self.launchers), **own_products(host.objects, self.options)}
+        return launch.load_host(host.text, host.entry, host.objects, launchers)
 
 
 def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> CompiledGraph:

@@ -16,7 +16,7 @@ from .ir import Program, arguments_of
 from .options import Options
 from .passes import plan_for_cpu
 from .passes.gpu import plan_for_gpu
-from .runtime import compiler, launch, library, triton_compile, triton_launch
+from .runtime import compiler, launch, library, matmul, triton_compile, triton_launch
 
 _MOST_UNITS = 8
 
@@ -47,6 +47,11 @@ def _load_cpp(
         entry = libraries[name][sources[name].entry]
         launchers[name] = launch.cpu_launcher(entry, name, *map(len, arguments_of(step)))
     return launchers
+
+
+def own_products(objects: Mapping[str, Any], options: Options) -> dict[str, launch.Launcher]:
+    """Replacements for those of a host function's objects that multiply matrices on the CPU."""
+    return matmul.stand_ins(objects, cpp.INCLUDE_DIR) if options.target_for("cpu") == "cpp" else {}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from header_support import ON_X86
 from process_support import in_new_process, run
 from random_programs import LARGE, SMALL, RandomProgram, affine
+from test_matmul import check_products
 
 import subgraph_lower
 from subgraph_lower.codegen.cpp import INCLUDE_DIR
@@ -17,6 +18,13 @@ from subgraph_lower.ir.faults import raise_fault
 from subgraph_lower.runtime import compiler, launch, library
 
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+PRODUCT_SOURCE = """#include "matmul.h"
+extern "C" int product(const i64* args) {
+  const i64 m = args[4], n = args[5], k = args[6];
+  return sl::matmul::run<f32>({args[0], 1, m, n, k, {(f32*)args[1], 0, k, 1},
+      {(f32*)args[2], 0, 1, k}, {nullptr, 0, 0, 1}, {(f32*)args[3], 0, n, 1}, 1, 1});
+}
+"""
 
 
 def need(*programs):
@@ -81,6 +89,12 @@ def check_everything():
     check_attention()
 
 
+def check_everything_and_products():
+    check_everything()
+    for dtype in torch.float32, torch.float64, torch.bfloat16:
+        check_products(dtype, 80)
+
+
 CHECKS = [
     pytest.param(check_every_dtype, id="quick"),
     pytest.param(check_everything, id="thorough", marks=pytest.mark.slow),
@@ -105,8 +119,10 @@ def test_each_width_and_compiler(width, cxx, check, monkeypatch):
         pytest.skip(f"this CPU has no {feature}")
     monkeypatch.setenv("CXX", cxx)
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", flags)
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
     assert compiler.vector_lanes() == lanes
     check()
+    check_products(torch.float32, 20)
 
 
 @pytest.mark.slow
@@ -124,6 +140,7 @@ def test_avx512_kernels_build_on_any_x86(width, cxx, monkeypatch):
     for graph in (subgraph_lower.lower(every_dtype, *args), attention, attention.backward):
         for kernel in graph.kernels:
             assert compiler.find().build(kernel.source, INCLUDE_DIR).startswith(b"\x7fELF")
+    assert compiler.find().build(PRODUCT_SOURCE, INCLUDE_DIR).startswith(b"\x7fELF")
 
 
 @pytest.mark.slow
@@ -134,8 +151,9 @@ def test_under_the_address_and_undefined_behaviour_sanitizers():
     if not all(Path(each).is_absolute() for each in runtimes):
         pytest.skip("g++ has no libasan")
     in_new_process(
-        check_everything,
+        check_everything_and_products,
         timeout=3000,
+        SUBGRAPH_LOWER_MATMUL="own",
         CXX="g++",
         SUBGRAPH_LOWER_CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O1",
         SUBGRAPH_LOWER_POOL_MB=0,
@@ -211,3 +229,15 @@ def test_on_emulated_arm(check, tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "cpu_launcher", arm.cpu_launcher)
     check()
     assert arm.launches
+
+
+def test_products_on_emulated_arm(tmp_path, monkeypatch):
+    need(ARM_COMPILER, ARM_EMULATOR)
+    arm = EmulatedArm(tmp_path)
+    monkeypatch.setenv("CXX", ARM_COMPILER)
+    monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-march=armv8-a")
+    (built,) = arm.load_libraries([PRODUCT_SOURCE], INCLUDE_DIR)
+    for m, n, k in (47, 70, 301), (2, 35, 19):
+        a, b, out = torch.randn(m, k), torch.randn(n, k), torch.empty(m, n)
+        arm.launch(built["product"], "product", (a, b, out), (m, n, k))
+        torch.testing.assert_close(out, a @ b.T, rtol=1e-4, atol=1e-4)

@@ -32,7 +32,7 @@ from .sizes import Unbound
 
 # They check or hint what the compiler has already relied on.
 _NO_OPS = {aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default}
-_TAKE_OUT = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _OPAQUE = object()
 
 
@@ -144,8 +144,16 @@ class GraphLowering(fx.Interpreter):
         except Unsupported as unsupported:
             why = None if is_view(target) else unsupported
         barrier = mutates(target) or not node.users
-        fills = target in _TAKE_OUT and is_plain(result) and result.is_contiguous() and not barrier
+        fills = not barrier and self._is_dense_product(node)
         return self.call(node, target, args, kwargs, why, barrier=barrier, fills=fills)
+
+    def _is_dense_product(self, node: fx.Node) -> bool:
+        """The host allocates the result of such a one, and may run it on a kernel of ours."""
+        if node.target not in _PRODUCTS or self.options.forces_fallback(operator_name(node.target)):
+            return False
+        result = example(node)
+        is_alike = lambda x: is_plain(x) and (x.dtype, x.device) == (result.dtype, result.device)
+        return all(map(is_alike, (result, *example(node.args)))) and result.is_contiguous()
 
     def _apply_rule(self, node: fx.Node, arguments: dict[str, Any]) -> Any:
         operands, is_pointwise = example((node.args, node.kwargs)), node.target not in LOOPS

@@ -13,7 +13,7 @@ from ..options import Options
 from .nodes import Unsupported, is_plain, is_view
 
 _FAMILIES = {
-    "a matrix product, which ATen's library runs near peak speed": (
+    "a matrix product, which a library routine runs": (
         r"_?(int_|scaled_|grouped_|weight_int\dpack_)?b?mm|addb?mm|baddbmm|addmv|_trilinear"
     ),
     "a convolution, which ATen's library runs near peak speed": r".*conv(olution|_|\dd).*",

@@ -61,9 +61,9 @@ def load_host(
 
 
 def _labelled(name: str, launcher: Launcher) -> Launcher:
-    def launch(*args: Any) -> None:
+    def launch(*args: Any, **kwargs: Any) -> None:
         with torch.profiler.record_function(name):
-            launcher(*args)
+            launcher(*args, **kwargs)
 
     return launch
 

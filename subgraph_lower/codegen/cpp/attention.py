@@ -74,7 +74,7 @@ class _AttentionPrinter:
         step, out = self.step, self.out
         with out.block(f'extern "C" int {name}(const i64* args) {{', "}"):
             out.line("namespace at = sl::attention;")
-            out.line(f"constexpr int N = at::kPanel<{storage_type(self.dtype)}>;")
+            out.line(f"constexpr int N = sl::kPanel<{storage_type(self.dtype)}>;")
             for slot, buffer in enumerate(self.buffers, 1):
                 kind = f"{'const ' * (buffer not in step.writes)}{storage_type(buffer.dtype)}*"
                 out.line(f"const auto {self.names[buffer]} = ({kind})args[{slot}];")

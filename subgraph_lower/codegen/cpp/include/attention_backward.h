@@ -26,7 +26,7 @@ struct CapturedSums {
   template <class S> void write(S* to, i64 first, i64 count) const {
 #pragma omp parallel for num_threads(threads) if (count * copies > 1 << 16)
     for (i64 at = 0; at < count; at += kLanes) {
-      const int n = lesser(kLanes, count - at);
+      const int n = min(kLanes, count - at);
       Vec<f64, kLanes> sum = 0.0;
       for (i64 copy = 0; copy < copies; ++copy)
         sum = sum + load<kLanes>(data + copy * size + first + at, n);
@@ -146,7 +146,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
       next_values.start(p.value, tile, chunk, tile.rows);
       for (int row = 0, height; row < tile.rows; row += height) {
         height = strip_height(tile.rows - row);
-        const int count = lesser(height, tile.rows - row);
+        const int count = min(height, tile.rows - row);
         const Panels live = chunk.look(mask, tile, row, count, error);
         for (int r = 0; r < count; ++r) live_in_row[row + r] = live;
         if (!live) continue;
@@ -219,7 +219,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   // sums[d][:] += left[rows][d] * right[rows][:]
   template <int kWidth, int kLeftRow>
   SL_INLINE static void add_over_rows(const T* left, const T* right, int rows, T* sums) {
-    constexpr int kTall = ceil_div(greater(kWidth - 8, 0), kTallStrip), kRest = kTall * kTallStrip;
+    constexpr int kTall = ceil_div(max(kWidth - 8, 0), kTallStrip), kRest = kTall * kTallStrip;
     multiply<Product, 1, kLeftRow, kScoreRow, true>(kTallStrip, left, right, sums, N, rows,
                                                     {kTallStrip, 0, kTallStrip * N, kTall});
     multiply<Product, 1, kLeftRow, kScoreRow, true>(
@@ -270,7 +270,7 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
   const i64 shares = share_count(tiling.key_head_count(), tiling.per_key_head(), threads);
   const i64 tasks = tiling.key_head_count() * shares, panels = ceil_div(p.keys, Worker::N);
   const i64 teams =
-      captured_size ? greater(1, lesser(lesser(threads, tasks), kCapturedBudget / captured_size))
+      captured_size ? max(1, min(min(threads, tasks), kCapturedBudget / captured_size))
                     : tasks;
 
   const Scratch<f64> captured_memory(teams * captured_size);
@@ -295,7 +295,7 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
     const auto store_sums = [&](const Sums& sums, i64 owner, i64 panel) {
       const i64 j = panel * Worker::N;
       worker->store_panel_sums(t, sums, owner / p.key_heads, owner % p.key_heads, j,
-                               lesser(Worker::N, p.keys - j));
+                               min(Worker::N, p.keys - j));
     };
     const auto run_share = [&](i64 task, f64* captured_sums) {
       const i64 owner = task / shares;

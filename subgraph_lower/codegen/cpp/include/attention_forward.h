@@ -72,7 +72,7 @@ template <class T, int kValueDim> struct Partial {
 // One thread's memory for the forward pass. With kValueDim 0 it finds only each row's softmax sums.
 template <class S, int kValueDim, class Operands> struct ForwardWorker {
   using T = Wide<S>;
-  using Row = Partial<T, greater(kValueDim, 1)>;
+  using Row = Partial<T, max(kValueDim, 1)>;
   static constexpr int N = kPanel<T>;
 
   Tile tile;
@@ -92,7 +92,7 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
       operands.load_chunk(p, tile, chunk);
       for (int row = 0, height; row < tile.rows; row += height) {
         height = Operands::height_of(tile.rows - row);
-        const int count = lesser(height, tile.rows - row);
+        const int count = min(height, tile.rows - row);
         const Panels live = chunk.look(mask, tile, row, count, error);
         if (!live) continue;
         operands.score(row, height, chunk, live, scores[0]);
@@ -156,7 +156,7 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
 // Into how many parts to cut the keys when there are too few tiles for the threads, as in decoding.
 inline i64 key_parts(i64 tiles, i64 keys, i64 threads) {
   if (tiles >= 4 * threads || tiles % threads == 0) return 1;
-  return greater(1, lesser(ceil_div(4 * threads, tiles), keys / 256));
+  return max(1, min(ceil_div(4 * threads, tiles), keys / 256));
 }
 
 template <template <class, int, int> class Operands, int kKeyDim, int kValueDim, class S,
@@ -190,7 +190,7 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& m
       const Tile& tile = worker->tile;
       tiling.fill(worker->tile, number);
       faults = blocks.read(tile);
-      faults |= worker->attend(p, blocks, from, lesser(from + part_keys, p.keys), mask, score);
+      faults |= worker->attend(p, blocks, from, min(from + part_keys, p.keys), mask, score);
       auto* rows = worker->rows;
       if (parts > 1) {
         // Whoever finishes a tile's last part merges all of them, always in the same order.

@@ -29,7 +29,7 @@ struct PackedOperands {
   static constexpr bool kScaled = true;  // whether `score` applies the scale
 
   Columns<T, kKeyDim, kPanels> keys;
-  Rows<T, greater(kValueDim, 1), kPanels> values;
+  Rows<T, max(kValueDim, 1), kPanels> values;
   alignas(64) T queries[kTileRows + kTallStrip][kQueryRow];
   Lookahead<S, kKeyDim> next_keys;
   Lookahead<S, kValueDim> next_values;
@@ -153,7 +153,7 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   using T = Wide<S>;
   static constexpr int N = kPanel<T>, W = kLanes;
   static constexpr int kTileRows = 16;
-  static constexpr int kPanels = greater(1, 32 / N);
+  static constexpr int kPanels = max(1, 32 / N);
   static constexpr int kQueryRow = padded<T>(kKeyDim), kScoreRow = kPanels * N;
   static constexpr bool kScaled = true;
   using Keys = Chunk<T, kPanels>;
@@ -187,8 +187,8 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
       for (int first = first_of(live) * N, j = first; j < first + N; j += W) {
         Vec<T, W> by_lane[kShortStrip][W];
         for (int l = 0; l < W; l += 2)
-          dot_two_keys(queries[row], keys + lesser(j + l, last) * key_row,
-                       keys + lesser(j + l + 1, last) * key_row, by_lane, l);
+          dot_two_keys(queries[row], keys + min(j + l, last) * key_row,
+                       keys + min(j + l + 1, last) * key_row, by_lane, l);
         for (int r = 0; r < kShortStrip; ++r)
           store(scores + r * kScoreRow + j, sum_each(by_lane[r]), W);
       }
@@ -198,7 +198,7 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
                                             T* sums, i64 sums_row) {
     while (live) {
       const int first = first_of(live) * N;
-      const int end = lesser(first + take_run(live) * N, chunk.end - chunk.start);
+      const int end = min(first + take_run(live) * N, chunk.end - chunk.start);
       int d = 0;
       for (; d + N <= kValueDim; d += N) add_slice(weights, first, end, d, N, sums, sums_row);
       if constexpr (kValueDim % N) add_slice(weights, first, end, d, kValueDim % N, sums, sums_row);

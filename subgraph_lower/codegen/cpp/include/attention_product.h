@@ -1,90 +1,9 @@
-// The matrix products of attention: packing the operands, and one register tile.
+// Packs attention's keys, values and queries for the register tile.
 #pragma once
 
 #include "attention_sparsity.h"
 
 namespace sl::attention {
-
-// Accesses to scratch memory, which has whole vectors of the type that is computed in.
-template <int N, class T> SL_INLINE Vec<T, N> load_whole(const T* from) { return load<N>(from, N); }
-
-template <class T> SL_INLINE Panel<T> load_panel(const T* from) {
-  return load_whole<kPanel<T>>(from);
-}
-
-template <class T> SL_INLINE void store_panel(T* to, const Panel<T>& value) {
-  store(to, value, kPanel<T>);
-}
-
-// Stops GCC from loading `x` again for each product that uses it.
-template <class T, int N, int... K> SL_INLINE Vec<T, N> held_in_registers(Vec<T, N, Seq<K...>> x) {
-#if SL_AVX
-  const auto hold = [](Register<T> part) __attribute__((always_inline)) {
-    asm("" : "+" SL_REG(part));
-    return part;
-  };
-  ((x.part[K] = hold(x.part[K])), ...);
-#endif
-  return x;
-}
-
-// A row length with room for whole panels, at which a column does not crowd into few cache sets.
-template <class T> constexpr int padded(int length) {
-  constexpr int line = 64 / sizeof(T);
-  return (ceil_div(round_up(length, kPanel<T>), line) | 1) * line;
-}
-
-// Multiplies numbers of type T, one for each lane.
-template <class T> struct PlainProduct {
-  using Element = T;
-  static constexpr int kPerElement = 1;
-
-  SL_INLINE static Panel<T> add_product(const Panel<T>& sum, T a, const Panel<T>& b) {
-    return fma(Panel<T>(a), b, sum);
-  }
-};
-
-// How far the operands and the result move from one register tile to the next, and how many tiles.
-struct Walk {
-  i64 a, b, c;
-  int tiles;
-};
-
-// For each tile, c[r][:] is set to, or with kAdd increased by, the sum over k < depth of
-// a[r * kARow + k * kAStep] * b[k * kBStep][:].
-template <class Product, int kRows, int kARow, int kAStep, int kBStep, bool kAdd, class T,
-          class Element>
-SL_OUTLINE void multiply_rows(const Element* a_tile, const Element* b_tile, T* c_tile, i64 c_row,
-                              int depth, const Walk& walk) {
-  constexpr int N = kPanel<T>;
-  for (int left = walk.tiles; left > 0;
-       --left, a_tile += walk.a, b_tile += walk.b, c_tile += walk.c) {
-    Panel<T> sums[kRows];
-    SL_UNROLL for (int r = 0; r < kRows; ++r)
-      sums[r] = T(0);
-    const Element *a = a_tile, *b = b_tile, *const a_end = a + depth * kAStep;
-    do {
-      const Vec<Element, N> column = held_in_registers(load_whole<N>(b));
-      SL_UNROLL for (int r = 0; r < kRows; ++r)
-        sums[r] = Product::add_product(sums[r], a[r * kARow], column);
-      a += kAStep, b += kBStep;
-    } while (a != a_end);
-    T* c = c_tile;
-    SL_UNROLL for (int r = 0; r < kRows; ++r, c += c_row)
-      store_panel(c, kAdd ? sums[r] + load_panel(c) : sums[r]);
-  }
-}
-
-template <class Product, int kARow, int kAStep, int kBStep, bool kAdd, class T>
-SL_INLINE void multiply(int height, const T* a, const T* b, T* c, i64 c_row, int depth,
-                        const Walk& walk) {
-  using Element = typename Product::Element;
-  const auto kernel =
-      height == kTallStrip
-          ? multiply_rows<Product, kTallStrip, kARow, kAStep, kBStep, kAdd, T, Element>
-          : multiply_rows<Product, kShortStrip, kARow, kAStep, kBStep, kAdd, T, Element>;
-  kernel((const Element*)a, (const Element*)b, c, c_row, depth / Product::kPerElement, walk);
-}
 
 // Widens and scales `rows` rows of kWidth numbers. Panel q of row r goes to
 // `to + r * to_row + q * to_panel`, with zeros past the width.
@@ -98,7 +17,7 @@ __attribute__((noinline)) void pack_rows(T* to, i64 to_row, i64 to_panel, const 
 #pragma GCC unroll 4
       for (; q < kWidth / N; ++q) store_panel(to + q * to_panel, load<N>(from + q * N, N) * scale);
     for (; q * N < kWidth; ++q) {
-      const int n = lesser(N, kWidth - q * N);
+      const int n = min(N, kWidth - q * N);
       store_panel(to + q * to_panel,
                   load_strided<N>(from + q * N * from_column, from_column, n) * scale);
     }
@@ -114,7 +33,7 @@ __attribute__((noinline)) void unpack_row(S* to, i64 to_column, const T* from, T
     for (; at + N <= kWidth; at += N) store(to + at, load_panel(from + at) * scale, N);
   for (; at < kWidth; at += N)
     store_strided(to + at * to_column, to_column, load_panel(from + at) * scale,
-                  lesser(N, kWidth - at));
+                  min(N, kWidth - at));
 }
 
 // Transposes `rows` by `columns` numbers. Both are multiples of kLanes.
@@ -228,7 +147,7 @@ template <class S, int kWidth, int kLocality = 2> class Lookahead {
 
 // As many panels as keep a chunk's packed operands, `width` numbers for each key, within `bytes`.
 template <class T> constexpr int panels_in(int bytes, int width, int most_keys) {
-  return greater(2, lesser(32, lesser(most_keys, bytes / (width * sizeof(T))) / kPanel<T>));
+  return max(2, min(32, min(most_keys, bytes / (width * sizeof(T))) / kPanel<T>));
 }
 
 // Packs the rows of a tile, and zeroes those that the last strip has beyond them.

@@ -46,7 +46,7 @@ class BlockRow {
   i64 next_listed(i64 j) const {
     i64 at = j / block();
     while (at < count_ && state_[at] == kEmpty) ++at;
-    return greater(j, at * block());
+    return max(j, at * block());
   }
 
  private:
@@ -100,7 +100,7 @@ template <class T, int kPanels> struct Chunk {
   StoredMask<T> visible_lanes[kTallStrip][kPanels];  // for the strip that `look` saw last
 
   i64 key(int panel) const { return start + panel * N; }
-  int lanes(int panel) const { return lesser(N, end - key(panel)); }
+  int lanes(int panel) const { return min(N, end - key(panel)); }
   SL_INLINE PanelMask<T> visible(int r, int panel) const { return visible_lanes[r][panel].get(); }
 
   // Moves to the first listed keys in [from, limit). No panel straddles `limit` but the last of
@@ -109,9 +109,9 @@ template <class T, int kPanels> struct Chunk {
                                          bool mask_hides) {
     if (from >= limit || (from = blocks.next_listed(from)) >= limit) return false;
     start = from / N * N;
-    end = lesser(start + kPanels * N, limit);
-    next_start = lesser(blocks.next_listed(end), limit);
-    next_length = lesser(kPanels * N, limit - next_start);
+    end = min(start + kPanels * N, limit);
+    next_start = min(blocks.next_listed(end), limit);
+    next_length = min(kPanels * N, limit - next_start);
     listed = partial = 0;
     const auto least_full = mask_hides ? BlockRow::kFull : BlockRow::kPartial;
     for (int p = 0; key(p) < end; ++p) {

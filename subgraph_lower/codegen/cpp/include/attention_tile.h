@@ -1,17 +1,12 @@
 // What an attention kernel is given, and how its queries are cut into tiles.
 #pragma once
 
-#include "kernel.h"
+#include "register_tile.h"
 
 namespace sl::attention {
 
 constexpr i64 kAll = i64(1) << 60;  // more than any size
 constexpr int kMaxTileRows = 256;
-
-constexpr i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
-constexpr i64 greater(i64 a, i64 b) { return a < b ? b : a; }
-constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
-constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
 // A tensor of up to four dimensions. A dimension that is broadcast has stride 0.
 template <class S> struct Tensor {
@@ -54,20 +49,6 @@ template <class S> struct Problem {
   }
 };
 
-// The register tile fills up to three quarters of the registers with sums. NEON's vectors are
-// short, so it takes more of them, and it keeps a number of each row in a register too.
-constexpr bool kNarrowRegisters = kRegisters >= 32 && kLanes == 4;
-constexpr int kPanelVectors = kNarrowRegisters ? 4 : 2;
-constexpr int kTallStrip = kNarrowRegisters ? 5 : kRegisters * 3 / 8;
-constexpr int kShortStrip = 4;
-
-template <class T> constexpr int kPanel = kPanelVectors * kLanes * 4 / sizeof(T);
-template <class T> using Panel = Vec<T, kPanel<T>>;
-template <class T> using PanelMask = Vec<bool, kPanel<T>>;
-
-// Eight rows make two short strips, where a tall one would leave half a strip over.
-constexpr int strip_height(int rows_left) { return rows_left > 8 ? kTallStrip : kShortStrip; }
-
 // The rows of a tile, which all read one head of keys.
 struct Tile {
   i64 batch, key_batch, key_head;
@@ -86,7 +67,7 @@ class Tiling {
     if (p.batches * p.heads * p.queries == 0) return;
     batch_group_ = p.batches / p.key_batches;
     head_group_ = p.heads / p.key_heads;
-    block_ = lesser(p.blocks.query_block, p.queries);
+    block_ = min(p.blocks.query_block, p.queries);
     const bool lists_differ = p.blocks.partial.counts.head || p.blocks.partial.indices.head ||
                               p.blocks.full.counts.head || p.blocks.full.indices.head;
     for (;; rows /= 2) {
@@ -111,9 +92,9 @@ class Tiling {
     const i64 query_tile = query_tiles_ - 1 - within / copies;
     const i64 block_start = query_tile / tiles_per_block_ * block_;
     const i64 first = block_start + query_tile % tiles_per_block_ * tile_queries_;
-    const i64 last = lesser(first + tile_queries_, lesser(block_start + block_, queries_));
+    const i64 last = min(first + tile_queries_, min(block_start + block_, queries_));
     const i64 first_head = copy % head_tiles_ * tile_heads_;
-    const i64 last_head = lesser(first_head + tile_heads_, head_group_);
+    const i64 last_head = min(first_head + tile_heads_, head_group_);
     tile.key_batch = owner / key_heads_;
     tile.key_head = owner % key_heads_;
     tile.batch = tile.key_batch + copy / head_tiles_;
@@ -130,8 +111,5 @@ class Tiling {
   i64 batch_group_ = 0, head_group_ = 0, block_ = 0;
   i64 tile_queries_ = 0, tile_heads_ = 0, tiles_per_block_ = 0, query_tiles_ = 0, head_tiles_ = 0;
 };
-
-// Hands out 0, 1, 2, ... to whichever thread asks first.
-SL_INLINE i64 take_next(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
 
 }  // namespace sl::attention

@@ -10,8 +10,8 @@ namespace sl {
 // These match ir.Fault.
 constexpr int kBadIndex = 1, kZeroDivision = 2, kOutOfMemory = 4, kBadProbability = 8;
 
-SL_INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
-SL_INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+constexpr i64 min(i64 a, i64 b) { return a < b ? a : b; }
+constexpr i64 max(i64 a, i64 b) { return a > b ? a : b; }
 template <class T> SL_INLINE T floormod(T a, T b) { return a - floordiv(a, b) * b; }
 
 // True in the lanes where first + stride * lane >= 0.

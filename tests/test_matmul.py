@@ -1,0 +1,112 @@
+"""Our own matrix products, on whichever processor this is."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from subgraph_lower import SubgraphLowerError
+from subgraph_lower.codegen.cpp import INCLUDE_DIR
+from subgraph_lower.runtime import matmul
+
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 1e-2, torch.float16: 2e-3}
+SIZES = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 33, 64, 100, 193, 401, 795]
+LONG = [(1, 5000, 70), (3, 40, 5000), (5000, 2, 33), (7, 20, 3000)]
+
+
+@pytest.fixture(autouse=True)
+def own_products(monkeypatch):
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
+
+
+def in_any_layout(choose, dtype, *shape):
+    *batch, rows, columns = shape
+    normal = lambda *sizes: torch.randn(*batch, *sizes).to(dtype)
+    layouts = [
+        lambda: normal(rows, columns),
+        lambda: normal(columns, rows).mT,
+        lambda: normal(rows, 2 * columns)[..., ::2],
+        lambda: normal(1, columns).expand(shape),
+    ]
+    return choose(layouts)()
+
+
+def check_products(dtype, count):
+    """Each product is written between guards, which must survive."""
+    names = "mm", "addmm", "bmm", "baddbmm"
+    own = matmul.stand_ins({name: getattr(torch, name) for name in names}, INCLUDE_DIR)
+    choose = random.Random(0).choice
+    for m, n, k in LONG + [[choose(SIZES) for _ in range(3)] for _ in range(count)]:
+        batch = choose([(), (), (3,)])
+        a, b = (in_any_layout(choose, dtype, *batch, *each) for each in [(m, k), (k, n)])
+        want = a.double() @ b.double()
+        memory = torch.full((want.numel() + 128,), 7, dtype=dtype)
+        out = memory[64:-64].view(want.shape)
+        if (shape := choose([None, (n,), (m, 1), (), want.shape])) is None:
+            own["bmm" if batch else "mm"](a, b, out=out)
+        else:
+            bias = torch.randn(shape).to(dtype)
+            own["baddbmm" if batch else "addmm"](bias, a, b, out=out, alpha=0.5, beta=2)
+            want = 0.5 * want + 2 * bias.double()
+        error = (out - want).abs().max() / max(want.abs().max(), k**0.5)
+        assert error < TOLERANCE[dtype], (m, n, k, a.stride(), b.stride(), shape)
+        assert (memory[:64] == 7).all() and (memory[-64:] == 7).all()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_any_sizes_strides_and_bias(dtype):
+    check_products(dtype, 80)
+
+
+def operators_run_by(function, *args):
+    function(*args)
+    with torch.profiler.profile() as profile:
+        function(*args)
+    return {event.name for event in profile.events()}
+
+
+def test_a_layer_trains_without_atens_products():
+    layer, x = torch.nn.Linear(70, 50), torch.randn(3, 11, 70, requires_grad=True)
+    compiled = torch.compile(layer, backend="subgraph_lower", dynamic=True)
+    step = lambda run: torch.autograd.grad(run(x).square().sum(), [x, *layer.parameters()])
+    torch.testing.assert_close(step(compiled), step(layer), rtol=1e-4, atol=1e-4)
+    ran = operators_run_by(step, compiled)
+    assert "_addmm" in ran and ran.isdisjoint({"aten::mm", "aten::addmm"})
+
+
+@pytest.mark.parametrize("variable, options", [("aten", {}), ("own", {"fallback_ops": ["mm"]})])
+def test_a_product_can_be_left_to_aten(monkeypatch, variable, options):
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", variable)
+    compiled = torch.compile(lambda a: a @ a, backend="subgraph_lower", options=options)
+    assert "aten::mm" in operators_run_by(compiled, torch.randn(100, 100))
+
+
+def test_a_misspelt_choice_is_refused(monkeypatch):
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "mine")
+    with pytest.raises(SubgraphLowerError, match="auto, own or aten"):
+        torch.compile(lambda a: a @ a, backend="subgraph_lower")(torch.randn(9, 9))
+
+
+def test_results_do_not_depend_on_the_threads():
+    args, before = (torch.randn(200, 900), torch.randn(500, 900)), torch.get_num_threads()
+    results = []
+    try:
+        for threads in 1, 3, 7:
+            torch.set_num_threads(threads)
+            results.append(torch.compile(F.linear, backend="subgraph_lower")(*args))
+    finally:
+        torch.set_num_threads(before)
+    assert results[0].equal(results[1]) and results[0].equal(results[2])
+
+
+def test_edge_values_are_eagers():
+    def products(bias, a, b):
+        empty = a[:, :0] @ b[:0]
+        return a @ b, torch.addmm(bias, a, b, beta=0), torch.addmm(b[0], a, b, alpha=0), empty
+
+    a, b = torch.randn(13, 21), torch.randn(21, 19)
+    a[2, 3], a[4, 20], b[5, 18] = torch.inf, torch.nan, -torch.inf
+    args = torch.full((19,), torch.nan), a, b
+    compiled = torch.compile(products, backend="subgraph_lower")
+    torch.testing.assert_close(compiled(*args), products(*args), equal_nan=True)
