@@ -11,7 +11,7 @@ import torch
 from ..index import Expr, substitute
 from .buffer import Buffer, View
 from .control import conform
-from .evaluate_body import Evaluator
+from .evaluate_body import Accumulator, Evaluator
 from .faults import raise_fault
 from .loops import Loop, loops_in
 from .program import Binding, Call, HostValue, Program, map_leaves
@@ -72,10 +72,12 @@ class Machine:
     def _run_loop(self, loop: Loop) -> None:
         axes = [(axis.variable, self.size(axis.size)) for axis in loop.axes]
         if all(size for _, size in axes) or loop.body.having("reduce"):
-            evaluator = Evaluator(axes, self.memory, self.sizes, loop.writes[0].device)
+            target = loop.writes[0]
+            state = axes, self.memory, self.sizes, target.device
+            evaluator = Accumulator(target, *state) if loop.accumulates else Evaluator(*state)
             loop.body.replay(evaluator)
             if evaluator.faults:
-                raise_fault(evaluator.faults, f"the loop that computes {loop.writes[0].name}")
+                raise_fault(evaluator.faults, f"the loop that computes {target.name}")
 
     def _read_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, View):

@@ -159,3 +159,20 @@ class Evaluator(OpsHandler[Tensor]):
         if ((offsets < 0) | (offsets >= span)).any():
             raise InternalError(f"an access lies outside the {span} elements of {buffer.name}")
         return tensor.as_strided((span,), (1,))
+
+
+class Accumulator(Evaluator):
+    """For a loop that accumulates: it takes its `target` for zeros, and adds what it stores."""
+
+    def __init__(self, target: Buffer, *args: Any) -> None:
+        super().__init__(*args)
+        self._target = target
+
+    def load(self, buffer: Buffer, index: Expr, mask: Tensor | None = None) -> Tensor:
+        loaded = super().load(buffer, index, mask)
+        return torch.zeros_like(loaded) if buffer == self._target else loaded
+
+    def store(self, buffer: Buffer, index: Expr, value: Tensor, mask: Tensor | None = None) -> None:
+        assert mask is None
+        offsets, terms = (each.expand(self.shape).flatten() for each in (self.index(index), value))
+        self._flat(buffer, offsets).index_add_(0, offsets, terms.to(buffer.dtype))

@@ -32,7 +32,8 @@ class Loop:
     """Runs `body` at every point of `axes`, in any order but that a scanned axis ascends.
 
     No two iterations store to one element, and no two loops do, unless the later one
-    `overwrites`: then it may hit any element of a buffer that earlier loops have filled.
+    `overwrites`: then it may hit any element of a buffer that earlier loops have filled. Such
+    a loop `accumulates` if it reads that buffer, which it may only to add to the element it stores.
     """
 
     axes: tuple[Axis, ...]
@@ -50,6 +51,18 @@ class Loop:
     @property
     def scanned(self) -> frozenset[Variable]:
         return frozenset(scan.attrs[1] for scan in self.body.having("scan"))
+
+    @property
+    def accumulates(self) -> bool:
+        return self.overwrites and self.writes[0] in self.reads
+
+    @property
+    def ordered(self) -> frozenset[Variable]:
+        """Scanned axes, and those along which a scatter may hit one element twice."""
+        if not self.overwrites:
+            return self.scanned
+        direct = variables(self.body.writes[0].offset)
+        return frozenset(axis.variable for axis in self.axes) - direct
 
     def reduced_by(self, reduce: Instruction) -> frozenset[Variable]:
         kept = variables(reduce.elements[0].offset)

@@ -205,13 +205,14 @@ class _StagePrinter(BodyPrinter):
         levels = self._plan.levels
         level_depth = {level.variable: depth + 1 for depth, level in enumerate(levels)}
         depths: dict[int, int] = {}
-        placed = defaultdict(list)
+        placed, written = defaultdict(list), {each.buffer for each in self._body.writes}
         for number, instruction in self._body.numbered():
             moving = [v for index in instruction.indices for v in variables(index)]
             needs = [depths[n] for n in instruction.inputs] + [
                 level_depth.get(v, 0) for v in moving
             ]
-            is_repeated = instruction.op in ("store", "reduce", "scan")
+            sees_stores = instruction.op == "load" and instruction.attrs[0].buffer in written
+            is_repeated = sees_stores or instruction.op in ("store", "reduce", "scan")
             depths[number] = len(levels) if is_repeated else max(needs, default=0)
             placed[depths[number]].append(number)
         return placed

@@ -9,10 +9,10 @@ import torch
 
 from ...index import ONE, ZERO, Expr, product
 from ...ir import FoldingTracer, Value, View
-from ...ir.dtypes import value_dtype
+from ...ir.dtypes import HALVES, value_dtype
 from ..nodes import Unsupported, aten
 from ..registry import loops
-from ..site import Position, Site, checked_index, replaced
+from ..site import Formula, Position, Site, checked_index, replaced
 from .reductions import position_dtype
 from .validity import require, require_broadcast, require_dtype, require_positions, require_sizes
 
@@ -119,6 +119,26 @@ def _copy_then_overwrite(
     site.loop(sizes, overwrite, overwrites=True)
 
 
+def _add_at(
+    site: Site, x: View | None, sizes: Sequence[Expr], where: Callable[..., Any], term: Formula
+) -> None:
+    """Adds terms in order to a copy of `x`, or to zeros."""
+    result = _at_least_1d(site.result)
+    # A GPU would need atomics, and half precision would round after every term.
+    if (
+        site.program.options.target_for(result.buffer.device.type) != "cpp"
+        or result.dtype in HALVES
+    ):
+        raise Unsupported("a scatter that accumulates", expected=True)
+
+    def add(ops: FoldingTracer, at: Position) -> None:
+        place = where(ops, at)
+        site.write(ops, result, place, _added(site.read(ops, result, place), term(ops, at)))
+
+    site.define(result, lambda ops, at: site.read(ops, x or 0, at, value_dtype(result.dtype)))
+    site.loop(sizes, add, overwrites=True)
+
+
 def _added(old: Value, new: Value) -> Value:
     return old | new if old.dtype == torch.bool else old + new
 
@@ -137,12 +157,12 @@ def scatter(
         hit = ops.within(at[dim], chosen, chosen + 1)
         return ops.where(hit, _added(old, new) if accumulate else new, old)
 
+    where = lambda ops, at: replaced(at, dim, pick(ops, at))
     if index.sizes == replaced(x.sizes, dim, ONE):
         site.define(_at_least_1d(site.result), select)  # one index per row: consumers can inline it
     elif accumulate:
-        raise Unsupported("a scatter that accumulates", expected=True)
+        _add_at(site, x, index.sizes, where, lambda ops, at: site.read(ops, values, at))
     else:
-        where = lambda ops, at: replaced(at, dim, pick(ops, at))
         _copy_then_overwrite(site, x, index.sizes, where, values)
 
 
@@ -171,6 +191,46 @@ def index_copy(site: Site, x: View, dim: int, index: View, source: View) -> None
     _along(site, x, dim, index, source, wraps=False)
 
 
+@loops(aten.index_add.default)
+def index_add(site: Site, x: View, dim: int, index: View, source: View, *, alpha: Any) -> None:
+    require_positions(index)
+    require_dtype([source], x.dtype)
+    require(index.rank <= 1 and source.rank == x.rank, "the ranks of its operands")
+    require(alpha == 1 or x.dtype.is_floating_point, "the type of alpha")
+    x, index, source = map(_at_least_1d, (x, index, source))
+    dim %= x.rank
+    require_sizes(source, replaced(x.sizes, dim, index.numel))
+
+    def where(ops: FoldingTracer, at: Position) -> Position:
+        chosen = site.read(ops, index, [at[dim]])
+        return replaced(at, dim, checked_index(ops, chosen, x.sizes[dim], wraps=False))
+
+    def term(ops: FoldingTracer, at: Position) -> Value:
+        value = site.read(ops, source, at)
+        return value if alpha == 1 else value * site.read(ops, alpha, dtype=value.dtype)
+
+    _add_at(site, x, source.sizes, where, term)
+
+
+@loops(aten.embedding_dense_backward.default)
+def embedding_backward(
+    site: Site, grad: View, ids: View, rows: Any, padding: Any, scaled: bool
+) -> None:
+    if scaled:
+        raise Unsupported("a scatter that accumulates", expected=True)
+
+    def where(ops: FoldingTracer, at: Position) -> Position:
+        row = site.read(ops, ids, at[:-1])
+        return checked_index(ops, row, site.result.sizes[0], wraps=False), at[-1]
+
+    def term(ops: FoldingTracer, at: Position) -> Value:
+        row, value = site.read(ops, ids, at[:-1], torch.int64), site.read(ops, grad, at)
+        is_padding = ops.apply("eq", row, site.read(ops, padding, dtype=torch.int64))
+        return value if padding == -1 else ops.where(is_padding, 0, value)
+
+    _add_at(site, None, grad.sizes, where, term)
+
+
 @loops(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(site: Site, x: View, dim: int, index: View, value: Any) -> None:
     _along(site, x, dim, index, value, wraps=True)
@@ -192,10 +252,11 @@ def index_put(
             return ops.where(site.read(ops, mask, at[: mask.rank], torch.bool), new, old)
 
         return site.define(site.result, select)
-    if accumulate:
-        raise Unsupported("a scatter that accumulates", expected=True)
     sizes, where = _advanced_indexing(site, x, indices)
     extra = max(values.rank - len(sizes), 0)  # leading ones, which eager allows
     require_broadcast(values.sizes, (*[ONE] * extra, *sizes))
     values = View(values.buffer, values.sizes[extra:], values.strides[extra:], values.offset)
+    if accumulate:
+        term = lambda ops, at: site.read(ops, values, at, value_dtype(x.dtype))
+        return _add_at(site, x, sizes, where, term)
     _copy_then_overwrite(site, x, sizes, where, values)

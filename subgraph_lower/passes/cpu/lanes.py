@@ -41,8 +41,10 @@ def lane_axis(program: Program, nest: Nest, stage: Loop, width: int) -> Axis | N
     is_once_per_row = len(stage.axes) == len(nest.shared) and iterations * _LONG_ROW <= longest
     if is_once_per_row or (is_static and iterations < width // 2):
         return None
+    # Of two lanes that add to one element, one would be lost.
+    axes = [a for a in stage.axes if not (stage.accumulates and a.variable in stage.ordered)]
     costs: dict[Axis | None, float] = {
-        axis: _vector_cost(program, nest, stage, axis, width) for axis in reversed(stage.axes)
+        axis: _vector_cost(program, nest, stage, axis, width) for axis in reversed(axes)
     }
     if is_static:
         costs[None] = stage.body.cost + len(stage.body.reads) + len(stage.body.writes) + 1

@@ -50,7 +50,7 @@ class _Planner:
         self.turn = turn
         if turn:
             self.lane_axes = [*(turn.across for _ in nest.stages[1:]), turn.along]
-        self.ordered = frozenset().union(*map(_ordered_axes, nest.stages))
+        self.ordered = frozenset().union(*(stage.ordered for stage in nest.stages))
         self.tiles: dict[Axis, int] = {}
         self.work: Expr = sum(s.iterations * _cost_per_iteration(s) for s in nest.stages)
         self.iterations = max(self.estimate(stage.iterations) for stage in nest.stages)
@@ -268,14 +268,6 @@ def _refined(stage: Loop, level: Level, is_innermost: bool) -> Level:
     is_short = length.is_Integer and 1 < level.trips <= _SHORT_FOLD and not level.is_ragged
     is_light = level.trips * _cost_per_iteration(stage) <= _MOST_UNROLLED if is_short else False
     return level._replace(is_unrolled=bool(is_innermost and is_light and level.step == 1))
-
-
-def _ordered_axes(stage: Loop) -> frozenset[Variable]:
-    """Scanned axes, and those along which a scatter may hit one element twice: the last wins."""
-    if not stage.overwrites:
-        return stage.scanned
-    direct = variables(stage.body.writes[0].offset)
-    return frozenset(axis.variable for axis in stage.axes) - direct
 
 
 def _cost_per_iteration(stage: Loop) -> int:
