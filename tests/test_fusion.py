@@ -154,3 +154,19 @@ def test_a_chain_of_stencils_does_not_grow_exponentially():
         return x
 
     assert check(smooth, randn(100)).ir().count("= sin") == 24
+
+
+@pytest.mark.parametrize("activation", [F.mish, F.silu, F.gelu])
+def test_training_does_not_write_a_sum_whose_operands_it_has(activation):
+    x, bias = randn(64, 300, requires_grad=True), randn(300, requires_grad=True)
+    graph = check(lambda x, bias: activation(x + bias), x, bias)
+    assert traffic(graph) == bytes_of(x, bias, x)
+
+
+def test_training_keeps_what_came_of_an_input_that_then_changes():
+    def step(weight, state):
+        y = F.mish(weight + state)
+        state.mul_(2)
+        return y
+
+    check(step, randn(300, requires_grad=True), randn(64, 300))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import compat
 from ..ir import leaves
 from ..ir.dtypes import NAMES
-from .nodes import aten, example, is_view
+from .nodes import aten, example, is_view, mutates
 from .reasons import missing_rule
 from .registry import LOOPS, POINTWISE
+from .tied_embeddings import add_rows_directly
 
 # Rules that are as cheap as a pointwise one. The others pass over a row, or more, per element.
 _ONLY_MOVE_DATA = {
@@ -46,14 +48,19 @@ _SETTINGS = {
 
 def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwargs: Any) -> Any:
     forward = _ancestors(list(leaves(joint.graph.output_node().args))[:num_fwd_outputs])
-    for node in forward:
-        is_work = node.op == "call_function" and not _is_free(node)
-        if is_work and (not _is_cheap(node) or _backward_needs_it_in_memory(node, forward)):
+    for node in joint.graph.nodes:
+        if node not in forward or node.op != "call_function" or _is_free(node):
+            continue
+        if not _is_cheap(node) or not all(map(_fuses_operands, _consumers(node) - forward)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        elif _is_better_recomputed(node, forward):
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     with compat.functorch_settings(_SETTINGS):
-        return min_cut_rematerialization_partition(
+        halves = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **kwargs
         )
+    add_rows_directly(halves[1])
+    return halves
 
 
 def _ancestors(outputs: list[Any]) -> set[fx.Node]:
@@ -82,15 +89,53 @@ def _is_cheap(node: fx.Node) -> bool:
     return node.target in POINTWISE or packet in _ONLY_MOVE_DATA or packet is aten.sym_size
 
 
-def _backward_needs_it_in_memory(node: fx.Node, forward: set[fx.Node]) -> bool:
-    """Recomputing such a value would only add a pass over memory."""
+def _consumers(node: fx.Node) -> set[fx.Node]:
+    """The operators that read the node's value, or a view of it."""
+    found = set()
     for user in node.users:
         if is_view(user.target) or user.target is operator.getitem:
-            if _backward_needs_it_in_memory(user, forward):
-                return True
-        elif user not in forward and user.op == "call_function" and not _fuses_operands(user):
-            return True
-    return False
+            found |= _consumers(user)
+        elif user.op == "call_function":
+            found.add(user)
+    return found
+
+
+def _is_better_recomputed(node: fx.Node, forward: set[fx.Node]) -> bool:
+    """Whether saving it means writing it, where its operands are in memory and hardly larger.
+
+    torch would save `x + bias` beside `x` whenever Inductor's list lacks an operator that reads it.
+    """
+    consumers = _consumers(node)
+    if consumers <= forward or not all(map(_fuses_operands, consumers)) or _is_returned(node):
+        return False
+    # A clone is how torch keeps the old value of an input that the function changes.
+    if node.target not in POINTWISE or node.target is aten.clone.default:
+        return False
+    operands = {_base(each) for each in node.all_input_nodes}
+    return all(map(_stays_in_memory, operands)) and sum(map(_bytes, operands)) <= 1.1 * _bytes(node)
+
+
+def _is_returned(node: fx.Node) -> bool:
+    return any(
+        user.op == "output" or (is_view(user.target) and _is_returned(user)) for user in node.users
+    )
+
+
+def _base(node: fx.Node) -> fx.Node:
+    return _base(node.all_input_nodes[0]) if is_view(node.target) else node
+
+
+def _stays_in_memory(node: fx.Node) -> bool:
+    if node.op == "placeholder":
+        return not any(mutates(user.target) for user in _consumers(node))
+    return node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
+
+
+def _bytes(node: fx.Node) -> int:
+    """With typical values for symbolic sizes, which sets no guard."""
+    tensors = [each for each in leaves(example(node)) if isinstance(each, torch.Tensor)]
+    typical = lambda size: size if isinstance(size, int) else size.node.hint or 2
+    return sum(math.prod(map(typical, each.shape)) * each.element_size() for each in tensors)
 
 
 def _fuses_operands(node: fx.Node) -> bool:

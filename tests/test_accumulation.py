@@ -1,0 +1,77 @@
+"""Scatters that add: every term must arrive, however the indices repeat."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from subgraph_lower import lower
+from subgraph_lower.testing import check
+
+randn, randint = torch.randn, torch.randint
+
+SCATTERS = {
+    "rows": (lambda x, i, v: x.index_add(0, i, v), (9, 300), (700,), (700, 300)),
+    "scaled rows": (lambda x, i, v: x.index_add(0, i, v, alpha=-2), (9, 5), (70,), (70, 5)),
+    "columns": (lambda x, i, v: x.index_add(-1, i.int(), v), (200, 9), (700,), (200, 700)),
+    "middle": (lambda x, i, v: x.index_add(1, i, v), (3, 9, 40), (70,), (3, 70, 40)),
+    "histogram": (lambda x, i, v: x.scatter_add(0, i, v), (9,), (5000,), (5000,)),
+    "each row": (lambda x, i, v: x.scatter_add(1, i, v), (100, 9), (90, 400), (100, 400)),
+    "each column": (lambda x, i, v: x.scatter_add(0, i, v), (9, 100), (400, 100), (400, 100)),
+    "one index for all": (
+        lambda x, i, v: x.scatter_add(0, i.expand(v.shape), v),
+        *((9, 33), (1, 1), (50, 33)),
+    ),
+    "pairs": (
+        lambda x, i, v: x.index_put((i, i.flip(0) - 9), v, accumulate=True),
+        *((9, 9, 20), (300,), (20,)),
+    ),
+    "in place": (lambda x, i, v: x.index_add_(0, i, v).sum(0), (9, 70), (30,), (30, 70)),
+    "from itself": (lambda x, i, v: x.index_add_(0, i, x * v), (9, 70), (9,), (70,)),
+    "no terms": (lambda x, i, v: x.index_add(0, i, v), (9, 4), (0,), (0, 4)),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", SCATTERS)
+def test_every_term_is_added(name, dynamic):
+    function, table, index, terms = SCATTERS[name]
+    whole = lambda shape: randint(-9, 9, shape).float()  # so that every order gives the same sum
+    args = whole(table), randint(9, index), whole(terms)
+    check(function, *args, dynamic=dynamic, fallbacks=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool, torch.float64])
+def test_other_dtypes(dtype):
+    x, terms = (randint(50, shape).to(dtype) for shape in [(9, 20), (40, 20)])
+    check(lambda x, i, v: x.index_add(0, i, v), x, randint(9, (40,)), terms, fallbacks=0)
+
+
+def test_half_precision_keeps_eagers_wider_sums():
+    count = lambda x, i, v: x.scatter_add(0, i, v)
+    x, ones = torch.zeros(2, dtype=torch.bfloat16), torch.ones(1000, dtype=torch.bfloat16)
+    check(count, x, torch.zeros(1000, dtype=torch.int64), ones, fallbacks=1)
+
+
+@pytest.mark.parametrize("bad", [-1, 9])
+def test_an_index_out_of_range_is_an_error(bad):
+    add = torch.compile(lambda x, i, v: x.index_add(0, i, v), backend="subgraph_lower")
+    with pytest.raises(IndexError):
+        add(randn(9, 4), torch.tensor([0, bad]), randn(2, 4))
+
+
+@pytest.mark.parametrize("padding", [None, 3])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_gradient_of_an_embedding(is_tied, padding):
+    def model(ids, table):
+        hidden = F.embedding(ids, table, padding).tanh()
+        return F.linear(hidden, table) if is_tied else hidden
+
+    graph = check(model, randint(7, (30, 4)).t(), randn(11, 24, requires_grad=True))
+    assert {each.operator for each in graph.backward.fallbacks} <= {"aten.mm.default"}
+
+
+def test_a_tied_table_gets_its_gradient_in_one_buffer():
+    model = lambda ids, table: F.linear(F.embedding(ids, table), table)
+    table = randn(40_000, 64, requires_grad=True)
+    backward = lower(model, randint(7, (2, 5)), table).backward
+    assert backward.host_source.count("((40000, 64), (64, 1), _float32") == 1
