@@ -37,7 +37,6 @@ class Launch:
     configs: tuple[Config, ...]  # the first that fits the chip is used, unless they are timed
     reach: tuple[Expr, ...]
     checks: bool = False
-    contracts: bool = False  # whether a * b + c may round once
 
 
 @dataclasses.dataclass(frozen=True)

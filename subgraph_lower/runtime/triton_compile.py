@@ -157,8 +157,7 @@ def build(module: ModuleType, launch: Launch, config: Config, variant: Variant, 
     multiples[len(launch.buffers) : len(launch.buffers)] = [False] * launch.checks
     hints = {(n,): [["tt.divisibility", 16]] for n, holds in enumerate(multiples) if holds}
     warps = max(config.warps * 32 // target.warp_size, 1) if config.keeps_threads else config.warps
-    options = {"num_warps": warps, "num_stages": config.stages}
-    options |= {"enable_fp_fusion": launch.contracts}
+    options = {"num_warps": warps, "num_stages": config.stages, "enable_fp_fusion": False}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice flushes denormals
     signature = dict(zip(function.arg_names, kinds, strict=True))
@@ -214,18 +213,11 @@ def resources_of(binary: Any) -> tuple[str, int, int]:
     # The binary records only its stack, which libdevice's sine also uses for huge arguments.
     assembly = binary.asm["ptx"]
     chip = re.findall(r"\.target +(\w+)", assembly)[0]
-    command = [
-        require_triton().backends.nvidia.compiler.get_ptxas(binary.metadata.target.arch).path
-    ]
+    ptxas = require_triton().backends.nvidia.compiler.get_ptxas(binary.metadata.target.arch).path
+    fusion = f"--fmad={binary.metadata.enable_fp_fusion}".lower()
+    command = [ptxas, "-v", f"--gpu-name={chip}", fusion, "kernel.ptx"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(assembly)
-        command += [
-            "-v",
-            f"--gpu-name={chip}",
-            f"--fmad={binary.metadata.enable_fp_fusion}".lower(),
-        ]
-        report = subprocess.run(
-            [*command, "kernel.ptx"], cwd=folder, capture_output=True, check=True
-        )
+        report = subprocess.run(command, cwd=folder, capture_output=True, check=True)
     spills = sum(map(int, re.findall(rb"(\d+) bytes spill stores", report.stderr)))
     return assembly, int(re.findall(rb"Used (\d+) registers", report.stderr)[0]), spills

@@ -26,8 +26,7 @@ Handle = interpreter.TensorHandle
 Patch = tuple[Any, str, Any]
 
 _SAME_NAME = """copysign floor ceil trunc exp exp2 expm1 log log2 log10 log1p tanh erf erfc sin cos
-    tan asin acos atan sinh cosh asinh acosh atanh atan2 pow fmod hypot nextafter erfinv lgamma
-    sqrt rsqrt isnan isinf"""
+    tan asin acos atan sinh cosh asinh acosh atanh atan2 pow fmod hypot nextafter erfinv lgamma"""
 _LIBDEVICE = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
@@ -194,8 +193,7 @@ def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         tiles = [interpreter.interpreter_semantic.to_tensor(each) for each in operands]
         result = function(*[_as_torch(each.handle) for each in tiles]).numpy()
-        dtype = tl.int1 if result.dtype == bool else tiles[0].dtype
-        return _tile(result, dtype, not any(each.type.is_block() for each in tiles))
+        return _tile(result, tiles[0].dtype, not any(each.type.is_block() for each in tiles))
 
     return apply
 

@@ -127,12 +127,7 @@ class Module:
         return self._helpers[key]
 
     def launch(
-        self,
-        stem: str,
-        function: Function,
-        programs: Expr | int,
-        configs: Sequence[Config],
-        contracts: bool = False,
+        self, stem: str, function: Function, programs: Expr | int, configs: Sequence[Config]
     ) -> None:
         """Defines `function`, and runs that many programs of it after the launches so far."""
         static = [abs(each) for each in function.reach if each.is_Integer]
@@ -150,7 +145,6 @@ class Module:
             tuple(configs),
             unique([as_expr(max(static, default=0)), *dynamic]),
             function.checks,
-            contracts,
         )
         self._launches.append(launch)
 
