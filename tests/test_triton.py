@@ -88,6 +88,16 @@ def test_a_scan_with_a_capture_is_split():
     assert "prefix" in plan_of(check(function, x, gain, tolerance=1e-9, reference=reference))
 
 
+def test_a_combiner_may_contain_a_loop():
+    def combine(left, right):
+        return torch.gcd(left[0], right[0]), left[1] + right[1] + 0 * right[1].exp().digamma()
+
+    function = lambda n, x: subgraph_lower.associative_scan(combine, (n, x), 0)
+    args = 720720 // torch.arange(1, 17), randn(16) / 4
+    (kernel,) = check(function, *args).kernels
+    assert kernel.compile_for("gfx942").registers > 0
+
+
 def test_long_rows_are_recomputed_and_not_stored():
     graph = check(lambda x: x.softmax(-1), randn(8, 600), dynamic=True)
     assert "looped" in plan_of(graph) and "workspace" not in plan_of(graph)

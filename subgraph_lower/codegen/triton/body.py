@@ -103,6 +103,7 @@ class BodyPrinter(OpsHandler[Operand]):
 
     def _primitive(self, op: str, dtype: torch.dtype, texts: list[str]) -> str:
         listed, is_single = ", ".join(texts), dtype == torch.float32
+        self.function.may_loop |= op == "gcd"
         if op in _INFIX:
             return f" {_INFIX[op]} ".join(texts)
         if op in _FUNCTIONS:
@@ -121,6 +122,7 @@ class BodyPrinter(OpsHandler[Operand]):
             case "maximum" | "minimum":
                 return f"tl.{op}({listed}{', tl.PropagateNan.ALL' * dtype.is_floating_point})"
         self.function.libraries.add("special")
+        self.function.may_loop = True
         if "chebyshev" in op or "hermite" in op:
             family, _, kind = op.removeprefix("shifted_").rpartition("_")
             x = f"{texts[0]} + {texts[0]} - 1" if op.startswith("shifted_") else texts[0]

@@ -23,7 +23,7 @@ def _combine_function(module: Module, combiner: Combiner) -> str:
     function = Function()
     results = combiner.body.replay(BodyPrinter(function, {}), *left[:width], *right)
     function.out.line(f"return {', '.join(each.text for each in (*results, *right[width:]))}")
-    return module.helper(f"{combiner.name}_of", [each.text for each in left + right], function)
+    return module.combiner(f"{combiner.name}_of", [each.text for each in left + right], function)
 
 
 class Fold:

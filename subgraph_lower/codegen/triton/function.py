@@ -50,7 +50,7 @@ class Function:
         self.writes: dict[Buffer, None] = {}
         self.sizes: dict[sympy.Symbol, None] = {}
         self.reach: dict[Expr, None] = {}
-        self.checks = False
+        self.checks = self.may_loop = False
         self.libraries: set[str] = set()
         self.spell = IndexSpeller(self.note_size)
 
@@ -91,9 +91,12 @@ class Function:
 
     def definition(self, name: str) -> tuple[Line, ...]:
         constants = [f"{each}: tl.constexpr" for each in (*self.constants, "INDEX")]
-        header = f"def {name}({', '.join([*self.leading, *self.parameters, *constants])}):"
+        return self.lines(name, [*self.leading, *self.parameters, *constants])
+
+    def lines(self, name: str, parameters: Sequence[str], options: str = "") -> tuple[Line, ...]:
+        header = Line(f"@triton.jit{options}"), Line(f"def {name}({', '.join(parameters)}):")
         body = [Line(_INDENT + line.text, line.origin) for line in self.out.lines]
-        return Line("@triton.jit"), Line(header), *(body or [Line(_INDENT + "pass")])
+        return *header, *(body or [Line(_INDENT + "pass")])
 
 
 class Module:
@@ -105,7 +108,7 @@ class Module:
         self.zeroed: list[Buffer] = []
         self._definitions: list[tuple[Line, ...]] = []
         self._launches: list[Launch] = []
-        self._helpers: dict[str, str] = {}
+        self._combiners: dict[str, str] = {}
         self._libraries = {"triton", "tl", "libdevice", "sl"}
         self._names = Writer("#", _INDENT, _RESERVED)
 
@@ -115,16 +118,16 @@ class Module:
         self._libraries |= function.libraries
         return name
 
-    def helper(self, stem: str, parameters: Sequence[str], function: Function) -> str:
+    def combiner(self, stem: str, parameters: Sequence[str], function: Function) -> str:
         """Defines a function of values alone, unless an equal one exists. Returns its name."""
-        body = [Line(_INDENT + line.text, line.origin) for line in function.out.lines]
-        key = f"{parameters}\n{as_text(body)}"
-        if key not in self._helpers:
-            name = self._helpers[key] = self._names.fresh(stem)
-            header = Line(f"def {name}({', '.join(parameters)}):")
-            self._definitions.append((Line("@triton.jit"), header, *body))
+        key = as_text(function.lines("", parameters))
+        if key not in self._combiners:
+            name = self._combiners[key] = self._names.fresh(stem)
+            # Triton cannot compile a loop that is inlined into a scan or a reduction.
+            options = "(noinline=True)" * function.may_loop
+            self._definitions.append(function.lines(name, parameters, options))
             self._libraries |= function.libraries
-        return self._helpers[key]
+        return self._combiners[key]
 
     def launch(
         self, stem: str, function: Function, programs: Expr | int, configs: Sequence[Config]
