@@ -120,6 +120,13 @@ def test_split_folds_serve_other_sizes(size):
     torch.testing.assert_close(graph(x), function(x), rtol=1e-3, atol=1e-3)
 
 
+def test_a_tuned_block_divides_a_size_of_unknown_sign(monkeypatch):
+    monkeypatch.setattr("subgraph_lower.passes.gpu.plan._TUNED_ITERATIONS", 0)
+    function = lambda x, y: x[:, y.size(0) :] * x[:, :1]
+    (kernel,) = check(function, randn(20, 30), randn(5), dynamic=True, mode="max-autotune").kernels
+    assert "sl.floordiv" in kernel.source
+
+
 def test_a_kernel_need_not_be_given_the_sizes_of_its_buffers():
     check(lambda x: x[1] + 1, randn(6, 40), dynamic=True)
 

@@ -12,6 +12,16 @@ from ..index import Expr
 from .buffer import Buffer
 
 
+class Constant(sympy.Symbol):
+    """A `tl.constexpr` parameter, which each `Config` sets."""
+
+    __slots__ = ()
+
+    def __new__(cls, name: str, **_: object) -> Constant:
+        constant: Constant = super().__new__(cls, name, integer=True, positive=True)
+        return constant
+
+
 class Config(NamedTuple):
     """One way to compile a function. `constants` gives its `tl.constexpr` parameters."""
 
@@ -33,7 +43,7 @@ class Launch:
     buffers: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     sizes: tuple[sympy.Symbol, ...]
-    programs: Expr  # of the sizes, and of symbols named after the constants
+    programs: Expr  # of the sizes, and the constants
     configs: tuple[Config, ...]  # the first that fits the chip is used, unless they are timed
     reach: tuple[Expr, ...]
     checks: bool = False

@@ -9,11 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import sympy
-
 from ..index import ONE, Expr, FloorDiv, Variable, as_expr, product, spell
 from .body import Instruction
 from .buffer import Buffer
+from .gpu_launch import Constant
 from .loops import Loop, unique
 
 _MOST_MEMBERS, _LONGEST_CHAIN = 64, 6
@@ -39,10 +38,10 @@ class Tile(NamedTuple):
 
     @property
     def block(self) -> Expr:
-        """A number, or a symbol for the constant that each configuration sets."""
+        """A number, unless the configurations differ."""
         if len(set(self.blocks)) == 1:
             return as_expr(self.blocks[0])
-        return sympy.Symbol(f"{self.variable.name.upper()}_BLOCK", integer=True, positive=True)
+        return Constant(f"{self.variable.name.upper()}_BLOCK")
 
     @property
     def part(self) -> Variable:

@@ -9,19 +9,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import sympy
 import torch
 
 from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, exact_quotient, expand
 from ...ir import Body, Buffer, View, contiguous_strides
 from ...ir.attention import Attention, BlockList, Gradients
 from ...ir.gpu_attention import MOST_SPLITS, Tiling
-from ...ir.gpu_launch import Config
+from ...ir.gpu_launch import Config, Constant
 from .attention_mods import leading_parameters, print_mod
 from .function import Function, Module, TritonModule
 from .spelling import type_name
 
-_QUERIES, _KEYS = sympy.symbols("QUERIES KEYS", integer=True, positive=True)  # the sides of a tile
+_QUERIES, _KEYS = Constant("QUERIES"), Constant("KEYS")  # the sides of a tile
 _LEAST_LANES, _TURNED_COLUMNS, _ROUNDED_TILE = 16, 32, 1024
 
 _Lists = Sequence[BlockList | None]

@@ -67,8 +67,7 @@ class Function:
         return "faults"
 
     def note_size(self, symbol: sympy.Symbol) -> None:
-        if symbol.name not in self.constants:
-            self.sizes[symbol] = None
+        self.sizes[symbol] = None
 
     def note_reach(self, index: Expr, ranges: Ranges = frozenset()) -> None:
         """Makes `INDEX` wide enough for `index` and for all that is divided or compared in it."""

@@ -19,8 +19,10 @@ from ...index import (
     Speller,
     Variable,
     always_nonnegative,
+    symbols,
 )
 from ...ir.dtypes import HALVES, Number, convert, value_dtype
+from ...ir.gpu_launch import Constant
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -79,7 +81,7 @@ class IndexSpeller(Speller):
         self._note_size, self._ranges, self._is_wide = note_size, ranges, is_wide
 
     def symbol(self, symbol: sympy.Symbol) -> str:
-        if not isinstance(symbol, Variable):
+        if not isinstance(symbol, (Variable, Constant)):
             self._note_size(symbol)
         return f"tl.cast({symbol.name}, tl.int64)" if self._is_wide else str(symbol.name)
 
@@ -97,4 +99,5 @@ class IndexSpeller(Speller):
     def typed(self, expr: Expr) -> str:
         """For where a bare integer would get a type of its own."""
         kind = "tl.int64" if self._is_wide else "INDEX"
-        return f"tl.full([], {expr}, {kind})" if expr.is_Integer else self(expr)
+        is_bare = all(isinstance(symbol, Constant) for symbol in symbols(expr))
+        return f"tl.full([], {self(expr)}, {kind})" if is_bare else self(expr)
