@@ -113,8 +113,21 @@ def test_a_fault_is_raised_once_by_the_next_call_or_on_request(driver):
 
 def test_a_kernel_too_large_for_the_chip_says_so(driver, monkeypatch):
     monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda device: 0)
-    with pytest.raises(BuildError, match="shared memory"):
-        lower(torch.sum, x := randn(4000))(x)
+    graph = lower(torch.sum, x := randn(4000))
+    for _ in range(2):
+        with pytest.raises(BuildError, match="shared memory"):
+            graph(x)
+
+
+def test_tiles_that_do_not_fit_are_passed_over_for_every_size(driver, monkeypatch):
+    attend = lambda x: subgraph_lower.flex_attention(x, x, x)
+    graph = lower(attend, randn(1, 1, 32, 16, dtype=torch.half), dynamic=True)
+    too_much = graph.kernels[0].compile_for("sm_90").shared_memory
+    monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda device: too_much - 1)
+    for length in (32, 48):
+        x = randn(1, 1, length, 16, dtype=torch.half)
+        want = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        torch.testing.assert_close(graph(x), want, rtol=4e-3, atol=4e-3)
 
 
 def test_autotuning_spares_the_inputs_and_remembers_the_winner(driver, monkeypatch):

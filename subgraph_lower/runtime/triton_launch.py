@@ -11,7 +11,7 @@ import torch
 
 from ..errors import BuildError
 from ..ir.faults import raise_fault
-from ..ir.gpu_launch import Config, Launch, Script
+from ..ir.gpu_launch import Launch, Script
 from . import cache
 from .launch import Launcher
 from .triton_compile import (
@@ -197,20 +197,18 @@ class GpuLauncher:
     def _prepare(self, number: int, variant: Variant, sizes: Sizes, choice: int) -> _Ready | None:
         """None if that configuration does not fit the chip."""
         launch, key = self._script.launches[number], (number, choice, variant)
-        config: Config = launch.configs[choice]
+        config = launch.configs[choice]
         if key not in self._binaries:
             target = self._driver.get_current_target()
-            self._binaries[key] = build(self._module, launch, config, variant, target)
-        binary = self._binaries[key]
-        try:
-            run = binary.run  # this loads the binary onto the current device
-        except require_triton().OutOfResources:
+            self._binaries[key] = _loaded(build(self._module, launch, config, variant, target))
+        if (binary := self._binaries[key]) is None:
             return None
         rest = [self._word.tensor.data_ptr()] if launch.checks and self._word else []
         rest += [*(sizes[s.name] for s in launch.sizes), *constants_for(config, variant).values()]
         programs = value_of(launch.programs, {**sizes, **config.constants})
         slots = tuple(self._slots[buffer] for buffer in launch.buffers)
-        return _Ready(run, programs, binary.function, binary.packed_metadata, slots, tuple(rest))
+        handles = binary.function, binary.packed_metadata
+        return _Ready(binary.run, programs, *handles, slots, tuple(rest))
 
     def _fastest(
         self,
@@ -247,6 +245,14 @@ class GpuLauncher:
         for choice in winners:
             cache.write_text(entry, str(choice))
         return winners
+
+
+def _loaded(binary: Any) -> Any:
+    """The binary on the current device, or None if it does not fit. Triton says that only once."""
+    try:
+        return binary.run and binary
+    except require_triton().OutOfResources:
+        return None
 
 
 def _copy_of_span(tensor: torch.Tensor, span: int) -> torch.Tensor:
