@@ -2,6 +2,7 @@
 
 import ctypes
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -35,8 +36,8 @@ class Driver:
     def get_current_device(self):
         return self.device
 
-    def set_current_device(self, device):
-        self.device = device
+    def get_device_interface(self):
+        return types.SimpleNamespace(device=lambda index: mock.patch.object(self, "device", index))
 
     def get_current_stream(self, device):
         return 100 + device

@@ -139,12 +139,10 @@ class GpuLauncher:
 
     def __call__(self, *args: Any) -> None:
         driver, count = self._driver, len(self._script.buffers)
-        if (current := driver.get_current_device()) != self._index:
-            driver.set_current_device(self._index)
-            try:
+        if driver.get_current_device() != self._index:
+            # Going back by `set_current_device` would create a context on a GPU that is not in use.
+            with driver.get_device_interface().device(self._index):
                 return self(*args)
-            finally:
-                driver.set_current_device(current)
         if self._word:
             self._word.check()
         tensors = list(args[:count])
