@@ -131,6 +131,12 @@ def value_of(expr: Expr, sizes: Sizes) -> int:
         return 0
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """The number of elements from the first to the last, gaps included."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return last + 1 if tensor.numel() else 0
+
+
 def variant_for(launch: Launch, addresses: Sequence[int], sizes: Sizes) -> Variant:
     is_wide = any(abs(value_of(each, sizes)) >= _NARROW_REACH for each in launch.reach)
     numbers = [*addresses, *(sizes[size.name] for size in launch.sizes)]

@@ -20,7 +20,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from ..errors import InternalError
-from .triton_compile import LANGUAGE_LOCK
+from .triton_compile import LANGUAGE_LOCK, span_of
 
 Handle = interpreter.TensorHandle
 Patch = tuple[Any, str, Any]
@@ -65,9 +65,7 @@ def _argument(value: torch.Tensor | int, kind: str) -> Any:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    span = last + 1 if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from .triton_compile import (
     constants_for,
     load_module,
     require_triton,
+    span_of,
     value_of,
     variant_for,
 )
@@ -229,8 +230,9 @@ class GpuLauncher:
         # Trial runs must not update the user's tensors, nor report faults from doing so repeatedly.
         trial = list(tensors)
         for buffer in launch.writes:
-            slot = self._slots[buffer]
-            trial[slot] = _copy_of_span(tensors[slot], value_of(buffer.span, sizes))
+            tensor = tensors[self._slots[buffer]].detach()
+            # The kernel steps over the tensor's gaps, so the copy must have them too.
+            trial[self._slots[buffer]] = tensor.as_strided((span_of(tensor),), (1,)).clone()
         addresses = [tensor.data_ptr() for tensor in trial]
         word, times = torch.empty(1, dtype=torch.int32, device=self._device), {}
         for choice in range(len(launch.configs)):
@@ -251,8 +253,3 @@ def _loaded(binary: Any) -> Any:
         return binary.run and binary
     except require_triton().OutOfResources:
         return None
-
-
-def _copy_of_span(tensor: torch.Tensor, span: int) -> torch.Tensor:
-    """Unlike `clone`, this keeps the gaps that the kernel steps over."""
-    return tensor.detach().as_strided((max(span, 0),), (1,)).clone()
