@@ -12,7 +12,7 @@ from triton_support import DEVICE
 
 import subgraph_lower
 from subgraph_lower.operators.flex_attention import flex_attention
-from subgraph_lower.runtime import triton_compile
+from subgraph_lower.runtime import triton_compile, triton_launch
 
 TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
 
@@ -186,6 +186,21 @@ def test_repeated_layers_have_one_text():
     layer = lambda x: flex_attention(x, x, x)
     first, second = lowered(lambda x: layer(layer(x)), randn(1, 2, 64, 16, grad=False))
     assert first.source == second.source
+
+
+def test_indices_widen_for_a_slice_of_a_cache_whose_size_the_kernel_is_not_given(monkeypatch):
+    q, cache = randn(2, 1, 5, 16, grad=False), randn(7, 1, 90, 16, grad=False)
+    variants = []
+
+    def spy(*args):
+        variants.append(triton_compile.variant_for(*args))
+        return variants[-1]
+
+    monkeypatch.setattr(triton_launch, "variant_for", spy)
+    monkeypatch.setattr(triton_compile, "_NARROW_REACH", cache[:2].numel() - 1)
+    fn = lambda attend, q, cache: attend(q, cache[:2], cache[:2])
+    check(fn, q, cache, run=in_triton(fn, dynamic=True))
+    assert variants[0].is_wide
 
 
 def test_float32_products_follow_the_matmul_precision():

@@ -53,11 +53,8 @@ class _Kernel(Function):
         super().__init__(constants, leading)
         self._roles = roles
 
-    def pointer(self, buffer: Buffer, is_written: bool = False) -> str:
-        if buffer not in self.pointers:
-            self.pointers[buffer] = self.out.fresh(self._roles.get(buffer, "captured") + "_ptr")
-            self.reach[buffer.span] = None
-        return super().pointer(buffer, is_written)
+    def stem_for(self, buffer: Buffer) -> str:
+        return self._roles.get(buffer, "captured")
 
     def listed(self, *numbers: Expr | int) -> str:
         return ", ".join(self.spell(as_expr(number)) for number in numbers)
@@ -67,6 +64,7 @@ class _Kernel(Function):
             return "None"
         start = self.pointer(view.buffer, is_written)
         start += f" + {self.spell.tight(view.offset)}" if view.offset != 0 else ""
+        self.reach[view.at([size - 1 for size in view.sizes]).offset] = None
         numbers = [ZERO if size == 1 else step for size, step in zip(view.sizes, view.strides)]
         if view.rank == 4 and is_tiled:
             width = int(view.sizes[3])
@@ -176,6 +174,7 @@ class _AttentionPrinter:
 
     def _round(self, sums: Buffer, gradient: Buffer) -> None:
         kernel = _Kernel(self.roles)
+        kernel.reach[gradient.span] = None
         arguments = {
             "sums": kernel.pointer(sums),
             "gradient": kernel.pointer(gradient, is_written=True),

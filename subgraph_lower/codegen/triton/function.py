@@ -56,11 +56,13 @@ class Function:
 
     def pointer(self, buffer: Buffer, is_written: bool = False) -> str:
         if buffer not in self.pointers:
-            self.pointers[buffer] = self.out.fresh(re.sub(r"\W", "_", buffer.name) + "_ptr")
-            self.reach[buffer.span] = None
+            self.pointers[buffer] = self.out.fresh(f"{self.stem_for(buffer)}_ptr")
         if is_written:
             self.writes[buffer] = None
         return self.pointers[buffer]
+
+    def stem_for(self, buffer: Buffer) -> str:
+        return re.sub(r"\W", "_", buffer.name)
 
     def fault_word(self) -> str:
         self.checks = True
@@ -133,11 +135,7 @@ class Module:
     ) -> None:
         """Defines `function`, and runs that many programs of it after the launches so far."""
         static = [abs(each) for each in function.reach if each.is_Integer]
-        # A buffer's span may mention sizes that the step is not given, and so does not reach.
-        given = self.step.sizes
-        dynamic = [
-            e for e in (*function.reach, *function.sizes) if symbols(e) and symbols(e) <= given
-        ]
+        dynamic = [each for each in (*function.reach, *function.sizes) if symbols(each)]
         launch = Launch(
             self.define(stem, function),
             tuple(function.pointers),
