@@ -1,20 +1,19 @@
 """Compiled functions under Python threads, forks, and any number of OpenMP threads."""
 
+import ctypes
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from attention_support import block_mask, causal, dense
+from attention_support import block_mask, causal, compiled, dense
 from process_support import in_new_process
 from random_programs import affine
 
 import subgraph_lower
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="subgraph_lower", fullgraph=True, **options)
+from subgraph_lower.runtime.library import load_library
 
 
 def every_way_of_sharing(x):
@@ -103,6 +102,32 @@ def ask_for_seven_threads():
 
 def test_openmp_grants_fewer_threads():
     in_new_process(ask_for_seven_threads, OMP_THREAD_LIMIT=2)
+
+
+NESTED = """
+static int count_alone(int enabled) {
+  int visits[8] = {}, count = 0;
+  #pragma omp parallel for if(enabled)
+  for (int i = 0; i < 8; i++) visits[i]++;
+  for (int each : visits) count += each;
+  return count;
+}
+extern "C" void nested(int* counts, int enabled) {
+  #pragma omp parallel for num_threads(2)
+  for (int i = 0; i < 2; i++) counts[i] = count_alone(enabled);
+}
+"""
+
+
+@pytest.mark.parametrize("cxx", ["g++", "clang++"])
+def test_a_region_inside_another_runs_all_of_its_loop(cxx, monkeypatch, tmp_path):
+    if not shutil.which(cxx):
+        pytest.skip(f"{cxx} is not installed")
+    monkeypatch.setenv("CXX", cxx)
+    for enabled in (0, 1):
+        counts = (ctypes.c_int * 2)()
+        load_library(NESTED, tmp_path).nested(counts, enabled)
+        assert list(counts) == [8, 8]
 
 
 class Rows(torch.utils.data.Dataset):

@@ -12,6 +12,8 @@ namespace clang_openmp {
 
 // Bound by symbol, so that kernels may declare the same functions in their own way.
 void parallel(void (*)(void*), void*, unsigned, unsigned) __asm__("GOMP_parallel");
+void begin_parallel(void (*)(void*), void*, unsigned) __asm__("GOMP_parallel_start");
+void end_parallel() __asm__("GOMP_parallel_end");
 void barrier() __asm__("GOMP_barrier");
 bool single() __asm__("GOMP_single_start");
 void lock() __asm__("GOMP_critical_start");
@@ -72,8 +74,12 @@ static void fork_call(void*, int variables, void* function, ...) {
   parallel(run_region, &region, threads, 0);
 }
 
+// A region whose `if` is false still needs a team of its own. Inside another region, its loops and
+// barriers would otherwise be shared with threads that never reach them.
+static void begin_alone() { requested_threads = 0, begin_parallel([](void*) {}, nullptr, 1); }
+static void end_alone() { end_parallel(); }
+
 static void request_threads(void*, int, int threads) { requested_threads = threads; }
-static void forget_request() { requested_threads = 0; }
 static int zero() { return 0; }
 static int is_master() { return thread_number() == 0; }
 static int is_single() { return single(); }
@@ -126,8 +132,8 @@ static int dynamic_share(void*, int, int* has_last, T* low, T* high, T* stride) 
 __attribute__((used)) static void serve() {
   SERVE(fork_call, fork_call);
   SERVE(push_num_threads, request_threads);
-  SERVE(serialized_parallel, forget_request);
-  SERVE(end_serialized_parallel, zero);
+  SERVE(serialized_parallel, begin_alone);
+  SERVE(end_serialized_parallel, end_alone);
   SERVE(global_thread_num, zero);
   SERVE(barrier, wait_for_team);
   SERVE(master, is_master);
