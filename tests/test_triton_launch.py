@@ -12,7 +12,7 @@ from triton_support import DEVICE, on_device, randn, recurrence
 
 import subgraph_lower
 from subgraph_lower.errors import BuildError, InternalError
-from subgraph_lower.runtime import triton_launch
+from subgraph_lower.runtime import cache, triton_launch
 from subgraph_lower.runtime.triton_compile import load_module
 from subgraph_lower.runtime.triton_interpreter import interpret
 
@@ -165,6 +165,13 @@ def fill(x):
     with pytest.raises(InternalError, match="outside its tensors"):
         interpret(load_module(text).fill, 1, [memory[:7]], ["*fp32"], {})
     assert triton.language.store is store and not memory.any()
+
+
+def test_a_module_leaves_only_its_text_in_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("SUBGRAPH_LOWER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    assert load_module(f"home = {str(tmp_path)!r}").home == str(tmp_path)
+    assert [path.suffix for path in cache.folder().iterdir()] == [".py"]
 
 
 @needs_gpu

@@ -1,10 +1,9 @@
-"""Imports generated Triton modules, and compiles their functions. Neither needs a GPU."""
+"""Loads generated Triton modules, and compiles their functions. Neither needs a GPU."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.util
 import re
 import subprocess
 import sys
@@ -105,11 +104,10 @@ def load_module(text: str) -> ModuleType:
     name = f"subgraph_lower_triton_{digest[:24]}"
     with LANGUAGE_LOCK:
         if name not in sys.modules:
-            path = cache.text_file(f"{digest}.py", text)
-            spec = importlib.util.spec_from_file_location(name, path)
-            assert spec is not None and spec.loader is not None
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
+            # An import would leave bytecode in the cache, with no checksum and beyond its limit.
+            module = ModuleType(name)
+            module.__file__ = str(cache.text_file(f"{digest}.py", text))
+            exec(compile(text, module.__file__, "exec", dont_inherit=True), vars(module))
             sys.modules[name] = module
         return sys.modules[name]
 
