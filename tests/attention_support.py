@@ -1,10 +1,11 @@
-"""What the attention tests share: a dense float64 reference, and a comparison with it."""
+"""What the attention tests share: a dense float64 reference, and the tests for every target."""
 
 import math
 
+import pytest
 import torch
 import torch.utils._pytree as pytree
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
 from subgraph_lower.operators.flex_attention import flex_attention
 
@@ -70,3 +71,41 @@ def check(fn, *args, run=None, tolerance=None):
         atol = tolerance * max(size, 0.1)
         torch.testing.assert_close(ours, reference, rtol=tolerance, atol=atol, equal_nan=True)
     return got
+
+
+class OnEveryTarget:
+    """A subclass sets `compiled`."""
+
+    def test_extreme_scores_and_the_maximum(self):
+        def fn(q, k, v, bias):
+            mod = lambda s, b, h, i, j: s + bias[i, j]
+            return flex_attention(q, k, v, mod, return_aux=AuxRequest(lse=True, max_scores=True))
+
+        q, k, v = qkv(1, 1, 40, 8, grad=False)
+        bias = torch.zeros(40, 40)
+        bias[0], bias[1], bias[2, :39] = -math.inf, torch.finfo().min / 2, -math.inf
+        bias[3, 20], bias[4, 39], bias[5, 7] = math.nan, math.inf, 1e30
+        torch.testing.assert_close(
+            self.compiled(fn)(q, k, v, bias), fn(q, k, v, bias), equal_nan=True
+        )
+
+    def test_a_bad_index_faults_only_where_the_score_exists(self):
+        def fn(q, table, mask):
+            return flex_attention(q, q, q, lambda s, b, h, i, j: s + table[i - j], mask)
+
+        q, table, run = randn(1, 1, 50, 8, grad=False), torch.randn(8), self.compiled(fn)
+
+        def window(width):
+            return block_mask(lambda b, h, i, j: (i >= j) & (i - j < width), q, q)
+
+        with pytest.raises(IndexError):
+            run(q, table, window(torch.tensor(9)))
+        mask = window(torch.tensor(8))
+        clamped = lambda s, b, h, i, j: s + table[(i - j).clamp(0, 7)]
+        torch.testing.assert_close(run(q, table, mask), dense(q, q, q, clamped, mask))
+
+    @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+    def test_empty_lengths(self, queries, keys):
+        fn = lambda attend, q, k, v: attend(q, k, v)
+        q, k, v = randn(1, 2, queries, 4), randn(1, 2, keys, 4), randn(1, 2, keys, 4)
+        check(fn, q, k, v, run=self.compiled(fn))

@@ -1,11 +1,11 @@
 """The fused attention kernels, against a dense float64 reference."""
 
-import math
 import random
 
 import pytest
 import torch
 from attention_support import (
+    OnEveryTarget,
     block_mask,
     causal,
     check,
@@ -15,15 +15,13 @@ from attention_support import (
     randn,
     values_and_gradients,
 )
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from subgraph_lower.operators.flex_attention import flex_attention
 
 
 @pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.manual_seed(0)
-    torch.compiler.reset()
+def same_threads_afterwards():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
@@ -84,34 +82,6 @@ def test_decoding_splits_a_long_cache_over_threads():
         check(fn, q, k, v, mask, run=run)
 
 
-def test_extreme_scores_and_the_maximum():
-    def fn(q, k, v, bias):
-        mod = lambda s, b, h, i, j: s + bias[i, j]
-        return flex_attention(q, k, v, mod, return_aux=AuxRequest(lse=True, max_scores=True))
-
-    q, k, v = qkv(1, 1, 40, 8, grad=False)
-    bias = torch.zeros(40, 40)
-    bias[0], bias[1], bias[2, :39] = -math.inf, torch.finfo().min / 2, -math.inf
-    bias[3, 20], bias[4, 39], bias[5, 7] = math.nan, math.inf, 1e30
-    torch.testing.assert_close(compiled(fn)(q, k, v, bias), fn(q, k, v, bias), equal_nan=True)
-
-
-def test_a_bad_index_faults_only_where_the_score_exists():
-    def fn(q, table, mask):
-        return flex_attention(q, q, q, lambda s, b, h, i, j: s + table[i - j], mask)
-
-    q, table, run = randn(1, 1, 50, 8, grad=False), torch.randn(8), compiled(fn)
-
-    def window(width):
-        return block_mask(lambda b, h, i, j: (i >= j) & (i - j < width), q, q)
-
-    with pytest.raises(IndexError):
-        run(q, table, window(torch.tensor(9)))
-    mask = window(torch.tensor(8))
-    clamped = lambda s, b, h, i, j: s + table[(i - j).clamp(0, 7)]
-    torch.testing.assert_close(run(q, table, mask), dense(q, q, q, clamped, mask))
-
-
 def test_hand_built_lists_are_followed_and_checked():
     def lists(counts, indices):
         counts, indices = torch.tensor([[counts]]).int(), torch.tensor([[indices]]).int()
@@ -126,12 +96,6 @@ def test_hand_built_lists_are_followed_and_checked():
             run(q, lists(counts, [[first, 0], [0, 0]]))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
-def test_empty_lengths(queries, keys):
-    q, k, v = randn(1, 2, queries, 4), randn(1, 2, keys, 4), randn(1, 2, keys, 4)
-    check(lambda attend, q, k, v: attend(q, k, v), q, k, v)
-
-
 @pytest.mark.parametrize("register_bytes", [16, 64])
 def test_other_register_widths_with_bfloat16_dot_products(register_bytes, monkeypatch):
     flags = f"-DSL_PORTABLE_BYTES={register_bytes} -DSL_EMULATE_BF16_DOT"
@@ -139,3 +103,7 @@ def test_other_register_widths_with_bfloat16_dot_products(register_bytes, monkey
     q, k, v = qkv(1, 2, 190, 40, dtype=torch.bfloat16, grad=register_bytes == 16)
     mask = block_mask(lambda b, h, i, j: (i >= j) & (j // 64 != 1), q, k, 96)
     check(lambda attend, q, k, v: attend(q, k, v, None, mask), q, k, v)
+
+
+class TestCpp(OnEveryTarget):
+    compiled = staticmethod(compiled)

@@ -1,13 +1,12 @@
 """The Triton attention kernels: their values, on a GPU or interpreted, and their binaries."""
 
 import contextlib
-import math
 import re
 
 import pytest
 import torch
-from attention_support import block_mask, causal, check, compiled, dense, qkv, randn
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask
+from attention_support import OnEveryTarget, block_mask, causal, check, compiled, dense, qkv, randn
+from torch.nn.attention.flex_attention import BlockMask
 from triton_support import DEVICE
 
 import subgraph_lower
@@ -46,6 +45,10 @@ def lowered(fn, *args, **options):
 
 def launches(kernel):
     return re.findall(r"def attention_(\w+)", kernel.source)
+
+
+class TestTriton(OnEveryTarget):
+    compiled = staticmethod(in_triton)
 
 
 def test_one_module_serves_any_lengths_and_batches():
@@ -119,34 +122,6 @@ def test_decoding_with_symbolic_heads_and_a_growing_cache():
         check(fn, randn(1, heads, 1, 8, grad=False), *qkv(1, 2, keys, 8, grad=False)[:2], run=run)
 
 
-def test_extreme_scores_and_the_maximum():
-    def fn(q, k, v, bias):
-        mod = lambda s, b, h, i, j: s + bias[i, j]
-        return flex_attention(q, k, v, mod, return_aux=AuxRequest(lse=True, max_scores=True))
-
-    q, k, v = qkv(1, 1, 40, 8, grad=False)
-    bias = torch.zeros(40, 40)
-    bias[0], bias[1], bias[2, :39] = -math.inf, torch.finfo().min / 2, -math.inf
-    bias[3, 20], bias[4, 39], bias[5, 7] = math.nan, math.inf, 1e30
-    torch.testing.assert_close(in_triton(fn)(q, k, v, bias), fn(q, k, v, bias), equal_nan=True)
-
-
-def test_a_bad_index_faults_only_where_the_score_exists():
-    def fn(q, table, mask):
-        return flex_attention(q, q, q, lambda s, b, h, i, j: s + table[i - j], mask)
-
-    q, table, run = randn(1, 1, 50, 8, grad=False), torch.randn(8), in_triton(fn)
-
-    def window(width):
-        return block_mask(lambda b, h, i, j: (i >= j) & (i - j < width), q, q)
-
-    with pytest.raises(IndexError):
-        run(q, table, window(torch.tensor(9)))
-    mask = window(torch.tensor(8))
-    clamped = lambda s, b, h, i, j: s + table[(i - j).clamp(0, 7)]
-    torch.testing.assert_close(run(q, table, mask), dense(q, q, q, clamped, mask))
-
-
 def test_hand_built_lists_are_followed_and_checked():
     def lists(counts, indices):
         mask = BlockMask.from_kv_blocks(torch.ones(2).int(), torch.eye(2).int(), BLOCK_SIZE=16)
@@ -172,13 +147,6 @@ def test_more_blocks_than_one_tile_of_the_lists_holds():
     fn = lambda attend, q, k, v: attend(q, k, v, None, mask)
     q, k, v = qkv(1, 1, 35, 4)
     mask = block_mask(lambda b, h, i, j: (j == 34 - i) | (i == 33), q, k, 1)
-    check(fn, q, k, v, run=in_triton(fn))
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
-def test_empty_lengths(queries, keys):
-    fn = lambda attend, q, k, v: attend(q, k, v)
-    q, k, v = randn(1, 2, queries, 4), randn(1, 2, keys, 4), randn(1, 2, keys, 4)
     check(fn, q, k, v, run=in_triton(fn))
 
 
