@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..index import Expr
 
+LEAST_TILE = 16  # the shortest side that tensor cores take
 MOST_SPLITS = 64  # one tile must hold all the parts of a query
 
 

@@ -19,6 +19,15 @@ _MOST_MEMBERS, _LONGEST_CHAIN = 64, 6
 _MOST_POINTERS = 400  # a launch's arguments must fit in 4 KiB
 
 
+def power_of_two(count: int) -> int:
+    """The shortest side of a tile that holds `count` lanes."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def blocks_in(size: Expr, block: Expr | int) -> Expr:
+    return size if block == 1 else FloorDiv(size + block - 1, block)
+
+
 class Walk(enum.Enum):
     """How the programs cover an axis."""
 
@@ -51,9 +60,7 @@ class Tile(NamedTuple):
     @property
     def parts(self) -> Expr:
         if self.walk is Walk.SPREAD:
-            return (
-                self.size if self.block == 1 else FloorDiv(self.size + self.block - 1, self.block)
-            )
+            return blocks_in(self.size, self.block)
         return as_expr(self.splits)
 
     @property

@@ -14,14 +14,15 @@ import torch
 from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, exact_quotient, expand
 from ...ir import Body, Buffer, View, contiguous_strides
 from ...ir.attention import Attention, BlockList, Gradients
-from ...ir.gpu_attention import MOST_SPLITS, Tiling
+from ...ir.gpu_attention import LEAST_TILE, MOST_SPLITS, Tiling
 from ...ir.gpu_launch import Config, Constant
+from ...ir.gpu_plan import blocks_in, power_of_two
 from .attention_mods import leading_parameters, print_mod
 from .function import Function, Module, TritonModule
 from .spelling import type_name
 
 _QUERIES, _KEYS = Constant("QUERIES"), Constant("KEYS")  # the sides of a tile
-_LEAST_LANES, _TURNED_COLUMNS, _ROUNDED_TILE = 16, 32, 1024
+_TURNED_COLUMNS, _ROUNDED_TILE = 32, 1024
 
 _Lists = Sequence[BlockList | None]
 
@@ -68,7 +69,7 @@ class _Kernel(Function):
         numbers = [ZERO if size == 1 else step for size, step in zip(view.sizes, view.strides)]
         if view.rank == 4 and is_tiled:
             width = int(view.sizes[3])
-            numbers += [width, max(1 << (width - 1).bit_length(), _LEAST_LANES)]
+            numbers += [width, max(power_of_two(width), LEAST_TILE)]
         else:
             numbers += [0] * (4 - view.rank) + [1, 1]
         return f"tiles.Tensor({start}, {self.listed(*numbers)})"
@@ -118,7 +119,7 @@ class _AttentionPrinter:
             "unit": _number(self._scale_and_unit[1]),
             "parts": parts(kernel, False),
             "results": self._results(kernel, step.out, step.logsumexp, step.max_score),
-            "MOST_SPLITS": str(1 << (most - 1).bit_length()),
+            "MOST_SPLITS": str(power_of_two(most)),
         }
         self._run(kernel, "forward.merge", merged, self.batches * self.heads * self.queries)
 
@@ -181,7 +182,7 @@ class _AttentionPrinter:
             "count": kernel.listed(gradient.span),
             "TILE": str(_ROUNDED_TILE),
         }
-        self._run(kernel, "backward.round_sums", arguments, _ceil(gradient.span, _ROUNDED_TILE))
+        self._run(kernel, "backward.round_sums", arguments, blocks_in(gradient.span, _ROUNDED_TILE))
 
     def _turned_lists(self) -> _Lists:
         """The lists by columns of blocks. One launch makes both."""
@@ -192,10 +193,10 @@ class _AttentionPrinter:
             size if any(view.sizes[dim] != 1 for lists in given for view in lists) else ONE
             for dim, size in enumerate((self.batches, self.heads))
         )
-        rows = _ceil(self.queries, self.plan.query_block)
-        sizes = batches, heads, _ceil(self.keys, self.plan.key_block)
+        rows = blocks_in(self.queries, self.plan.query_block)
+        sizes = batches, heads, blocks_in(self.keys, self.plan.key_block)
         kernel, turned = _Kernel(self.roles), []
-        programs = batches * heads * _ceil(sizes[2], _TURNED_COLUMNS)
+        programs = batches * heads * blocks_in(sizes[2], _TURNED_COLUMNS)
         kernel.out.line("program = tl.program_id(0).to(INDEX)")
         for number, lists in enumerate(given):
             counts = self._scratch("column_counts", sizes, torch.int32)
@@ -263,7 +264,9 @@ class _AttentionPrinter:
     ) -> None:
         problem = self._problem(kernel, turned)
         configs = [
-            Config({_QUERIES.name: queries, _KEYS.name: keys}, warps, stages, warps > 4)
+            Config(
+                {_QUERIES.name: queries, _KEYS.name: keys}, warps, stages, keeps_threads=warps > 4
+            )
             for queries, keys, warps, stages in tilings
         ]
         self._run(kernel, function, {"p": problem, **arguments}, programs, configs)
@@ -353,12 +356,8 @@ def _axis(kernel: _Kernel, size: Expr, block: Expr, tile: Expr, packed: Expr) ->
 
 def _count_tiles(size: Expr, block: Expr, tile: Expr, packed: Expr = ONE) -> Expr:
     """As `attention_tiles.count_tiles`."""
-    whole = FloorDiv(size, block) * _ceil(block * packed, tile)
-    return whole + _ceil(Mod(size, block) * packed, tile)
-
-
-def _ceil(size: Expr, step: Expr | int) -> Expr:
-    return FloorDiv(size + step - 1, step)
+    whole = FloorDiv(size, block) * blocks_in(block * packed, tile)
+    return whole + blocks_in(Mod(size, block) * packed, tile)
 
 
 def _quotient(size: Expr, divisor: Expr) -> Expr:

@@ -56,12 +56,12 @@ def _visit_keys(
     keys: Span,
     total: tl.tensor,
     failed: tl.tensor,
-    PARTIAL: tl.constexpr,
+    IS_PARTIAL: tl.constexpr,
 ) -> tl.tuple:
     rows, query, of_out, logsumexp, mean = own[1:]
     at, key = tiles.queries_by_keys(rows, keys), tiles.load_tile(p.key, keys)
     raw = tiles.scaled(tiles.products(p, query, key), p.scale)
-    scores, visible, failed = tiles.modified(p, raw, at, failed, PARTIAL)
+    scores, visible, failed = tiles.modified(p, raw, at, failed, IS_PARTIAL)
     weights = _weights(p, scores, logsumexp[:, None])
     of_weights = tiles.products(p, of_out, tiles.load_tile(p.value, keys))
     of_scores = weights * (of_weights - mean[:, None])
@@ -105,13 +105,18 @@ def key_gradients(
 
 @triton.jit
 def _visit_queries(
-    p: Problem, own: tl.tuple, rows: Span, state: tl.tuple, failed: tl.tensor, PARTIAL: tl.constexpr
+    p: Problem,
+    own: tl.tuple,
+    rows: Span,
+    state: tl.tuple,
+    failed: tl.tensor,
+    IS_PARTIAL: tl.constexpr,
 ) -> tl.tuple:
     keys, key, value = own[1:]
     of_key, of_value = state
     at, query = tiles.keys_by_queries(keys, rows), tiles.load_tile(p.query, rows)
     raw = tiles.scaled(tiles.products(p, key, query), p.scale)
-    scores, visible, failed = tiles.modified(p, raw, at, failed, PARTIAL)
+    scores, visible, failed = tiles.modified(p, raw, at, failed, IS_PARTIAL)
     weights = _weights(p, scores, _logsumexp(own[0], rows)[None, :])
     of_out = _incoming(p, own[0], rows)
     of_value = tiles.add_weighted(p, weights, of_out, of_value)

@@ -16,16 +16,6 @@ from .spelling import filled
 _SUMS = [combiners.total(t) for t in (torch.float32, torch.float64, torch.int32, torch.int64)]
 
 
-def _combine_function(module: Module, combiner: Combiner) -> str:
-    """Triton's combiners cannot capture, so captures travel as further parts of the state."""
-    width, dtypes = len(combiner.dtypes), combiner.body.params[len(combiner.dtypes) :]
-    left, right = ([Operand(f"{s}{n}", t) for n, t in enumerate(dtypes)] for s in ("left", "right"))
-    function = Function()
-    results = combiner.body.replay(BodyPrinter(function, {}), *left[:width], *right)
-    function.out.line(f"return {', '.join(each.text for each in (*results, *right[width:]))}")
-    return module.combiner(f"{combiner.name}_of", [each.text for each in left + right], function)
-
-
 class Fold:
     """`axes` are the tile's dimensions in the fold's stage, and `folded` is what it runs over."""
 
@@ -45,6 +35,18 @@ class Fold:
         for value, dtype in zip(values, self.combiner.dtypes):
             self.state.append(Operand(self.out.fresh(stem), dtype, axes))
             self.out.line(f"{self.state[-1].text} = {filled(value, dtype, self.ops.shape(axes))}")
+
+    def _combine_function(self) -> str:
+        """Triton's combiners cannot capture, so captures travel as further parts of the state."""
+        combiner, function, width = self.combiner, Function(), len(self.combiner.dtypes)
+        left, right = (
+            [Operand(f"{side}{n}", dtype) for n, dtype in enumerate(combiner.body.params[width:])]
+            for side in ("left", "right")
+        )
+        results = combiner.body.replay(BodyPrinter(function, {}), *left[:width], *right)
+        function.out.line(f"return {', '.join(each.text for each in (*results, *right[width:]))}")
+        parameters = [each.text for each in left + right]
+        return self.module.combiner(f"{combiner.name}_of", parameters, function)
 
     def _broadcast(self, value: Operand, axes: frozenset[Variable]) -> Operand:
         if value.axes == axes:
@@ -87,16 +89,12 @@ class Reduction(Fold):
 
     def finish(self, targets: Sequence[Element | None]) -> None:
         values = self.state
-        for axis in [
-            axis for axis in reversed(list(self.ops.lanes)) if axis in self.axes & self.folded
-        ]:
+        for axis in sorted(self.axes & self.folded, key=self._dimension, reverse=True):
             dimension, axes = self._dimension(axis), values[0].axes - {axis}
             if self.combiner in _SUMS:
                 values = self._across_lanes("tl.sum", values, f"{dimension}, keep_dims=True", axes)
             else:
-                rest = (
-                    f"{dimension}, {_combine_function(self.module, self.combiner)}, keep_dims=True"
-                )
+                rest = f"{dimension}, {self._combine_function()}, keep_dims=True"
                 values = self._across_lanes("tl.reduce", values, rest, axes)
         for value, target in zip(values, targets):
             if target:
@@ -113,9 +111,7 @@ class Scan(Fold):
         ops, width = self.ops, len(self.combiner.dtypes)
         values, captures = operands[:width], operands[width:]
         if has_lanes := tile.variable in self.axes:
-            rest = (
-                f"{self._dimension(tile.variable)}, {_combine_function(self.module, self.combiner)}"
-            )
+            rest = f"{self._dimension(tile.variable)}, {self._combine_function()}"
             whole = [self._broadcast(each, self.axes) for each in operands]
             rest += ", reverse=True" * tile.descends
             values = self._across_lanes("tl.associative_scan", whole, rest, self.axes)[:width]

@@ -9,10 +9,10 @@ import torch
 from ...index import ONE, Expr, FloorDiv, Max, Min, exact_quotient, stride_of, variables
 from ...ir import Body, Program, unique
 from ...ir.attention import KEY, QUERY, Attention
-from ...ir.gpu_attention import MOST_SPLITS, AttentionPlan, Tiling
+from ...ir.gpu_attention import LEAST_TILE, MOST_SPLITS, AttentionPlan, Tiling
+from ...ir.gpu_plan import blocks_in
 
 _PROCESSORS = 132
-_LEAST_TILE = 16  # the shortest side that tensor cores take
 _WARP_GROUP_ROWS = 64  # what one matrix instruction of sm_90 covers
 _KEYS_PER_SPLIT, _DECODING_BYTES = 128, 16384
 _USUAL_BLOCK = 128
@@ -26,7 +26,7 @@ _TILINGS = {
     (4, 128): (Tiling(64, 16, 4, 2), Tiling(64, 16, 4, 2), Tiling(16, 32, 8, 2)),
     (8, 64): (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2)),
 }
-_SMALLEST = (Tiling(_LEAST_TILE, _LEAST_TILE, 8, 1),) * 3
+_SMALLEST = (Tiling(LEAST_TILE, LEAST_TILE, 8, 1),) * 3
 
 
 def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionPlan:
@@ -47,7 +47,7 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionP
         by_keys = by_keys._replace(queries=min(by_keys.queries, 32))
     if estimate(batches * heads * queries) < _PROCESSORS * forward.queries:
         forward = _within(forward, _WARP_GROUP_ROWS, columns)
-    if rows <= _LEAST_TILE and 2 * forward.keys * width * itemsize <= _DECODING_BYTES:
+    if rows <= LEAST_TILE and 2 * forward.keys * width * itemsize <= _DECODING_BYTES:
         forward = forward._replace(keys=2 * forward.keys)  # decoding waits for memory alone
     forward = _within(forward, rows, columns)
     plan = AttentionPlan(
@@ -60,7 +60,7 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionP
             query_gradients=_choices(_within(by_queries, rows, columns), tunes),
             key_gradients=_choices(by_keys, tunes),
         )
-    tiles = FloorDiv(queries * packed + forward.queries - 1, forward.queries)
+    tiles = blocks_in(queries * packed, forward.queries)
     programs = batches * FloorDiv(heads, packed) * tiles
     return plan._replace(splits=_splits(programs, queries, keys, estimate))
 
@@ -123,7 +123,7 @@ def _within(tiling: Tiling, queries: int, keys: int) -> Tiling:
 
 def _side(side: int, block: int) -> int:
     padded = lambda side: -(-block // side) * side
-    while side > _LEAST_TILE and 3 * padded(side) >= 4 * padded(side // 2):
+    while side > LEAST_TILE and 3 * padded(side) >= 4 * padded(side // 2):
         side //= 2
     return side
 
@@ -143,6 +143,6 @@ def _choices(best: Tiling, tunes: bool) -> tuple[Tiling, ...]:
 def _smaller(tiling: Tiling) -> Iterator[Tiling]:
     """For chips with less shared memory."""
     yield (tiling := tiling._replace(stages=min(tiling.stages, 2)))
-    while (longest := max(tiling.queries, tiling.keys)) > _LEAST_TILE:
+    while (longest := max(tiling.queries, tiling.keys)) > LEAST_TILE:
         yield (tiling := _within(tiling, longest // 2, longest // 2))
     yield tiling._replace(stages=1)

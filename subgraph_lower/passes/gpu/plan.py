@@ -114,9 +114,8 @@ class _Planner:
         if _is_better_flat(tiler, grid):
             return self._add_alone(flattened(stage, [Axis(t.variable, t.size) for t in grid.tiles]))
         while loop := _misplaced_loop(grid):
-            tiles = [
-                t._replace(walk=Walk.SPREAD, splits=1) if t[0] == loop else t for t in grid.tiles
-            ]
+            spread = lambda tile: tile._replace(walk=Walk.SPREAD, splits=1)
+            tiles = [spread(tile) if tile.variable == loop else tile for tile in grid.tiles]
             grid = dataclasses.replace(grid, tiles=tuple(tiles))
         if any(tile.is_shared_out for tile in grid.tiles if tile.variable in stage.scanned):
             preparations, stage = split_scans(stage, grid.tiles, self._allocate)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from ...index import ZERO, Expr, Variable, stride_of, variables
 from ...ir import Element, Loop, Program
-from ...ir.gpu_plan import Grid, Tile, Walk, folded_axes
+from ...ir.gpu_plan import Grid, Tile, Walk, folded_axes, power_of_two
 
 BUSY_PROGRAMS = 64  # fewer leave most of the chip idle
 SERIAL_ITERATIONS = 16384  # a program runs this many in about the time that a launch takes
@@ -21,10 +21,6 @@ _LONGEST_HELD, _LONGEST_HELD_FOR_REUSE = 4096, 16384
 _TILE_WORDS = 512 * 64  # registers that a program of 16 warps can spare for whole tiles
 _LINE, _SECTOR = 32, 8  # lanes of float32 that fill a cache line, and the least that memory moves
 _ALTERNATIVES = (1, 2), (1, 0.5), (2, 1), (2, 2), (4, 2), (0.5, 1)  # factors for block and warps
-
-
-def power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
 
 
 class Tiler:
