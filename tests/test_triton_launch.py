@@ -141,11 +141,11 @@ def test_autotuning_spares_the_inputs_and_remembers_the_winner(driver, monkeypat
         assert len(driver.timed) == len(set(driver.timed)) > 3
 
 
-def test_autotuning_copies_a_tensor_whose_size_the_kernel_is_not_given(driver, monkeypatch):
+def test_autotuning_copies_a_tensor_with_its_gaps(driver, monkeypatch):
     monkeypatch.setattr("subgraph_lower.passes.gpu.plan._TUNED_ITERATIONS", 0)
-    x, row = torch.zeros(5, 40), torch.ones(40)
-    lower(lambda x, row: x[1].copy_(row), x, row, dynamic=True, mode="max-autotune")(x, row)
-    assert driver.timed and x.sum(1).tolist() == [0, 40, 0, 0, 0]
+    whole = torch.zeros(3000, 2)
+    lower(lambda x: x.add_(1), whole[:, 1], mode="max-autotune")(whole[:, 1])
+    assert driver.timed and whole.sum(0).tolist() == [0, 3000]
 
 
 def test_reduce_overhead_says_that_it_replays_nothing():

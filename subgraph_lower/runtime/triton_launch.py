@@ -250,6 +250,7 @@ class GpuLauncher:
 def _loaded(binary: Any) -> Any:
     """The binary on the current device, or None if it does not fit. Triton says that only once."""
     try:
-        return binary.run and binary
+        _ = binary.run
     except require_triton().OutOfResources:
         return None
+    return binary
