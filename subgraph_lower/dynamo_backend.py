@@ -163,7 +163,7 @@ def _lowered(options: Options, graph: fx.GraphModule, kind: str) -> CompiledGrap
 
 
 def _count(compiled: CompiledGraph, seconds: float) -> None:
-    steps = [step for program in compiled.program.walk() for step in program.steps]
+    steps = list(compiled.program.all_steps())
     kernels, fallbacks = sum(not isinstance(s, Call) for s in steps), fallbacks_of(compiled)
     totals = {
         "graphs": 1,

@@ -61,7 +61,7 @@ class CompiledGraph:
     @functools.cached_property
     def launchers(self) -> dict[str, launch.Launcher]:
         launchers: dict[str, launch.Launcher] = {}
-        for target, steps in _steps_by_target(self.program, self.options).items():
+        for target, steps in _kernels_by_target(self.program, self.options).items():
             sources = {step.name: self.sources[step.name] for step in steps}
             launchers.update(TARGETS[target].load(steps, sources, self.options))
         return launchers
@@ -80,8 +80,8 @@ def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph")
     for stage, change in _passes(options).items():
         stages[stage] = program = _verified(program.transformed(change), stage)
     sources: dict[str, KernelSource] = {}
-    for target, steps in _steps_by_target(program, options).items():
-        sources.update(TARGETS[target].emit(steps, options))
+    for target, steps in _kernels_by_target(program, options).items():
+        sources.update(TARGETS[target].emit(steps))
     return CompiledGraph(module, options, stages, sources, emit_host(program, memory.LARGE_BYTES))
 
 
@@ -97,13 +97,13 @@ def _refuse_if_too_large(module: fx.GraphModule, name: str) -> None:
         )
 
 
-def _steps_by_target(program: Program, options: Options) -> dict[Any, list[Any]]:
-    steps = defaultdict(list)
-    for each in program.walk():
-        for step in each.steps:
-            if not isinstance(step, Call):
-                steps[options.target_for(step.device.type)].append(step)
-    return steps
+def _kernels_by_target(program: Program, options: Options) -> dict[Any, list[Any]]:
+    """One step for each name: those that share a name share their code."""
+    named: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for step in program.all_steps():
+        if not isinstance(step, Call):
+            named[options.target_for(step.device.type)].setdefault(step.name, step)
+    return {target: list(steps.values()) for target, steps in named.items()}
 
 
 def _verified(program: Program, stage: str) -> Program:

@@ -22,10 +22,13 @@ _MOST_UNITS = 8
 
 
 class Target(NamedTuple):
-    """Each function sees only what runs on this target. Loading alone needs a compiler."""
+    """Each function sees only what runs on this target, and each kernel once.
+
+    Loading alone needs a compiler.
+    """
 
     plan: Callable[[Program, Options], Program]
-    emit: Callable[[Sequence[Any], Options], Mapping[str, KernelSource]]
+    emit: Callable[[Sequence[Any]], Mapping[str, KernelSource]]
     load: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, launch.Launcher]]
 
 
@@ -43,9 +46,9 @@ def _load_cpp(
     units = cpp.translation_units(sources.values(), min(os.cpu_count() or 1, _MOST_UNITS))
     libraries = dict(zip(units, library.load_libraries(list(units.values()), cpp.INCLUDE_DIR)))
     launchers = {}
-    for name, step in {step.name: step for step in steps}.items():
-        entry = libraries[name][sources[name].entry]
-        launchers[name] = launch.cpu_launcher(entry, name, *map(len, arguments_of(step)))
+    for step in steps:
+        entry = libraries[step.name][sources[step.name].entry]
+        launchers[step.name] = launch.cpu_launcher(entry, step.name, *map(len, arguments_of(step)))
     return launchers
 
 
@@ -66,9 +69,8 @@ def _plan_triton(program: Program, options: Options) -> Program:
     return plan_for_gpu(program, runs_on, options.autotunes)
 
 
-def _emit_triton(steps: Sequence[Any], options: Options) -> dict[str, TritonSource]:
-    modules = triton.emit_triton(steps, options)
-    return {name: TritonSource(**vars(module)) for name, module in modules.items()}
+def _emit_triton(steps: Sequence[Any]) -> dict[str, TritonSource]:
+    return {step.name: TritonSource(**vars(triton.emit_triton(step))) for step in steps}
 
 
 def _load_triton(
@@ -91,6 +93,6 @@ def _load_triton(
 
 
 TARGETS = {
-    "cpp": Target(_plan_cpp, lambda steps, _: cpp.emit_cpp(steps), _load_cpp),
+    "cpp": Target(_plan_cpp, cpp.emit_cpp, _load_cpp),
     "triton": Target(_plan_triton, _emit_triton, _load_triton),
 }

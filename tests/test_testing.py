@@ -9,6 +9,7 @@ from subgraph_lower import associative_scan, passes
 from subgraph_lower.codegen import cpp
 from subgraph_lower.ir.printer import Line
 from subgraph_lower.lowering.registry import POINTWISE, PointwiseRule
+from subgraph_lower.targets import TARGETS
 from subgraph_lower.testing import check, check_associative
 from subgraph_lower.testing.compare import difference
 
@@ -155,7 +156,7 @@ def test_a_wrong_kernel_is_named(monkeypatch):
             for name, s in emit(steps).items()
         }
 
-    monkeypatch.setattr(cpp, "emit_cpp", emit_wrongly)
+    monkeypatch.setitem(TARGETS, "cpp", TARGETS["cpp"]._replace(emit=emit_wrongly))
     message = failure(lambda x: x.exp().sort().values.sin(), torch.randn(9), targets=["cpp"])
     assert "fault is in generated code" in message
     assert "the kernel k1_" in message and "but the evaluator gives" in message

@@ -60,7 +60,7 @@ def run(inputs, formulas, architecture="sm_90"):
     axes, options, target = (Axis(AT, count),), Options(target="triton"), TARGETS["triton"]
     program = Program("test", (), (), {}, (Nest(axes, (Loop(axes, ops.finish()),)),), ())
     kernel = Kernel("kernel", target.plan(program, options).steps)
-    sources = target.emit([kernel], options)
+    sources = target.emit([kernel])
     assert sources["kernel"].compile_for(architecture).registers > 0
     target.load([kernel], sources, options)["kernel"](*map(tensors.get, arguments_of(kernel)[0]))
     return [tensor.cpu() for tensor in tensors.values()][len(inputs) :]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -91,6 +92,14 @@ class Program:
     def kept_buffers(self) -> frozenset[Buffer]:
         """What must be in memory when the last step has run."""
         return self.output_buffers.union(*self.updates)
+
+    def users(self) -> dict[Buffer, list[Any]]:
+        """The steps that read or write each buffer, in order."""
+        found: dict[Buffer, list[Any]] = collections.defaultdict(list)
+        for step in self.steps:
+            for buffer in {*step.reads, *step.writes}:
+                found[buffer].append(step)
+        return found
 
     def estimate(self, size: Expr | int) -> int:
         """A typical value of `size`, for decisions that affect speed only."""

@@ -22,8 +22,8 @@ def add_rows_directly(module: fx.GraphModule) -> None:
     graph = module.graph
     for spread in graph.find_nodes(op="call_function", target=_SPREAD):
         rows, ids, _, padding, scaled = by_schema(_SPREAD, spread.args, spread.kwargs).values()
-        total = next(iter(spread.users), None)
-        if len(spread.users) != 1 or total.target is not aten.add.Tensor or total.kwargs or scaled:
+        total, *others = spread.users
+        if others or total.target is not aten.add.Tensor or total.kwargs or scaled:
             continue
         table = total.args[total.args[0] is spread]
         is_alike = _layout(example(table)) == _layout(example(spread)) is not None

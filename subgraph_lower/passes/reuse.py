@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from typing import Any
 
 from ..ir import Buffer, Call, Nest, Program
@@ -13,10 +12,7 @@ _WORTHWHILE_BYTES = 8 << 20  # smaller buffers add little to the peak
 
 
 def reuse_operands(program: Program) -> Program:
-    users: dict[Buffer, list[Any]] = defaultdict(list)
-    for step in program.steps:
-        for buffer in {*step.reads, *step.writes}:
-            users[buffer].append(step)
+    users = program.users()
     unavailable = {*program.inputs, *program.constants, *program.kept_buffers}
     renames: dict[Buffer, Buffer] = {}
     for nest in program.steps:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,10 +29,7 @@ from .axes import merge_axes
 def update_inputs(program: Program) -> Program:
     if not program.updates:
         return program
-    users: dict[Buffer, list[Any]] = defaultdict(list)
-    for step in program.steps:
-        for buffer in {*step.reads, *step.writes}:
-            users[buffer].append(step)
+    users = program.users()
     order = {id(step): number for number, step in enumerate(program.steps)}
     outputs = program.output_buffers
     renames, copies = {}, []

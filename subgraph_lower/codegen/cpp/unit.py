@@ -47,8 +47,6 @@ def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
     functions: dict[Hashable, tuple[str, Definition]] = {}
     sources: dict[str, CppSource] = {}
     for step in steps:
-        if step.name in sources:
-            continue
         if isinstance(step, Kernel):
             sources[step.name] = _kernel_source(step, functions)
         else:

@@ -33,7 +33,11 @@ def is_packable(program: Program, nest: Nest, stage: Loop, access: Instruction) 
     )
 
 
-def lane_axis(program: Program, nest: Nest, stage: Loop, width: int) -> Axis | None:
+def lane_axes(program: Program, nest: Nest, width: int) -> list[Axis | None]:
+    return [_lane_axis(program, nest, stage, width) for stage in nest.stages]
+
+
+def _lane_axis(program: Program, nest: Nest, stage: Loop, width: int) -> Axis | None:
     """The cheapest by a rough count of instructions per element, or None if scalar code is."""
     iterations = program.estimate(stage.iterations)
     longest = max(program.estimate(each.iterations) for each in nest.stages)

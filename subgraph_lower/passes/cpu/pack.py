@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...index import Expr, stride_of, variables
@@ -18,7 +18,7 @@ from ...ir import (
     Value,
     contiguous_strides,
 )
-from .lanes import is_packable, lane_axis, transposed_axis
+from .lanes import is_packable, transposed_axis
 
 
 class Turn(NamedTuple):
@@ -28,12 +28,13 @@ class Turn(NamedTuple):
     along: Axis
 
 
-def pack_operands(program: Program, nest: Nest, width: int, serial: Iterator[int]) -> list[Nest]:
+def pack_operands(
+    program: Program, nest: Nest, lane_axes: Sequence[Axis | None], serial: Iterator[int]
+) -> list[Nest]:
     """The nests that make the copies, and then `nest` reading from those."""
     copies: list[Nest] = []
     stages = []
-    for stage in nest.stages:
-        along = lane_axis(program, nest, stage, width)
+    for stage, along in zip(nest.stages, lane_axes):
         packed: dict[Element, Element] = {}
         for number, load in stage.body.numbered():
             if along is None or not is_packable(program, nest, stage, load):
@@ -49,14 +50,13 @@ def pack_operands(program: Program, nest: Nest, width: int, serial: Iterator[int
 
 
 def stage_transposes(
-    program: Program, nest: Nest, width: int, serial: Iterator[int]
+    program: Program, nest: Nest, along: Axis | None, width: int, serial: Iterator[int]
 ) -> tuple[Nest, Turn | None]:
     """Gives each operand that is contiguous across the lanes a stage that turns a tile of it.
 
     Read in place, it would take a load per lane, from rows that may evict each other.
     """
     stage, *others = nest.stages
-    along = lane_axis(program, nest, stage, width)
     across = along and transposed_axis(program, stage, along)
     if others or not along or not across or stage.overwrites or stage.body.having("reduce", "scan"):
         return nest, None
@@ -73,9 +73,8 @@ def stage_transposes(
     if not staged:
         return nest, None
     stages = (*(copy.stages[0] for copy in copies), _redirected(stage, staged))
-    return Nest(nest.shared, stages, tuple(each.buffer for each in staged.values())), Turn(
-        across, along
-    )
+    tiles = tuple(each.buffer for each in staged.values())
+    return Nest(nest.shared, stages, tiles), Turn(across, along)
 
 
 def _dense(like: Buffer, axes: tuple[Axis, ...], number: int) -> Element:

@@ -21,7 +21,7 @@ from ...ir import Axis, Loop, Nest, Program
 from ...ir.cpu_plan import WORK_PER_THREAD, CpuPlan, Level, StagePlan
 from . import memory
 from .caching import with_prefetches
-from .lanes import lane_axis, lane_count, reuse, transposed_axis
+from .lanes import lane_count, reuse, transposed_axis
 from .pack import Turn
 
 _TASKS_PER_THREAD = 16
@@ -34,22 +34,29 @@ _MOST_UNROLLED = 64
 
 
 def plan_nest(
-    program: Program, nest: Nest, width: int, threads: int, turn: Turn | None = None
+    program: Program,
+    nest: Nest,
+    lane_axes: Sequence[Axis | None],
+    width: int,
+    threads: int,
+    turn: Turn | None = None,
 ) -> Nest:
-    return dataclasses.replace(nest, plan=_Planner(program, nest, width, threads, turn).plan())
+    planner = _Planner(program, nest, lane_axes, width, threads, turn)
+    return dataclasses.replace(nest, plan=planner.plan())
 
 
+@dataclasses.dataclass
 class _Planner:
-    def __init__(
-        self, program: Program, nest: Nest, width: int, threads: int, turn: Turn | None
-    ) -> None:
-        self.program, self.nest, self.width = program, nest, width
-        self.threads = max(threads, 2)  # the user may raise it after compiling
-        self.estimate = program.estimate
-        self.lane_axes = [lane_axis(program, nest, stage, width) for stage in nest.stages]
-        self.turn = turn
-        if turn:
-            self.lane_axes = [*(turn.across for _ in nest.stages[1:]), turn.along]
+    program: Program
+    nest: Nest
+    lane_axes: Sequence[Axis | None]
+    width: int
+    threads: int
+    turn: Turn | None
+
+    def __post_init__(self) -> None:
+        nest, self.estimate = self.nest, self.program.estimate
+        self.threads = max(self.threads, 2)  # the user may raise it after compiling
         self.ordered = frozenset().union(*(stage.ordered for stage in nest.stages))
         self.tiles: dict[Axis, int] = {}
         self.work: Expr = sum(s.iterations * _cost_per_iteration(s) for s in nest.stages)

@@ -4,7 +4,7 @@
 // lacks them. Loading both would start two pools of threads that spin against each other, so the
 // calls are served here, from the GNU entry points that every runtime on Linux has.
 //
-// Served: parallel, for (not ordered), barrier, single, master, critical, atomic and reduction.
+// Served: parallel, for with a static schedule, barrier and reduction.
 // Anything else leaves a symbol undefined, and the library does not load.
 #if defined(__clang__) && defined(__ELF__) && (defined(__x86_64__) || defined(__aarch64__))
 
@@ -15,12 +15,8 @@ void parallel(void (*)(void*), void*, unsigned, unsigned) __asm__("GOMP_parallel
 void begin_parallel(void (*)(void*), void*, unsigned) __asm__("GOMP_parallel_start");
 void end_parallel() __asm__("GOMP_parallel_end");
 void barrier() __asm__("GOMP_barrier");
-bool single() __asm__("GOMP_single_start");
 void lock() __asm__("GOMP_critical_start");
 void unlock() __asm__("GOMP_critical_end");
-bool first_chunk(long, long, long, long, long*, long*) __asm__("GOMP_loop_dynamic_start");
-bool next_chunk(long*, long*) __asm__("GOMP_loop_dynamic_next");
-void end_chunks() __asm__("GOMP_loop_end_nowait");
 int thread_number() __asm__("omp_get_thread_num");
 int team_size() __asm__("omp_get_num_threads");
 
@@ -50,7 +46,6 @@ struct Region {
 };
 
 static thread_local int requested_threads;
-static thread_local struct { long last, chunk; bool started; } dynamic_loop;
 
 static void run_region(void* data) {
   const Region& region = *static_cast<Region*>(data);
@@ -81,8 +76,6 @@ static void end_alone() { end_parallel(); }
 
 static void request_threads(void*, int, int threads) { requested_threads = threads; }
 static int zero() { return 0; }
-static int is_master() { return thread_number() == 0; }
-static int is_single() { return single(); }
 static void wait_for_team() { barrier(); }
 static int enter_critical() { return lock(), 1; }  // To a reduction, 1 says: combine in place.
 static void leave_critical() { unlock(); }
@@ -104,23 +97,6 @@ static void static_share(void*, int, int schedule, int* has_last, T* low, T* hig
   }
 }
 
-template <class T>
-static void dynamic_start(void*, int, int, T, T high, T, T chunk) {
-  dynamic_loop = {long(high), chunk > 0 ? long(chunk) : 1, false};
-}
-
-template <class T>
-static int dynamic_share(void*, int, int* has_last, T* low, T* high, T* stride) {
-  auto& loop = dynamic_loop;
-  long begin, end;
-  const bool found = loop.started ? next_chunk(&begin, &end)
-                                  : first_chunk(0, loop.last + 1, 1, loop.chunk, &begin, &end);
-  loop.started = true;
-  if (!found) return end_chunks(), 0;
-  *low = begin, *high = end - 1, *stride = 1, *has_last = end > loop.last;
-  return 1;
-}
-
 // The assembler ties the names together. Were the optimiser to see these as definitions of its
 // runtime, it would assume things about them that do not hold.
 #ifdef __x86_64__
@@ -136,12 +112,6 @@ __attribute__((used)) static void serve() {
   SERVE(end_serialized_parallel, end_alone);
   SERVE(global_thread_num, zero);
   SERVE(barrier, wait_for_team);
-  SERVE(master, is_master);
-  SERVE(end_master, zero);
-  SERVE(single, is_single);
-  SERVE(end_single, zero);
-  SERVE(critical, enter_critical);
-  SERVE(end_critical, leave_critical);
   SERVE(reduce, enter_critical);
   SERVE(end_reduce, leave_critical);
   SERVE(reduce_nowait, enter_critical);
@@ -151,15 +121,6 @@ __attribute__((used)) static void serve() {
   SERVE(for_static_init_8, static_share<long>);
   SERVE(for_static_init_8u, static_share<long>);
   SERVE(for_static_fini, zero);
-  SERVE(dispatch_init_4, dynamic_start<int>);
-  SERVE(dispatch_init_4u, dynamic_start<unsigned>);
-  SERVE(dispatch_init_8, dynamic_start<long>);
-  SERVE(dispatch_init_8u, dynamic_start<long>);
-  SERVE(dispatch_next_4, dynamic_share<int>);
-  SERVE(dispatch_next_4u, dynamic_share<unsigned>);
-  SERVE(dispatch_next_8, dynamic_share<long>);
-  SERVE(dispatch_next_8u, dynamic_share<long>);
-  SERVE(dispatch_deinit, zero);
 }
 
 #undef SERVE
