@@ -44,6 +44,27 @@ def test_interpolation_is_fused_both_ways(mode, corners, dynamic):
     assert not [name for name in calls if "upsample" in name or "index" in name]
 
 
+@pytest.mark.parametrize(
+    ("mode", "scale", "dynamic"),
+    [
+        ("nearest", 2.05, False),
+        ("nearest", 1.05, True),
+        ("bicubic", 1.05, False),
+        ("bilinear", 1.05, False),
+        ("bilinear", 1.05, True),
+    ],
+)
+def test_a_scale_that_rounds_to_a_whole_factor(mode, scale, dynamic):
+    def fn(x):
+        return (F.interpolate(x, scale_factor=scale, mode=mode),)
+
+    torch._dynamo.reset()
+    ours = torch.compile(fn, backend="subgraph_lower", fullgraph=True, dynamic=dynamic)
+    for shape in [(2, 3, 10, 7), (2, 3, 30, 11)][: 1 + dynamic]:
+        x = torch.randn(shape, requires_grad=True)
+        assert_close(with_gradients(ours, x), with_gradients(fn, x))
+
+
 def test_binary_cross_entropy_checks_its_probabilities():
     ours, x = compiled(F.binary_cross_entropy), torch.linspace(0, 1, 37)
     assert_close(ours(x, x.flip(0)), F.binary_cross_entropy(x, x.flip(0)))

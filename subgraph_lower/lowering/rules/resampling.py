@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...index import ONE, ZERO, Expr, FloorDiv, Max, as_expr, simplify
+from ...index import ONE, ZERO, Expr, FloorDiv, Max, as_expr, is_nonnegative, simplify
 from ...ir import FoldingTracer, Value, View, combiners
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
@@ -27,6 +27,8 @@ _MOST_UNROLLED = 16
 _CUBIC = -0.75
 # For each method: the source positions, relative to an element, at which it has a weight.
 _REACH = {"nearest": (0, 1), "nearest_exact": (0, 1), "linear": (-1, 1), "cubic": (-2, 2)}
+# Some of ATen's kernels, and not others, ignore the scale when a size grows by just these factors.
+_SHORTCUTS = {"nearest": (1, 2), "cubic": (1,)}
 
 
 class _Matrix(NamedTuple):
@@ -51,7 +53,11 @@ class _Resampling:
     def step(self, ops: FoldingTracer, dtype: torch.dtype) -> Value:
         """The distance in the source between neighbours in the result."""
         if self.scale:
-            return ops.constant(1 / self.scale, dtype)
+            step = ops.constant(1 / self.scale, dtype)
+            if self.method != "linear":
+                return step
+            # Eager copies a dim that keeps its size, whatever the scale.
+            return ops.where(ops.within(self.resized, self.size, self.size + 1), 1, step)
         less = int(self.aligns_corners)
         gaps = Max(self.resized - less, 1)
         return ops.index_value(self.size - less, dtype) / ops.index_value(gaps, dtype)
@@ -145,6 +151,14 @@ def _multiply(site: Site, x: View, dim: int, matrix: _Matrix, into: View) -> Non
     site.reduce(combiners.total(dtype), (*into.sizes, count), [into.rank], formula, [target])
 
 
+def _disagrees(method: str, size: Expr, resized: Expr, scale: float) -> bool:
+    """Whether the result may depend on which of the two a kernel goes by."""
+    factors = [factor for factor in _SHORTCUTS.get(method, ()) if factor != scale]
+    if size.is_Integer and resized.is_Integer:
+        return bool(resized > size * scale + 0.5) or any(resized == size * n for n in factors)
+    return any(n < scale and not is_nonnegative(size - math.ceil(1 / (scale - n))) for n in factors)
+
+
 def _resample(site: Site, x: View, method: str, options: Sequence[Any], backward: bool) -> None:
     if not x.dtype.is_floating_point:
         raise Unsupported("ATen resamples bytes in fixed point", expected=True)
@@ -155,9 +169,8 @@ def _resample(site: Site, x: View, method: str, options: Sequence[Any], backward
     dims = range(2, x.rank) if backward else range(x.rank - 1, 1, -1)
     for dim in dims:
         size, resized, scale = source.sizes[dim], target.sizes[dim], scales[dim - 2]
-        if aligns_corners or (size == resized and method in ("nearest", "linear")):
-            scale = None
-        if scale and size.is_Integer and resized.is_Integer and resized > size * scale + 0.5:
+        scale = None if aligns_corners else scale
+        if scale and _disagrees(method, size, resized, scale):
             raise Unsupported("its scale disagrees with its sizes", expected=True)
         axis = _Resampling(method, size, resized, aligns_corners, scale, dtype)
         like = dataclasses.replace(result, sizes=replaced(x.sizes, dim, result.sizes[dim]))
