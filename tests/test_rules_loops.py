@@ -1,5 +1,6 @@
 """Rules that mix elements, and decompositions, against eager: forward and backward."""
 
+import contextlib
 import math
 
 import pytest
@@ -193,6 +194,16 @@ def test_foreach_operators():
     assert_like_eager(fn, torch.randn(3, 4).t(), torch.randn(5).double(), torch.tensor([2.0, 3.0]))
 
 
+def test_pinned_results_are_left_to_aten():
+    def fn(x):
+        return x + torch.ones(3, pin_memory=True)
+
+    left_to_aten = set()
+    with contextlib.suppress(RuntimeError):  # as in eager, where there is no accelerator
+        through_rules(fn, left_to_aten)(torch.zeros(3))
+    assert left_to_aten == {"aten.ones.default"}
+
+
 @either_layout
 def test_dropout_draws_eagers_numbers(channels_last):
     def fn(x):
@@ -207,6 +218,12 @@ def test_dropout_draws_eagers_numbers(channels_last):
     [
         (lambda x: F.binary_cross_entropy(x, x), "between 0 and 1"),
         (lambda x: x.half().masked_fill(x > 0, -1e9), "overflow"),
+        (lambda x: F.pad(x.half(), (1, 0), value=-1e9), "overflow"),
+        (lambda x: x.half().index_fill(0, x[1:].long(), 1e9), "overflow"),
+        (lambda x: x.to(torch.int8).scatter(0, x[1:].long(), 300), "overflow"),
+        (lambda x: F.threshold(x.to(torch.int8), 1, 300), "overflow"),
+        (lambda x: F.celu(x, 0.0), "alpha cannot be 0"),
+        (lambda x: x.long().round(decimals=-1), "not implemented"),
         (lambda x: x.to(torch.int8).clamp(max=300), "overflow"),
         (lambda x: x.long() % (x.long() - 2), "ZeroDivisionError"),
         (lambda x: x.index_copy(0, -x[:1].long(), x[:1]), "index"),

@@ -35,7 +35,7 @@ def number_as_value(ops: TracingOpsHandler, number: Any, dtype: torch.dtype | No
     return ops.constant(number, dtype or _NUMBER_DTYPES[type(number)])
 
 
-def _checked_for(operand: Any, dtype: torch.dtype) -> torch.dtype:
+def require_fits(operand: Any, dtype: torch.dtype) -> None:
     """A number that overflows `dtype` is left to ATen, which raises eager's error."""
     if isinstance(operand, (int, float)) and dtype != torch.bool:
         if dtype.is_floating_point:
@@ -44,7 +44,6 @@ def _checked_for(operand: Any, dtype: torch.dtype) -> torch.dtype:
             fits = lowest(dtype) <= operand <= highest(dtype)
         if not fits:
             raise Unsupported(f"{operand} does not fit in {dtype}", expected=True)
-    return dtype
 
 
 def apply_rule(
@@ -74,7 +73,8 @@ def apply_rule(
     for name in names:
         operand, dtype = read(arguments[name]), None if name in rule.keep else common
         if name in rule.stores:
-            dtype = _checked_for(operand, result_dtypes[0])
+            dtype = result_dtypes[0]
+            require_fits(operand, dtype)
         if not isinstance(operand, Value):
             given[name] = number_as_value(ops, operand, dtype)
         else:

@@ -158,6 +158,8 @@ class GraphLowering(fx.Interpreter):
     def _apply_rule(self, node: fx.Node, arguments: dict[str, Any]) -> Any:
         operands, is_pointwise = example((node.args, node.kwargs)), node.target not in LOOPS
         require_supported(operands, node.meta["val"], self.options, moves_scalars=is_pointwise)
+        if arguments.get("pin_memory"):
+            raise Unsupported("only ATen allocates pinned memory", expected=True)
         opaque = [each for each in leaves(arguments) if isinstance(each, HostValue)]
         if not all(map(self.program.is_number, opaque)):
             raise Unsupported("an operand is not a plain tensor or number", expected=True)

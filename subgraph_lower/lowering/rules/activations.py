@@ -13,6 +13,7 @@ from ..nodes import aten
 from ..registry import pointwise
 from .arithmetic import at_least, at_most, between, times
 from .division import div
+from .validity import require
 
 # (1 + tanh(u)) / 2 is sigmoid(2u), and for the tanh GELU 2u is x * (_LINEAR + _CUBIC * x * x).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -25,7 +26,7 @@ def relu(ops: Ops, x: Value) -> Value:
     return at_least(ops, x, ops.constant(0, x.dtype))
 
 
-@pointwise(aten.threshold)
+@pointwise(aten.threshold, stores=("value",))
 def threshold(ops: Ops, x: Value, limit: Value, value: Value) -> Value:
     return ops.where(x <= limit, value, x)
 
@@ -112,6 +113,7 @@ def elu(ops: Ops, x: Value, alpha: Value, scale: Value, input_scale: Value) -> V
 
 @pointwise(aten.celu)
 def celu(ops: Ops, x: Value, alpha: Value) -> Value:
+    require(alpha.constant != 0, "its alpha")
     return ops.where(x > 0, x, times(ops.expm1(div(ops, x, alpha)), alpha))
 
 

@@ -10,6 +10,7 @@ from ...ir import Fault, Value
 from ...ir import TracingOpsHandler as Ops
 from ..nodes import aten
 from ..registry import pointwise
+from .validity import require
 
 
 # `true_divide` is what torch writes for `/` between Python floats that it turned into tensors.
@@ -109,8 +110,7 @@ for _name in ("floor", "ceil", "trunc", "round"):
 
 @pointwise(aten.round.decimals)
 def round_to_decimals(ops: Ops, x: Value, *, decimals: int) -> Value:
-    if not x.dtype.is_floating_point:
-        return x
+    require(x.dtype.is_floating_point, "the dtypes of its operands")
     scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
     return ops.round(x / scale) * scale if decimals < 0 else ops.round(x * scale) / scale
 

@@ -10,6 +10,7 @@ import torch
 from ...index import ONE, ZERO, Expr, product
 from ...ir import FoldingTracer, Value, View
 from ...ir.dtypes import HALVES, value_dtype
+from ..elementwise import require_fits
 from ..nodes import Unsupported, aten
 from ..registry import loops
 from ..site import Formula, Position, Site, checked_index, replaced
@@ -147,6 +148,7 @@ def _added(old: Value, new: Value) -> Value:
 def scatter(
     site: Site, x: View, dim: int, index: View, values: Any, accumulate: bool = False
 ) -> None:
+    require_fits(values, x.dtype)
     x, index = _at_least_1d(x), _at_least_1d(index)
     dim %= x.rank
     pick = lambda ops, at: checked_index(ops, site.read(ops, index, at), x.sizes[dim], wraps=False)
@@ -175,6 +177,7 @@ def _along(site: Site, x: View, dim: int, index: View, values: Any, wraps: bool)
     """Overwrites the slices of `x` along `dim` that `index` names."""
     require_dtype([index], torch.int64)
     require(index.rank <= 1, "the rank of its index")
+    require_fits(values, x.dtype)
     x, index = _at_least_1d(x), _at_least_1d(index)
     dim %= x.rank
     pick = lambda ops, at: checked_index(ops, site.read(ops, index, [at[dim]]), x.sizes[dim], wraps)

@@ -10,6 +10,7 @@ import torch
 from ...index import ZERO, Expr, Max, Min, as_expr, simplify
 from ...ir import FoldingTracer, Value, View, combiners
 from ...ir.dtypes import value_dtype
+from ..elementwise import require_fits
 from ..nodes import aten
 from ..registry import loops
 from ..site import Position, Site, replaced
@@ -27,6 +28,8 @@ def _shifted(at: Position, before: dict[int, Expr]) -> list[Expr]:
 
 @loops(aten.constant_pad_nd.default)
 def constant_pad(site: Site, x: View, pad: Sequence[Any], fill: Any) -> None:
+    require_fits(fill, x.dtype)
+
     def select(ops: FoldingTracer, at: Position) -> Value:
         source = _shifted(at, _before(x, pad))
         inside = ops.constant(x.numel != 0, torch.bool)
