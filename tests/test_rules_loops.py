@@ -88,15 +88,18 @@ def test_strides_that_tracing_gets_wrong():
             x[:, :, None].repeat(1, 1, 2, 1, 1).contiguous(memory_format=torch.channels_last_3d)
         )
         padded = [F.pad(volume, [1] * 6, mode) for mode in ("reflect", "replicate")]
-        return F.channel_shuffle(x, 3), 2**x, F.logsigmoid(x), padded
+        rolled, found = (x.roll((1, 2), (1, 3)), x.roll(5)), torch.isin(x, x[0, 0, 0])
+        return F.channel_shuffle(x, 3), 2**x, F.logsigmoid(x), padded, rolled, found
 
     assert_like_eager(fn, trainable(2, 6, 3, 4, channels_last=True))
 
 
-@pytest.mark.parametrize("op", [torch.copysign, torch.floor_divide, torch.xlogy, torch.logical_or])
+@pytest.mark.parametrize(
+    "op", [torch.copysign, torch.floor_divide, torch.ldexp, torch.logical_or, torch.xlogy]
+)
 def test_operands_that_disagree_on_the_order_of_dims(op):
     a, b = torch.rand(3, 5, 7).transpose(0, 1), torch.rand(5, 3, 7) + 1
-    assert_like_eager(lambda a, b: (op(a, b), op(b, a), op(b[:, :1], a)), a, b)
+    assert_like_eager(lambda a, b: (op(a, b), op(b, a), op(b[:, :1], a), op(a[0].mT.contiguous().mT, a)), a, b)
 
 
 def test_factories():

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .nodes import aten
 
-_ALWAYS_CONTIGUOUS = [aten.pow.Scalar, aten.log_sigmoid_forward.default]
+_ALWAYS_CONTIGUOUS = [aten.isin.Tensor_Tensor, aten.log_sigmoid_forward.default, aten.pow.Scalar]
 _KEEP_THE_FORMAT = [
     aten.max_unpool2d.default,
     aten.reflection_pad3d.default,
@@ -27,6 +27,7 @@ _BINARY = [
     aten.div.Tensor_mode,
     aten.floor_divide.default,
     aten.heaviside.default,
+    aten.ldexp.Tensor,
     aten.logaddexp.default,
     aten.logaddexp2.default,
     aten.logical_and.default,
@@ -44,6 +45,7 @@ def stride_corrections() -> dict[Any, Callable[..., Any]]:
         **{op: functools.partial(_in_format_of_input, op) for op in _KEEP_THE_FORMAT},
         **{op: functools.partial(_like_any_binary_operator, op) for op in _BINARY},
         **{op: functools.partial(_into_distinct_elements, op) for op in _SCATTERS},
+        aten.roll.default: _roll,
     }
 
 
@@ -63,6 +65,13 @@ def _in_format_of_input(op: Any, x: torch.Tensor, *args: Any) -> Any:
     if memory_format == torch.contiguous_format or _are_contiguous([x, *args]):
         return NotImplemented
     return _contiguous(op, x, *args).contiguous(memory_format=memory_format)
+
+
+def _roll(x: torch.Tensor, shifts: Any, dims: Any = ()) -> Any:
+    """On the CPU it is a `cat` of two slices, which keeps their format."""
+    if x.device.type != "cpu" or not dims:
+        return NotImplemented
+    return _in_format_of_input(aten.roll.default, x, shifts, dims)
 
 
 def _like_any_binary_operator(op: Any, a: Any, b: Any, **kwargs: Any) -> Any:
