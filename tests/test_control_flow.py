@@ -62,6 +62,19 @@ def test_scan_and_map_run_their_bodies_as_kernels():
     assert not agrees(program, (trainable(5, 9), trainable(9)))
 
 
+def test_a_scan_of_no_steps():
+    def program(xs, state):
+        last, ys = scan(lambda carry, x: (carry + x, carry * x), state, xs)
+        return torch.cat([ys, last[None]])
+
+    args = randn(0, 9), randn(9)
+    try:
+        program(*args)
+    except RuntimeError:
+        pytest.skip("this torch refuses it")
+    assert not agrees(program, args)
+
+
 def test_a_nested_region_is_compiled_once():
     @torch.compiler.nested_compile_region
     def layer(x):

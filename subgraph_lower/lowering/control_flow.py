@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..errors import SubgraphLoweringException
-from ..ir import View, control, map_leaves
+from ..ir import View, control, leaves, map_leaves
 from .graph import GraphLowering
-from .nodes import Unsupported, example, mutates
+from .nodes import Unsupported, example, mutates, operator_name
 from .registry import higher_order
+from .site import Site
 from .subgraph import PointwiseSubgraphLowering
 
-
-def _driven_by(name: str, driver: Callable[..., Any]) -> None:
-    @higher_order(name)
-    def rule(graph: GraphLowering, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
-        if any(kwargs.values()):
-            raise Unsupported(f"it is given {', '.join(kwargs)}", expected=True)
-        modules: list[fx.GraphModule] = []
-
-        def as_program(arg: Any) -> Any:
-            if not isinstance(arg, fx.GraphModule):
-                return arg
-            modules.append(arg)
-            return graph.nested(arg, f"{name}_body")
-
-        lowered = map_leaves(as_program, args)
-        return graph.call(node, driver, lowered, {}, barrier=any(map(_has_mutation, modules)))
+_DRIVERS: dict[str, Callable[..., Any]] = {
+    "cond": control.cond,
+    "switch": control.switch,
+    "while_loop": control.while_loop,
+    "while_loop_stack_output": control.while_loop_stacked,
+    "scan": control.scan,
+    "map_impl": control.map_rows,
+}
 
 
-_driven_by("cond", control.cond)
-_driven_by("switch", control.switch)
-_driven_by("while_loop", control.while_loop)
-_driven_by("while_loop_stack_output", control.while_loop_stacked)
-_driven_by("scan", control.scan)
-_driven_by("map_impl", control.map_rows)
+@higher_order(*_DRIVERS)
+def driven(graph: GraphLowering, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
+    name = operator_name(node.target)
+    if any(kwargs.values()):
+        raise Unsupported(f"it is given {', '.join(kwargs)}", expected=True)
+    if name == "scan" and args[2][0].sizes[0] == 0:
+        # The driver learns the shapes of what it stacks from the first step.
+        return graph.at_site(node, lambda site: _keep_carries(site, args[1]))
+    modules = [arg for arg in leaves(args) if isinstance(arg, fx.GraphModule)]
+    programs = {module: graph.nested(module, f"{name}_body") for module in modules}
+    lowered = map_leaves(lambda x: programs[x] if isinstance(x, fx.GraphModule) else x, args)
+    return graph.call(node, _DRIVERS[name], lowered, {}, barrier=any(map(_has_mutation, modules)))
+
+
+def _keep_carries(site: Site, carries: Sequence[View]) -> None:
+    for result, carry in zip(site.results, carries):
+        site.copy(result, carry)
 
 
 def _has_mutation(module: fx.GraphModule) -> bool:

@@ -67,6 +67,9 @@ class Site:
         """Fills `target` with `formula(ops, position)`."""
         self.loop(target.sizes, lambda ops, at: self.write(ops, target, at, formula(ops, at)))
 
+    def copy(self, target: View, source: View) -> None:
+        self.define(target, lambda ops, at: self.read(ops, source, at))
+
     def write(self, ops: FoldingTracer, target: View, at: Sequence[Expr], value: Value) -> None:
         rounds = target.dtype in HALVES and self.program.options.emulate_precision_casts
         dtype = target.dtype if rounds else value_dtype(target.dtype)
