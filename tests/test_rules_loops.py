@@ -99,7 +99,9 @@ def test_strides_that_tracing_gets_wrong():
 )
 def test_operands_that_disagree_on_the_order_of_dims(op):
     a, b = torch.rand(3, 5, 7).transpose(0, 1), torch.rand(5, 3, 7) + 1
-    assert_like_eager(lambda a, b: (op(a, b), op(b, a), op(b[:, :1], a), op(a[0].mT.contiguous().mT, a)), a, b)
+    assert_like_eager(
+        lambda a, b: (op(a, b), op(b, a), op(b[:, :1], a), op(a[0].mT.contiguous().mT, a)), a, b
+    )
 
 
 def test_factories():

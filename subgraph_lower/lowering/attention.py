@@ -171,8 +171,7 @@ def _as_declared(graph: GraphLowering, node: fx.Node, number: int, row: View | N
     for user in (user for part in parts for user in part.users):
         if _converts(user, torch.float32, torch.float64):
             graph.env[user] = row
-    round_all = lambda site: site.define(site.result, lambda ops, at: site.read(ops, row, at))
-    return graph.at_site(parts[0], round_all)
+    return graph.at_site(parts[0], lambda site: site.copy(site.result, row))
 
 
 def _converts(node: Any, source: torch.dtype, result: torch.dtype) -> bool:

@@ -199,8 +199,7 @@ class GraphLowering(fx.Interpreter):
         if unclaimed and buffer.is_laid_out_like(like.buffer) and source == source.buffer.whole:
             self._claimed.add(buffer)
             return buffer
-        copy = lambda site: site.define(site.result, lambda ops, at: site.read(ops, source, at))
-        return self.at_site(node, copy).buffer
+        return self.at_site(node, lambda site: site.copy(site.result, source)).buffer
 
 
 def _pointwise_loop(site: Site, arguments: dict[str, Any]) -> None:

@@ -57,6 +57,11 @@ def pointwise(
     return register
 
 
+def as_primitive(op: str, *operators: Any, promote: Promotion = "result") -> None:
+    """For operators that are a primitive, operand for operand."""
+    pointwise(*operators, promote=promote)(lambda ops, *operands: ops.apply(op, *operands))
+
+
 def loops(*operators: Any) -> Callable[[Function], Function]:
     """Registers `rule(site, ...)`, which adds the loops that fill `site.results`."""
 

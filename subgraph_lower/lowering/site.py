@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from ..index import ONE, ZERO, Expr, is_nonnegative, product
+from ..index import ONE, ZERO, Expr, estimate, is_nonnegative, product
 from ..ir import (
     Axis,
     Combiner,
@@ -52,6 +52,14 @@ class Site:
     def temporary(self, sizes: Sequence[Expr], dtype: torch.dtype, name: str = "partial") -> View:
         device = self.result.buffer.device
         return self.program.dense(f"{self.node.name}_{name}", sizes, dtype, device)
+
+    def temporary_like(self, like: View, dtype: torch.dtype, name: str) -> View:
+        """A temporary whose dims lie in memory in the same order as those of `like`."""
+        hints = self.program.sizes.hints
+        order = sorted(range(like.rank), key=lambda dim: -estimate(like.strides[dim], hints))
+        dense = self.temporary([like.sizes[dim] for dim in order], dtype, name)
+        strides = tuple(dense.strides[order.index(dim)] for dim in range(like.rank))
+        return View(dense.buffer, like.sizes, strides)
 
     def loop(self, sizes: Sequence[Expr], trace: Formula, overwrites: bool = False) -> None:
         """Adds a loop over `sizes` whose body is whatever `trace(ops, position)` records."""
@@ -143,6 +151,11 @@ def axes_for(sizes: Sequence[Expr]) -> tuple[tuple[Axis, ...], Position]:
             axes.append(Axis(axis_variable(len(axes)), size))
         position.append(ZERO if size == 1 else axes[-1].variable)
     return tuple(axes), tuple(position)
+
+
+def position_dtype(count: Expr) -> torch.dtype:
+    """Twice as many 32-bit positions fit in a vector."""
+    return torch.int32 if count.is_Integer and count < 2**31 else torch.int64
 
 
 def replaced(items: Sequence[Any], dim: int, item: Any) -> tuple[Any, ...]:

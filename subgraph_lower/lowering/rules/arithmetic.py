@@ -10,7 +10,7 @@ import torch
 from ...ir import TracingOpsHandler as Ops
 from ...ir import Value
 from ..nodes import aten
-from ..registry import pointwise
+from ..registry import as_primitive, pointwise
 
 prims = torch.ops.prims
 
@@ -112,12 +112,8 @@ def angle(ops: Ops, x: Value) -> Value:
     return ops.where(is_nan(ops, x), x, choose(ops, x < 0, math.pi, 0, x.dtype))
 
 
-def _comparison(op: str) -> None:
-    pointwise(getattr(aten, op), promote="operands")(lambda ops, a, b: ops.apply(op, a, b))
-
-
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _comparison(_name)
+    as_primitive(_name, getattr(aten, _name), promote="operands")
 
 
 @pointwise(aten.isnan, promote="none")

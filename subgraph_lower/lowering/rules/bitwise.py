@@ -7,7 +7,7 @@ import torch
 from ...ir import TracingOpsHandler as Ops
 from ...ir import Value
 from ..nodes import Unsupported, aten
-from ..registry import pointwise
+from ..registry import as_primitive, pointwise
 
 
 def _integral(x: Value) -> Value:
@@ -20,20 +20,16 @@ def _bitwise(op: str, *operators: object) -> None:
     pointwise(*operators)(lambda ops, a, b: ops.apply(op, _integral(a), b))
 
 
-def _logical(op: str, operator: object) -> None:
-    # The result is bool, so promotion to it has already compared the operands with zero.
-    pointwise(operator)(lambda ops, a, b: ops.apply(op, a, b))
-
-
 _bitwise("and_", aten.bitwise_and)
 _bitwise("or_", aten.bitwise_or)
 _bitwise("xor", aten.bitwise_xor)
 _bitwise("shl", aten.bitwise_left_shift, aten.__lshift__)
 _bitwise("shr", aten.bitwise_right_shift, aten.__rshift__)
 _bitwise("gcd", aten.gcd)
-_logical("and_", aten.logical_and)
-_logical("or_", aten.logical_or)
-_logical("xor", aten.logical_xor)
+# The result is bool, so promotion to it has already compared the operands with zero.
+as_primitive("and_", aten.logical_and)
+as_primitive("or_", aten.logical_or)
+as_primitive("xor", aten.logical_xor)
 
 
 @pointwise(aten.bitwise_not, aten.logical_not)

@@ -12,8 +12,7 @@ from ...ir import Combiner, FoldingTracer, Value, View, combiners
 from ...ir.dtypes import value_dtype
 from ..nodes import aten
 from ..registry import loops
-from ..site import Position, Site
-from .reductions import position_dtype
+from ..site import Position, Site, position_dtype
 
 
 def _cumulate(

@@ -10,16 +10,10 @@ from ...ir import TracingOpsHandler as Ops
 from ...ir import Value
 from ...ir.combiners import log_add_exp
 from ..nodes import Unsupported, aten
-from ..registry import pointwise
+from ..registry import as_primitive, pointwise
 from .arithmetic import between, choose, is_nan
 
 _MOST_MULTIPLIED = 8  # each product rounds, so a higher power is more accurate from `pow`
-
-
-def as_primitive(op: str, *operators: object) -> None:
-    """For operators that are a primitive, operand for operand."""
-    pointwise(*operators)(lambda ops, *operands: ops.apply(op, *operands))
-
 
 for _name in (
     *("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "hypot"),

@@ -13,8 +13,7 @@ from ...ir.dtypes import HALVES, value_dtype
 from ..elementwise import require_fits
 from ..nodes import Unsupported, aten
 from ..registry import loops
-from ..site import Formula, Position, Site, checked_index, replaced
-from .reductions import position_dtype
+from ..site import Formula, Position, Site, checked_index, position_dtype, replaced
 from .validity import require, require_broadcast, require_dtype, require_positions, require_sizes
 
 
@@ -116,7 +115,7 @@ def _copy_then_overwrite(
     def overwrite(ops: FoldingTracer, at: Position) -> None:
         site.write(ops, result, where(ops, at), site.read(ops, values, at, value_dtype(x.dtype)))
 
-    site.define(result, lambda ops, at: site.read(ops, x, at))
+    site.copy(result, x)
     site.loop(sizes, overwrite, overwrites=True)
 
 

@@ -61,12 +61,7 @@ def cat(site: Site, tensors: Sequence[View], dim: int) -> None:
     if len(pieces) <= _MOST_MASKED_PIECES:
         return site.define(result, select)  # one formula, which consumers can inline
     for tensor, start in pieces:
-        part = narrowed(result, dim, start, tensor.sizes[dim])
-        _copy(site, tensor, part)
-
-
-def _copy(site: Site, source: View, target: View) -> None:
-    site.define(target, lambda ops, at: site.read(ops, source, at))
+        site.copy(narrowed(result, dim, start, tensor.sizes[dim]), tensor)
 
 
 @loops(aten.stack.default)
@@ -208,7 +203,7 @@ def as_strided_scatter(
         raise Unsupported("it may write outside the tensor's own elements", expected=True)
     strides = tuple(map(as_expr, stride))
     window = View(result.buffer, part.sizes, strides, as_expr(offset or 0))
-    site.define(result, lambda ops, at: site.read(ops, x, at))
+    site.copy(result, x)
     overwrite = lambda ops, at: site.write(ops, window, at, site.read(ops, part, at))
     site.loop(part.sizes, overwrite, overwrites=True)
 

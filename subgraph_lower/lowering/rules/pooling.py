@@ -16,10 +16,9 @@ from ...ir import FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import highest, lowest, value_dtype
 from ..nodes import aten
 from ..registry import loops
-from ..site import Position, Site
+from ..site import Position, Site, position_dtype
 from .arithmetic import is_nan
 from .division import div
-from .reductions import position_dtype, temporary_like
 from .validity import require
 
 _MOST_UNROLLED = 32
@@ -141,7 +140,7 @@ def _unrolled(windows: Windows) -> list[tuple[Expr, ...]] | None:
 def _reduce_windows(site: Site, windows: Windows, combiner: Any, term: Any) -> list[View]:
     """Folds `term(ops, source, inside)` over each window, into tensors shaped like the result."""
     result, rank = site.result, site.result.rank
-    folded = [temporary_like(site, result, dtype, "folded") for dtype in combiner.dtypes]
+    folded = [site.temporary_like(result, dtype, "folded") for dtype in combiner.dtypes]
     extra = len(windows)
     into = [View(t.buffer, t.sizes + (ONE,) * extra, t.strides + (ZERO,) * extra) for t in folded]
     sizes = (*result.sizes, *(each.taps for each in windows))
@@ -183,7 +182,7 @@ def _average(site: Site, x: View, windows: Windows, divisor: int | None = None) 
 
 def _average_backward(site: Site, grad: View, windows: Windows, divisor: int | None = None) -> None:
     """A gather: each element sums its shares of the windows that it lies in."""
-    shares = temporary_like(site, grad, value_dtype(grad.dtype), "shares")
+    shares = site.temporary_like(grad, value_dtype(grad.dtype), "shares")
     site.define(
         shares, lambda ops, at: _divided(ops, site.read(ops, grad, at), windows, at, divisor)
     )
@@ -226,7 +225,7 @@ def _maximum(site: Site, x: View, windows: Windows) -> None:
         return site.loop(values.sizes, unrolled)
     combiner = combiners.arg_extremum(dtype, narrow, largest=True)
     peaks, places = _reduce_windows(site, windows, combiner, candidate)
-    site.define(values, lambda ops, at: site.read(ops, peaks, at))
+    site.copy(values, peaks)
     site.define(indices, restored)
 
 

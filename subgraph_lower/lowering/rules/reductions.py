@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ...index import ONE, ZERO, Expr, dot, estimate, product
+from ...index import ONE, ZERO, dot, product
 from ...ir import Combiner, FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten, example
 from ..reasons import missing_rule
 from ..registry import loops
-from ..site import Formula, Position, Site
+from ..site import Formula, Position, Site, position_dtype
 from .elementary import power_of_number
 from .validity import require, require_dtype
 
@@ -37,15 +37,6 @@ def with_kept_dims(result: View, x: View, dims: Sequence[int]) -> View:
     rest = iter(zip(result.sizes, result.strides))
     sizes, strides = zip(*[(ONE, ZERO) if dim in dims else next(rest) for dim in range(x.rank)])
     return View(result.buffer, sizes, strides)
-
-
-def temporary_like(site: Site, like: View, dtype: torch.dtype, name: str) -> View:
-    """A temporary whose dims lie in memory in the same order as those of `like`."""
-    hints = site.program.sizes.hints
-    order = sorted(range(like.rank), key=lambda dim: -estimate(like.strides[dim], hints))
-    dense = site.temporary([like.sizes[dim] for dim in order], dtype, name)
-    strides = tuple(dense.strides[order.index(dim)] for dim in range(like.rank))
-    return View(dense.buffer, like.sizes, strides)
 
 
 def summed(site: Site, x: View, dims: Sequence[int], dtype: torch.dtype, term: Formula) -> View:
@@ -87,9 +78,7 @@ def _logical(combiner: Callable[[torch.dtype], Combiner]) -> Callable[..., None]
         dims = [] if dim in ([], ()) else reduced_dims(x, dim)  # unlike the other reductions
         read = lambda ops, at: site.read(ops, x, at, torch.bool)
         (folded,) = site.reduce(combiner(torch.bool), x.sizes, dims, read)
-        site.define(
-            with_kept_dims(site.result, x, dims), lambda ops, at: site.read(ops, folded, at)
-        )
+        site.copy(with_kept_dims(site.result, x, dims), folded)
 
     return rule
 
@@ -157,7 +146,7 @@ def _spread(root: bool) -> Callable[..., None]:
 
         site.define(results[0], spread)
         for result in results[1:]:
-            site.define(result, lambda ops, at: site.read(ops, centre, at))
+            site.copy(result, centre)
 
     return rule
 
@@ -188,11 +177,6 @@ def vector_norm(site: Site, x: View, order: Any, dim: Dims, keepdim: bool, *, dt
     site.define(result, lambda ops, at: raised(ops, site.read(ops, total, at), root))
 
 
-def position_dtype(count: Expr) -> torch.dtype:
-    """Twice as many 32-bit positions fit in a vector."""
-    return torch.int32 if count.is_Integer and count < 2**31 else torch.int64
-
-
 def _arg_extremum(largest: bool) -> Callable[..., None]:
     def rule(site: Site, x: View, dim: int | None, keepdim: bool) -> None:
         dims = reduced_dims(x, dim)
@@ -207,7 +191,7 @@ def _arg_extremum(largest: bool) -> Callable[..., None]:
         found = site.temporary(indices.sizes, dtype, "position")
         combiner = combiners.arg_extremum(value_dtype(x.dtype), dtype, largest)
         site.reduce(combiner, x.sizes, dims, candidate, [values[0] if values else None, found])
-        site.define(indices, lambda ops, at: site.read(ops, found, at))
+        site.copy(indices, found)
 
     return rule
 

@@ -19,9 +19,8 @@ from ...ir import FoldingTracer, Value, View, combiners
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
 from ..registry import loops
-from ..site import Position, Site, replaced
+from ..site import Position, Site, position_dtype, replaced
 from .arithmetic import between
-from .reductions import position_dtype, temporary_like
 
 _MOST_UNROLLED = 16
 _CUBIC = -0.75
@@ -174,7 +173,7 @@ def _resample(site: Site, x: View, method: str, options: Sequence[Any], backward
             raise Unsupported("its scale disagrees with its sizes", expected=True)
         axis = _Resampling(method, size, resized, aligns_corners, scale, dtype)
         like = dataclasses.replace(result, sizes=replaced(x.sizes, dim, result.sizes[dim]))
-        into = result if dim == dims[-1] else temporary_like(site, like, dtype, "partly")
+        into = result if dim == dims[-1] else site.temporary_like(like, dtype, "partly")
         _multiply(site, x, dim, axis.backwards() if backward else axis.forwards(), into)
         x = into
 

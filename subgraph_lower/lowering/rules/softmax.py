@@ -12,7 +12,7 @@ from ...ir.dtypes import value_dtype
 from ..nodes import aten
 from ..registry import loops
 from ..site import Position, Site
-from .reductions import Dims, reduced_dims, summed, temporary_like, with_kept_dims
+from .reductions import Dims, reduced_dims, summed, with_kept_dims
 from .validity import require_floats
 
 
@@ -25,7 +25,7 @@ def _softmax(site: Site, x: View, dim: int, zeroes_masked_rows: bool) -> None:
     require_floats(site.result)
     dims, dtype = reduced_dims(x, dim), value_dtype(site.result.dtype)
     peak = _peak(site, x, dims, dtype)
-    weights = temporary_like(site, site.result, dtype, "weights")
+    weights = site.temporary_like(site.result, dtype, "weights")
     shifted = lambda ops, at: site.read(ops, x, at, dtype) - site.read(ops, peak, at)
     site.define(weights, lambda ops, at: ops.exp_nonpositive(shifted(ops, at)))
     total = summed(site, x, dims, dtype, lambda ops, at: site.read(ops, weights, at))

@@ -8,8 +8,7 @@ from ...ir import TracingOpsHandler as Ops
 from ...ir import Value
 from ...ir.primitives import SPECIAL
 from ..nodes import aten
-from ..registry import pointwise
-from .elementary import as_primitive
+from ..registry import as_primitive, pointwise
 
 _IN_ATEN_PROPER = ("erfinv", "lgamma", "digamma", "igamma", "igammac", "i0")
 
