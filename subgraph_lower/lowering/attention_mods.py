@@ -13,7 +13,7 @@ from ..index import ZERO, Expr, FloorDiv, Mod, as_expr, dot, simplify
 from ..ir import Axis, Body, Buffer, Element, Fault, FoldingTracer, Value, contiguous_strides
 from ..ir.dtypes import Number, value_dtype
 from .builder import ProgramBuilder
-from .nodes import Unsupported, aten, example
+from .nodes import Unsupported, aten, example, packet_of
 from .site import Position, checked_index
 from .subgraph import PointwiseSubgraphLowering
 
@@ -147,7 +147,7 @@ class _JointLowering(PointwiseSubgraphLowering):
 
     def _on_sparse(self, node: fx.Node, args: Any, kwargs: Any) -> _Sparse:
         target, sizes = node.target, self.program.sizes.of(node.meta["val"].shape)
-        packet = getattr(target, "overloadpacket", None)
+        packet = packet_of(node)
         if packet in (aten._to_copy, aten.alias, aten.detach, aten.clone):
             return args[0]
         if target is aten.add.Tensor and not kwargs and all(isinstance(x, _Sparse) for x in args):
@@ -182,7 +182,7 @@ class _JointLowering(PointwiseSubgraphLowering):
 
 
 def _is_zeros(node: fx.Node) -> bool:
-    packet = getattr(node.target, "overloadpacket", None)
+    packet = packet_of(node)
     if packet in (aten.full, aten.full_like):
         return example(node.args[1]) == 0
     return packet in (aten.zeros, aten.zeros_like, aten.new_zeros)

@@ -41,6 +41,11 @@ def operator_name(target: Any) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
+def packet_of(node: fx.Node) -> Any:
+    """`aten.add` for any of its overloads. Other targets stand for themselves."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
 def origin_of(node: fx.Node) -> Origin:
     frame = _user_frame(node.meta.get("stack_trace") or "")
     return Origin(node.name, operator_name(node.target), *frame)

@@ -18,7 +18,7 @@ from ..ir.dtypes import NAMES
 from ..options import Options
 from .builder import ProgramBuilder
 from .elementwise import apply_rule, number_as_value
-from .nodes import Unsupported, aten, by_schema, example, is_view, mutates, origin_of
+from .nodes import Unsupported, aten, by_schema, example, is_view, mutates, origin_of, packet_of
 from .registry import LOOPS, POINTWISE
 from .site import checked_index
 from .sizes import Unbound
@@ -191,7 +191,7 @@ class PointwiseSubgraphLowering(fx.Interpreter):
         before, *after = (_trimmed(self.program.sizes.of(t.shape)) for t in (source, *results))
         if any(result.dtype != source.dtype for result in results):
             return False
-        packet = node.target.overloadpacket  # type: ignore[union-attr]
+        packet = packet_of(node)
         if packet is aten.expand:
             return self._fits(after[0])
         return all(sizes == before for sizes in after) and (not before or packet in _RESHAPES)

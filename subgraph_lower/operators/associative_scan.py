@@ -11,9 +11,9 @@ from torch import Tensor
 from torch._higher_order_ops import BaseHOP
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from subgraph_lower.operators import scan_leaves
-from subgraph_lower.operators.scan_dispatch import scan
-from subgraph_lower.operators.scan_generic import generic_scan
+from . import scan_leaves
+from .scan_dispatch import scan
+from .scan_generic import generic_scan
 
 __all__ = ["associative_scan"]
 

@@ -8,8 +8,8 @@ import sys
 import types
 from typing import Any
 
-from subgraph_lower.operators import flex_attention
-from subgraph_lower.operators.associative_scan import associative_scan
+from . import flex_attention
+from .associative_scan import associative_scan
 
 __all__ = ["disable", "enable"]
 

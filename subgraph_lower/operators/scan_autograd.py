@@ -29,7 +29,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
-from subgraph_lower.operators.scan_combiner import PointwiseCombiner
+from .scan_combiner import PointwiseCombiner
 
 __all__ = ["pointwise_scan"]
 

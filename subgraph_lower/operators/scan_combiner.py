@@ -24,13 +24,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from subgraph_lower.lowering.registry import POINTWISE
-from subgraph_lower.operators import scan_complex
-from subgraph_lower.operators.scan_generic import Step
+from ..lowering.nodes import aten, mutates, packet_of
+from ..lowering.registry import POINTWISE
+from . import scan_complex
+from .scan_generic import Step
 
 __all__ = ["NotFusible", "PointwiseCombiner"]
-
-aten = torch.ops.aten
 
 
 def _packets(names: str) -> frozenset[Any]:
@@ -41,10 +40,7 @@ _READ_ONLY_SHAPE = _packets(
     "sym_size sym_numel sym_stride new_empty new_empty_strided new_full new_ones new_zeros"
 )
 _FILLED_LIKE = _packets("empty_like full_like ones_like zeros_like")
-_UNTAGGED_POINTWISE = _FILLED_LIKE | _packets(
-    "_conj _to_copy alias copy detach elu fill floor_divide gelu hardsigmoid hardswish hardtanh "
-    "leaky_relu log_sigmoid_forward masked_fill mish rsub softplus threshold where"
-)
+_POINTWISE_WITHOUT_A_RULE = _packets("_conj alias detach empty_like")
 _RESHAPES = _packets("view _unsafe_view permute t squeeze slice")
 _SCALAR_OR_TENSOR = _packets("eq ne lt le gt ge pow fmod remainder clamp_min clamp_max masked_fill")
 _SELECTS = _packets(
@@ -69,7 +65,7 @@ class PointwiseCombiner:
         for node in graph.nodes:
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
                 raise _refusal(node, "which is random")
-            reads_values = node.op == "call_function" and _packet(node) not in _READ_ONLY_SHAPE
+            reads_values = node.op == "call_function" and packet_of(node) not in _READ_ONLY_SHAPE
             if reads_values and any(source in varying for source in node.all_input_nodes):
                 _check_pointwise(node, varying)
                 varying[node] = None
@@ -81,7 +77,7 @@ class PointwiseCombiner:
             node for node in dict.fromkeys(read + self._results) if node not in varying
         ]
         # Whether it picks between values: a branch not taken stops even an infinite gradient.
-        self.selects = any(_packet(node) in _SELECTS for node in self._body)
+        self.selects = any(packet_of(node) in _SELECTS for node in self._body)
 
     def hoist(self, xs: Sequence[Tensor], captures: Sequence[Any]) -> list[Any]:
         """Computes what does not vary. The results are the captures of `__call__`."""
@@ -121,7 +117,7 @@ class PointwiseCombiner:
         if self._sets_own_gradient:
             raise NotFusible("its combine_fn uses an autograd.Function or no_grad")
         for node in self._body:
-            if _packet(node) is aten.index and node.args[0] in live:
+            if packet_of(node) is aten.index and node.args[0] in live:
                 raise _refusal(node, "on a table that requires a gradient")
         for _ in range(len(xs) + 1):  # Each round carries the dependence one leaf further.
             live.update(node for node, flag in zip(self._operands, flags * 2) if flag)
@@ -194,7 +190,7 @@ def _trace(step: Step, xs: Sequence[Tensor], captures: Sequence[Any]) -> tuple[G
         samples = [torch.empty(x.shape[1:], dtype=x.dtype, device=x.device) for x in [*xs, *xs]]
         samples += [_sample(value) for value in captures]
         module = make_fx(flat_step)(*samples)
-        if any(_mutates(node) for node in module.graph.nodes):
+        if any(mutates(node.target) for node in module.graph.nodes):
             module = make_fx(torch.func.functionalize(module))(*samples)
     module.graph.eliminate_dead_code()
     return module, needs_grad and watch.saw_no_grad
@@ -207,7 +203,7 @@ def _sample(value: Any) -> Any:
 
 
 def _check_pointwise(node: Node, varying: dict[Node, None]) -> None:
-    packet = _packet(node)
+    packet = packet_of(node)
     if _is_identity(node) or node.target is operator.getitem:
         return
     if packet is aten.index:
@@ -216,10 +212,10 @@ def _check_pointwise(node: Node, varying: dict[Node, None]) -> None:
             raise _refusal(node, "which mixes elements")
         if any(index is None or _dtype(index) == torch.bool for index in indices):  # type: ignore
             raise _refusal(node, "which mixes elements")
-    elif not isinstance(node.target, OpOverload) or not (
-        torch.Tag.pointwise in node.target.tags
-        or packet in _UNTAGGED_POINTWISE
-        or (node.target in POINTWISE and node.target.namespace != "aten")
+    elif not (
+        node.target in POINTWISE
+        or packet in _POINTWISE_WITHOUT_A_RULE
+        or torch.Tag.pointwise in getattr(node.target, "tags", ())
     ):
         raise _refusal(node, "which is not pointwise")
     if _touches_complex(node) and not scan_complex.supports(node):
@@ -229,7 +225,7 @@ def _check_pointwise(node: Node, varying: dict[Node, None]) -> None:
 def _refusal(node: Node, why: str) -> NotFusible:
     frames = (node.stack_trace or "").split('File "')
     line = "".join(f"\n  {text.strip()}" for text in f'File "{frames[-1]}'.splitlines()[:2])
-    return NotFusible(f"its combine_fn calls {_packet(node)}, {why}{line * (len(frames) > 1)}")
+    return NotFusible(f"its combine_fn calls {packet_of(node)}, {why}{line * (len(frames) > 1)}")
 
 
 def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
@@ -241,8 +237,8 @@ def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
     target: Any = node.target
     if target is aten.copy.default:
         result = _broadcast_like(*args[:2])  # type: ignore[arg-type]
-    elif _packet(node) in _SCALAR_OR_TENSOR and any(map(_is_float, node.all_input_nodes)):
-        result = _packet(node)(*args, **kwargs)  # The number has become a tensor.
+    elif packet_of(node) in _SCALAR_OR_TENSOR and any(map(_is_float, node.all_input_nodes)):
+        result = packet_of(node)(*args, **kwargs)  # The number has become a tensor.
     else:
         result = target(*args, **kwargs)
     # Promotion treats tensors without axes as weak, and here they may have gained or lost axes.
@@ -259,7 +255,7 @@ def _as_capture(node: Node, value: Any, device: torch.device) -> Any:
 
 
 def _takes_tensor(user: Node, number: Node) -> bool:
-    if not isinstance(user.target, OpOverload) or _packet(user) in _SCALAR_OR_TENSOR:
+    if not isinstance(user.target, OpOverload) or packet_of(user) in _SCALAR_OR_TENSOR:
         return True
     return number not in user.kwargs.values() and all(
         isinstance(formal.type, torch.TensorType)
@@ -274,7 +270,7 @@ def _is_passed(value: Any) -> bool:
 
 def _is_identity(node: Node) -> bool:
     """True if it at most broadcasts, which the operators that follow do anyway."""
-    packet = _packet(node)
+    packet = packet_of(node)
     if packet not in _RESHAPES:
         return packet is aten.expand
     before, after = node.all_input_nodes[0].meta["val"], node.meta["val"]
@@ -288,7 +284,7 @@ def _sources(node: Node) -> Iterator[Node]:
 
 
 def _passes_gradient(node: Node) -> bool:
-    if _packet(node) in _FILLED_LIKE or _packet(node) is aten.detach:
+    if packet_of(node) in _FILLED_LIKE or packet_of(node) is aten.detach:
         return False
     value = node.meta.get("val")
     return not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex()
@@ -299,21 +295,13 @@ def _touches_complex(node: Node) -> bool:
     return any(isinstance(value, Tensor) and value.is_complex() for value in values)
 
 
-def _mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
-
-
 def _is_literal(node: Node) -> bool:
-    is_scalar = _packet(node) is aten.scalar_tensor
+    is_scalar = packet_of(node) is aten.scalar_tensor
     return is_scalar and not node.all_input_nodes and not _touches_complex(node)
 
 
 def _is_float(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymFloat)
-
-
-def _packet(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", node.target)
 
 
 def _dtype(node: Node) -> torch.dtype:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-__all__ = ["evaluate", "join", "pair_up", "split", "supports", "unpair"]
+from ..lowering.nodes import aten, packet_of
 
-aten = torch.ops.aten
+__all__ = ["evaluate", "join", "pair_up", "split", "supports", "unpair"]
 
 
 class _Pair(NamedTuple):
@@ -59,12 +59,12 @@ def unpair(values: Sequence[Any]) -> list[Any]:
 
 
 def supports(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _RULES and node.meta["val"].is_complex()
+    return packet_of(node) in _RULES and node.meta["val"].is_complex()
 
 
 def evaluate(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> _Pair:
     """What `node` computes, where complex operands are pairs."""
-    result = _RULES[node.target.overloadpacket](*args, **kwargs)  # type: ignore[union-attr]
+    result = _RULES[packet_of(node)](*args, **kwargs)
     like = next(part for part in unpair(args) if isinstance(part, Tensor))
     dtype = node.meta["val"].dtype.to_real()
     return _Pair(*(_tensor(part, like, dtype) for part in result))

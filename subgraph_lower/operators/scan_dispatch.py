@@ -19,11 +19,11 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from subgraph_lower.operators import scan_complex
-from subgraph_lower.operators.scan_autograd import pointwise_scan
-from subgraph_lower.operators.scan_combiner import NotFusible, PointwiseCombiner
-from subgraph_lower.operators.scan_generic import Step, generic_scan
-from subgraph_lower.operators.scan_leaves import common_shape
+from . import scan_complex
+from .scan_autograd import pointwise_scan
+from .scan_combiner import NotFusible, PointwiseCombiner
+from .scan_generic import Step, generic_scan
+from .scan_leaves import common_shape
 
 __all__ = ["FALLBACK_MARK", "scan"]
 

@@ -14,7 +14,7 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._higher_order_ops.associative_scan import associative_scan_op
 
-from subgraph_lower.operators.scan_dispatch import scan
+from .scan_dispatch import scan
 
 __all__ = ["repair"]
 
