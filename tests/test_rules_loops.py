@@ -104,6 +104,12 @@ def test_operands_that_disagree_on_the_order_of_dims(op):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_strides_of_ldexp_depend_on_the_exponents_dtype(dtype):
+    exponent = (torch.rand(5, 3, 4) * 3).to(dtype).permute(1, 2, 0)
+    assert_like_eager(torch.ldexp, torch.rand(5, 4).t(), exponent)
+
+
 def test_factories():
     def fn(x):
         ramps = torch.linspace(-1, 4, 9), torch.linspace(0.9, 9.9, 4, dtype=torch.int64)

@@ -27,7 +27,6 @@ _BINARY = [
     aten.div.Tensor_mode,
     aten.floor_divide.default,
     aten.heaviside.default,
-    aten.ldexp.Tensor,
     aten.logaddexp.default,
     aten.logaddexp2.default,
     aten.logical_and.default,
@@ -45,6 +44,7 @@ def stride_corrections() -> dict[Any, Callable[..., Any]]:
         **{op: functools.partial(_in_format_of_input, op) for op in _KEEP_THE_FORMAT},
         **{op: functools.partial(_like_any_binary_operator, op) for op in _BINARY},
         **{op: functools.partial(_into_distinct_elements, op) for op in _SCATTERS},
+        aten.ldexp.Tensor: _ldexp,
         aten.roll.default: _roll,
     }
 
@@ -84,6 +84,15 @@ def _like_any_binary_operator(op: Any, a: Any, b: Any, **kwargs: Any) -> Any:
     # Only pointwise operators, since this may be inside a pointwise subgraph.
     result = _contiguous(op, a, b, **kwargs)
     return aten.copy(torch.zeros_like(a != b, dtype=result.dtype), result)
+
+
+def _ldexp(x: torch.Tensor, exponent: torch.Tensor) -> Any:
+    """With a float exponent it is `x * 2**exponent`, and such a power is contiguous."""
+    if not exponent.is_floating_point():
+        return _like_any_binary_operator(aten.ldexp.Tensor, x, exponent)
+    if _are_contiguous([exponent]):
+        return NotImplemented
+    return aten.ldexp.Tensor(x, exponent.clone(memory_format=torch.contiguous_format))
 
 
 def _into_distinct_elements(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
