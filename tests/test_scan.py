@@ -128,6 +128,9 @@ POINTWISE = {
     "numbers in where": lambda a, b, w: torch.where(a + b > 2, 2.0, a + b),
     "functional calls": lambda a, b, w: a + F.softplus(b - a, threshold=99),
     "expand_as": lambda a, b, w: a * b * w[0].expand_as(a),
+    "prelu": lambda a, b, w: a + F.prelu(b - a, w.new_zeros(1)),
+    "fill by a tensor": lambda a, b, w: a + b + a.clone().fill_(w[0]),
+    "masked_fill by a tensor": lambda a, b, w: a + b + a.masked_fill(a > -9, w[0]),
     "the left operand": lambda a, b, w: a,
     "the right operand": lambda a, b, w: b,
     "a capture alone": lambda a, b, w: w,
@@ -141,6 +144,15 @@ def test_pointwise_combiners_become_one_node(combiner):
     fn = lambda scan, x, w: scan(lambda a, b: POINTWISE[combiner](a, b, w), x, 0, True)
     backend = check(fn, (rand(4, 3), rand(3)))
     assert backend.scans()[0] == 1 and not backend.fallbacks()
+
+
+def test_a_combiner_may_give_any_strides():
+    def fn(scan, x, w):
+        transposed = scan(lambda a, b: w.mT * a * b + a + b, x, 0)
+        formatted = lambda a, b: (a + b).contiguous(memory_format=torch.channels_last)
+        return transposed, scan(formatted, x, 0)
+
+    assert not check(fn, (rand(3, 2, 2, 3, 4), rand(4, 3))).fallbacks()
 
 
 def test_lookup_in_a_captured_table():

@@ -106,7 +106,8 @@ def _scan_node(
     reverse: bool,
 ) -> list[Tensor]:
     def combine_fn(*args: Any) -> list[Tensor]:
-        return [result.clone() for result in combine(*args)]  # The node refuses aliases.
+        # The node refuses aliases, and strides other than those of its contiguous slices.
+        return [result.clone(memory_format=torch.contiguous_format) for result in combine(*args)]
 
     xs = [x.flip(0) if reverse else x for x in xs]
     length = xs[0].size(0)

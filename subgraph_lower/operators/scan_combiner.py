@@ -231,12 +231,17 @@ def _refusal(node: Node, why: str) -> NotFusible:
 def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
     if _is_identity(node):
         return values[node.all_input_nodes[0]]
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    args: Any = map_arg(node.args, values.__getitem__)
+    kwargs: Any = map_arg(node.kwargs, values.__getitem__)
     if _touches_complex(node):
         return scan_complex.evaluate(node, args, kwargs)
+    # In the backward pass operands gain axes, which a format or a fill value does not allow.
+    kwargs = {name: value for name, value in kwargs.items() if name != "memory_format"}
     target: Any = node.target
-    if target is aten.copy.default:
-        result = _broadcast_like(*args[:2])  # type: ignore[arg-type]
+    if target in (aten.copy.default, aten.fill.Tensor):
+        result = _broadcast_like(args[0], args[1])
+    elif packet_of(node) is aten.masked_fill and isinstance(args[2], Tensor):
+        result = torch.where(args[1], args[2].to(_dtype(node)), args[0])
     elif packet_of(node) in _SCALAR_OR_TENSOR and any(map(_is_float, node.all_input_nodes)):
         result = packet_of(node)(*args, **kwargs)  # The number has become a tensor.
     else:
