@@ -110,6 +110,14 @@ def test_strides_of_ldexp_depend_on_the_exponents_dtype(dtype):
     assert_like_eager(torch.ldexp, torch.rand(5, 4).t(), exponent)
 
 
+def test_as_strided_sees_the_storage_that_a_result_inherits():
+    def fn(x):
+        results = x[1].slice_scatter(x[0, :2], 0, 3), x[1].view(torch.int32)
+        return [each.as_strided((4,), (2,), 1) + 1 for each in results]
+
+    assert_like_eager(fn, torch.randn(3, 5), in_aten=["slice_scatter.default"], exact=True)
+
+
 def test_factories():
     def fn(x):
         ramps = torch.linspace(-1, 4, 9), torch.linspace(0.9, 9.9, 4, dtype=torch.int64)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -93,6 +94,14 @@ def is_view(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target in _UNMARKED_VIEWS
     )
+
+
+def users_through_views(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes that are given this one's memory."""
+    for user in node.users:
+        yield user
+        if is_view(user.target) or user.target is operator.getitem:
+            yield from users_through_views(user)
 
 
 def mutates(target: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..index import ONE, ZERO, Expr, estimate, is_nonnegative, product
 from ..ir import (
@@ -24,7 +25,7 @@ from ..ir import (
 )
 from ..ir.dtypes import HALVES, value_dtype
 from .elementwise import number_as_value
-from .nodes import Unsupported, origin_of
+from .nodes import Unsupported, aten, origin_of, users_through_views
 
 if TYPE_CHECKING:
     from .builder import ProgramBuilder
@@ -139,6 +140,10 @@ class Site:
         repeats = any(n != 1 and stride == 0 for n, stride in zip(buffer.sizes, buffer.strides))
         if repeats and buffer.numel != 0:
             raise Unsupported("elements of its result share memory", expected=True)
+        if any(user.target is aten.as_strided.default for user in users_through_views(self.node)):
+            stored = example.untyped_storage().nbytes()
+            if statically_known_true(stored > example.numel() * example.element_size()):
+                raise Unsupported("as_strided may read the storage around it", expected=True)
         return buffer.whole
 
 

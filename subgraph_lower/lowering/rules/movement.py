@@ -22,7 +22,7 @@ from ...index import (
 )
 from ...ir import FoldingTracer, Value, View, contiguous_strides
 from ...ir.dtypes import value_dtype
-from ..nodes import Unsupported, aten, is_view
+from ..nodes import Unsupported, aten, users_through_views
 from ..registry import loops
 from ..site import Position, Site, replaced
 from .validity import require, require_sizes
@@ -210,11 +210,7 @@ def as_strided_scatter(
 
 @loops(aten.view.dtype)
 def reinterpret(site: Site, x: View, dtype: torch.dtype) -> None:
-    if x.dtype.itemsize != dtype.itemsize or torch.bool in (x.dtype, dtype) or _escapes(site.node):
+    is_returned = any(user.op == "output" for user in users_through_views(site.node))
+    if x.dtype.itemsize != dtype.itemsize or torch.bool in (x.dtype, dtype) or is_returned:
         raise Unsupported("it must stay a view", expected=True)
     site.define(site.result, lambda ops, at: ops.bitcast(site.read(ops, x, at), dtype, x.dtype))
-
-
-def _escapes(node: torch.fx.Node) -> bool:
-    """Whether the caller gets a view of this node, and could see that it was a copy."""
-    return any(u.op == "output" or (is_view(u.target) and _escapes(u)) for u in node.users)
