@@ -253,6 +253,8 @@ def test_dropout_draws_eagers_numbers(channels_last):
         (lambda x: x.repeat(3, 1).select_scatter(x, 1, 0), "size equal to the slice"),
         (lambda x: x.repeat(3, 2).diagonal_scatter(x), "size equal to the slice"),
         (lambda x: x.index_select(0, x), "dtype"),
+        (lambda x: x[:0].max(), "Expected reduction dim"),
+        (lambda x: x[:0].min(0), "non-zero size"),
         (lambda x: x.softmax(2), "Dimension out of range"),
         (lambda x: F.gelu(x.long()), "not implemented"),
         (lambda x: F.layer_norm(x, (2,), x.double()), "dtype"),

@@ -63,14 +63,21 @@ def prod(site: Site, x: View, dim: Dims = None, keepdim: bool = False, dtype: An
     _fold(site, x, reduced_dims(x, dim), combiners.product)
 
 
+def _nonempty_dims(x: View, dims: Dims) -> list[int]:
+    """For an extremum, which an empty tensor lacks."""
+    reduced = reduced_dims(x, dims)
+    require(all(x.sizes[dim] != 0 for dim in reduced), "the sizes of its operands")
+    return reduced
+
+
 @loops(aten.amax.default, aten.max.default)
 def amax(site: Site, x: View, dim: Dims = None, keepdim: bool = False) -> None:
-    _fold(site, x, reduced_dims(x, dim), lambda dtype: combiners.extremum(dtype, True))
+    _fold(site, x, _nonempty_dims(x, dim), lambda dtype: combiners.extremum(dtype, True))
 
 
 @loops(aten.amin.default, aten.min.default)
 def amin(site: Site, x: View, dim: Dims = None, keepdim: bool = False) -> None:
-    _fold(site, x, reduced_dims(x, dim), lambda dtype: combiners.extremum(dtype, False))
+    _fold(site, x, _nonempty_dims(x, dim), lambda dtype: combiners.extremum(dtype, False))
 
 
 def _logical(combiner: Callable[[torch.dtype], Combiner]) -> Callable[..., None]:
@@ -179,7 +186,7 @@ def vector_norm(site: Site, x: View, order: Any, dim: Dims, keepdim: bool, *, dt
 
 def _arg_extremum(largest: bool) -> Callable[..., None]:
     def rule(site: Site, x: View, dim: int | None, keepdim: bool) -> None:
-        dims = reduced_dims(x, dim)
+        dims = _nonempty_dims(x, dim)
         sizes = [x.sizes[each] for each in dims]
         dtype = position_dtype(product(sizes))
 
