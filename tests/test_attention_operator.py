@@ -25,6 +25,15 @@ def test_eager_gives_gradients_to_captures_and_through_the_logsumexp():
     check(fn, q, k, v, randn(), randn(4, 51), run=fn)
 
 
+def test_eager_differentiates_an_index_into_what_varies():
+    def fn(attend, q, k, v, table, gains):
+        if attend is flex_attention:
+            return attend(q, k, v, lambda s, b, h, i, j: (s * gains)[1] + table[h][j])
+        return attend(q, k, v, lambda s, b, h, i, j: s * gains[1] + table[h, j])
+
+    check(fn, *qkv(2, 2, 9, 4), randn(2, 9), randn(2), run=fn)
+
+
 def test_eager_follows_the_lists_of_a_hand_built_mask():
     q, k, v = qkv(1, 1, 8, 4)
     lists = torch.tensor([1, 1], dtype=torch.int32), torch.tensor([[1, 0], [0, 0]]).int()

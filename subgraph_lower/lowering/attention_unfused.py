@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from ..ir.evaluate_attention import LN2, in_listed_blocks, per_query_head, softmax_rows, widened
@@ -81,7 +81,7 @@ def _attend_rows(
     with torch.autocast(query.device.type, enabled=False):
         scores = widened(query[:, :, rows]) @ key.mT * scale
         if scores.numel():
-            with TransformGetItemToIndex():
+            with _IndexByTensors():
                 modified = _at_every_position(score_mod, (0,))(scores, b, h, i[rows], j)
                 visible = _at_every_position(mask[-1], ())(b, h, i[rows], j)
             block = compat.block_sizes(mask)
@@ -93,6 +93,24 @@ def _attend_rows(
             scores = torch.where(visible, modified.to(scores.dtype), -math.inf)
         weights, logsumexp, top = softmax_rows(scores)
         return weights @ value, logsumexp, top
+
+
+class _IndexByTensors(TorchFunctionMode):
+    """Keeps `table[i]` from asking for the value of `i`, which it does not have under `vmap`.
+
+    Torch's mode for this gets the gradient wrong where the table itself varies, as in `w[h][i]`.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__getitem__:
+            table, key = args
+            indices = key if isinstance(key, tuple) else (key,)
+            if indices and all(isinstance(each, (Tensor, int)) for each in indices):
+                tensors = [torch.as_tensor(each, device=table.device) for each in indices]
+                return torch.ops.aten.index(table, tensors)
+        return func(*args, **(kwargs or {}))
 
 
 def _at_every_position(mod: Mod, leading: tuple[int, ...]) -> Mod:
