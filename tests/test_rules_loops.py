@@ -118,6 +118,16 @@ def test_as_strided_sees_the_storage_that_a_result_inherits():
     assert_like_eager(fn, torch.randn(3, 5), in_aten=["slice_scatter.default"], exact=True)
 
 
+@either_sizes
+def test_as_strided_within_a_result_is_fused(dynamic):
+    def fn(x):
+        rows, columns = x.shape
+        window = (rows - 1, columns), (columns, 1), 1
+        return x.as_strided_scatter(x.exp().as_strided(*window), *window)
+
+    assert_like_eager(fn, torch.randn(4, 5), dynamic=dynamic)
+
+
 def test_factories():
     def fn(x):
         ramps = torch.linspace(-1, 4, 9), torch.linspace(0.9, 9.9, 4, dtype=torch.int64)
@@ -243,7 +253,7 @@ def test_dropout_draws_eagers_numbers(channels_last):
         (lambda x: F.threshold(x.to(torch.int8), 1, 300), "overflow"),
         (lambda x: F.celu(x, 0.0), "alpha cannot be 0"),
         (lambda x: x.long().round(decimals=-1), "not implemented"),
-        (lambda x: x.to(torch.int8).clamp(max=300), "overflow"),
+        (lambda x: x.to(torch.int8).clamp(min=300), "overflow|representable"),
         (lambda x: x.long() % (x.long() - 2), "ZeroDivisionError"),
         (lambda x: x.index_copy(0, -x[:1].long(), x[:1]), "index"),
         (lambda x: x.index_put((x.long(),), x.repeat(2)), "shape mismatch"),
@@ -251,8 +261,10 @@ def test_dropout_draws_eagers_numbers(channels_last):
         (lambda x: x.repeat(3, 1).slice_scatter(x[None], 1), "size equal to the slice"),
         (lambda x: x.repeat(3).slice_scatter(x, 0, 1), "size equal to the slice"),
         (lambda x: x.repeat(3, 1).select_scatter(x, 1, 0), "size equal to the slice"),
-        (lambda x: x.repeat(3, 2).diagonal_scatter(x), "size equal to the slice"),
+        (lambda x: x.repeat(3, 2).diagonal_scatter(x), "size equal to the"),
         (lambda x: x.index_select(0, x), "dtype"),
+        (lambda x: (x + 1).as_strided((3,), (1,)) + 1, "out of bounds"),
+        (lambda x: x.as_strided_scatter(x, (2,), (9,)), "out of bounds"),
         (lambda x: x[:0].max(), "Expected reduction dim"),
         (lambda x: x[:0].min(0), "non-zero size"),
         (lambda x: x.softmax(2), "Dimension out of range"),

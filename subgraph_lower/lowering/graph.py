@@ -27,7 +27,7 @@ from .nodes import (
 )
 from .reasons import missing_rule, require_supported
 from .registry import HIGHER_ORDER, LOOPS, POINTWISE
-from .site import Position, Site
+from .site import Position, Site, stays_in_buffer
 from .sizes import Unbound
 
 # They check or hint what the compiler has already relied on.
@@ -174,9 +174,11 @@ class GraphLowering(fx.Interpreter):
         same_kind = lambda t: is_plain(t) and (t.dtype, t.device) == (source.dtype, source.device)
         if not isinstance(base, View) or not all(map(same_kind, leaves(result))):
             return None
-        if node.target is aten.as_strided.default and base.buffer not in self.program.looped:
-            return None  # it counts from the start of a storage that only the real tensor knows
-        return map_leaves(lambda each: self.program.sizes.window(base, source, each), result)
+        view = map_leaves(lambda each: self.program.sizes.window(base, source, each), result)
+        if node.target is not aten.as_strided.default:
+            return view
+        # It counts from the start of the storage, which is known only for what loops fill.
+        return view if base.buffer in self.program.looped and stays_in_buffer(view) else None
 
     def _update_input(self, node: fx.Node, target: Any, source: Any) -> Any:
         """Later nodes still read the old value, so the write waits until all of them have run."""

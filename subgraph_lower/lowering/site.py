@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..index import ONE, ZERO, Expr, estimate, is_nonnegative, product
+from ..index import ONE, ZERO, Expr, dot, estimate, is_nonnegative, product
 from ..ir import (
     Axis,
     Combiner,
@@ -25,7 +24,7 @@ from ..ir import (
 )
 from ..ir.dtypes import HALVES, value_dtype
 from .elementwise import number_as_value
-from .nodes import Unsupported, aten, origin_of, users_through_views
+from .nodes import Unsupported, origin_of
 
 if TYPE_CHECKING:
     from .builder import ProgramBuilder
@@ -140,10 +139,6 @@ class Site:
         repeats = any(n != 1 and stride == 0 for n, stride in zip(buffer.sizes, buffer.strides))
         if repeats and buffer.numel != 0:
             raise Unsupported("elements of its result share memory", expected=True)
-        if any(user.target is aten.as_strided.default for user in users_through_views(self.node)):
-            stored = example.untyped_storage().nbytes()
-            if statically_known_true(stored > example.numel() * example.element_size()):
-                raise Unsupported("as_strided may read the storage around it", expected=True)
         return buffer.whole
 
 
@@ -161,6 +156,13 @@ def axes_for(sizes: Sequence[Expr]) -> tuple[tuple[Axis, ...], Position]:
 def position_dtype(count: Expr) -> torch.dtype:
     """Twice as many 32-bit positions fit in a vector."""
     return torch.int32 if count.is_Integer and count < 2**31 else torch.int64
+
+
+def stays_in_buffer(view: View) -> bool:
+    """Whether that is certain. Tracing does not check it for the strides that a user gives."""
+    last = view.offset + dot([size - 1 for size in view.sizes], view.strides)
+    bounds = view.offset, view.buffer.span - 1 - last, *view.strides
+    return view.numel == 0 or all(map(is_nonnegative, bounds))
 
 
 def replaced(items: Sequence[Any], dim: int, item: Any) -> tuple[Any, ...]:

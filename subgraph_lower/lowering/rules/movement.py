@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...index import (
     ONE,
@@ -22,9 +23,9 @@ from ...index import (
 )
 from ...ir import FoldingTracer, Value, View, contiguous_strides
 from ...ir.dtypes import value_dtype
-from ..nodes import Unsupported, aten, users_through_views
+from ..nodes import Unsupported, aten, example, users_through_views
 from ..registry import loops
-from ..site import Position, Site, replaced
+from ..site import Position, Site, replaced, stays_in_buffer
 from .validity import require, require_sizes
 
 _MOST_MASKED_PIECES = 8
@@ -134,10 +135,19 @@ def _require_unless_symbolic(count: Expr, expected: Expr) -> None:
     require(count == expected or not (count - expected).is_Integer, "the sizes of its operands")
 
 
+def _require_own_storage(site: Site) -> None:
+    """For a result that inherits its operand's whole storage, which `as_strided` can reach."""
+    if any(user.target is aten.as_strided.default for user in users_through_views(site.node)):
+        x = example(site.node.args[0])
+        if statically_known_true(x.untyped_storage().nbytes() > x.numel() * x.element_size()):
+            raise Unsupported("as_strided may read the storage around it", expected=True)
+
+
 @loops(aten.slice_scatter.default)
 def slice_scatter(
     site: Site, x: View, part: View, dim: int, start: Any, end: Any, step: Any
 ) -> None:
+    _require_own_storage(site)
     require(part.rank == x.rank, "the sizes of its operands")
     dim %= x.rank
     first, count, dtype = _clamped(start, ZERO, x.sizes[dim]), part.sizes[dim], value_dtype(x.dtype)
@@ -157,6 +167,7 @@ def slice_scatter(
 
 @loops(aten.select_scatter.default)
 def select_scatter(site: Site, x: View, part: View, dim: int, index: Any) -> None:
+    _require_own_storage(site)
     dim %= x.rank
     require_sizes(part, x.sizes[:dim] + x.sizes[dim + 1 :])
     is_outside = is_nonnegative(index - x.sizes[dim]) or is_nonnegative(-1 - index - x.sizes[dim])
@@ -175,6 +186,7 @@ def select_scatter(site: Site, x: View, part: View, dim: int, index: Any) -> Non
 
 @loops(aten.diagonal_scatter.default)
 def diagonal_scatter(site: Site, x: View, line: View, offset: int, dim1: int, dim2: int) -> None:
+    _require_own_storage(site)
     dim1, dim2 = dim1 % x.rank, dim2 % x.rank
     require(line.rank == x.rank - 1, "the sizes of its operands")
     length = line.sizes[-1]
@@ -197,12 +209,13 @@ def diagonal_scatter(site: Site, x: View, line: View, offset: int, dim1: int, di
 def as_strided_scatter(
     site: Site, x: View, part: View, size: Any, stride: Any, offset: Any
 ) -> None:
-    result, example = site.result, site.node.meta["val"]
-    starts_storage = site.program.sizes(example.storage_offset()) == 0
-    if not starts_storage or result.buffer.span != result.numel:
-        raise Unsupported("it may write outside the tensor's own elements", expected=True)
-    strides = tuple(map(as_expr, stride))
+    _require_own_storage(site)
+    require_sizes(part, size)
+    result, strides = site.result, tuple(map(as_expr, stride))
     window = View(result.buffer, part.sizes, strides, as_expr(offset or 0))
+    starts_storage = site.program.sizes(example(site.node.args[0]).storage_offset()) == 0
+    if not starts_storage or result.buffer.span != result.numel or not stays_in_buffer(window):
+        raise Unsupported("it may write outside the tensor's own elements", expected=True)
     site.copy(result, x)
     overwrite = lambda ops, at: site.write(ops, window, at, site.read(ops, part, at))
     site.loop(part.sizes, overwrite, overwrites=True)
@@ -210,6 +223,7 @@ def as_strided_scatter(
 
 @loops(aten.view.dtype)
 def reinterpret(site: Site, x: View, dtype: torch.dtype) -> None:
+    _require_own_storage(site)
     is_returned = any(user.op == "output" for user in users_through_views(site.node))
     if x.dtype.itemsize != dtype.itemsize or torch.bool in (x.dtype, dtype) or is_returned:
         raise Unsupported("it must stay a view", expected=True)
