@@ -94,7 +94,6 @@ def split(
     """Runs AOTAutograd, which leaves the backward until it is needed unless `backward_now`."""
     repair(module)
     keep_resampling_whole(module)
-    whole = options.forces_fallback
 
     def compile_forward(graph: fx.GraphModule, _: Any) -> Any:
         _decline_donations()
@@ -104,7 +103,7 @@ def split(
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compile(graph, "backward"),
         inference_compiler=lambda graph, _: compile(graph, "inference"),
-        decompositions={op: how for op, how in decompositions().items() if not whole(str(op))},
+        decompositions=decompositions(options.forces_fallback),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from subgraph_lower import SubgraphLowerError
 from subgraph_lower.codegen.cpp import INCLUDE_DIR
 from subgraph_lower.runtime import matmul
+from subgraph_lower.testing import check
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 SIZES = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 33, 64, 100, 193, 401, 795]
@@ -110,3 +111,20 @@ def test_edge_values_are_eagers():
     args = torch.full((19,), torch.nan), a, b
     compiled = torch.compile(products, backend="subgraph_lower")
     torch.testing.assert_close(compiled(*args), products(*args), equal_nan=True)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("pixels", [(40,), (6, 7), (2, 4, 5)])
+def test_a_convolution_of_single_pixels_is_a_product(pixels, bias):
+    layer = getattr(torch.nn, f"Conv{len(pixels)}d")(5, 9, 1, bias=bias)
+    graph = check(lambda x: layer(x).relu_(), torch.randn(3, 5, *pixels, requires_grad=True))
+    assert ["bmm" in each.operator for each in graph.fallbacks] == [True]
+
+
+@pytest.mark.parametrize("last", ["input", "weight"])
+def test_a_convolution_keeps_channels_last(last):
+    operands = {"input": torch.randn(2, 5, 6, 7), "weight": torch.randn(9, 5, 1, 1)}
+    operands[last] = operands[last].to(memory_format=torch.channels_last)
+    compiled = torch.compile(lambda x, w: F.conv2d(x, w), backend="subgraph_lower")
+    got, want = compiled(*operands.values()), F.conv2d(*operands.values())
+    torch.testing.assert_close(got, want, check_stride=True)

@@ -81,3 +81,15 @@ def test_columns_are_gathered_from_a_row_that_was_just_computed():
     columns[199] = 70
     with pytest.raises(IndexError):
         ours(x, columns)
+
+
+@pytest.mark.parametrize("left_to_aten", [[], ["{}"], ["{}_backward"], ["{}", "{}_backward"]])
+@pytest.mark.parametrize("norm", ["native_layer_norm", "native_group_norm"])
+def test_a_norm_with_wider_weights_saves_wide_statistics(norm, left_to_aten):
+    layer = torch.nn.LayerNorm(32) if "layer" in norm else torch.nn.GroupNorm(2, 4)
+    x = (torch.randn(6, 4, 32) + 100).bfloat16().requires_grad_()  # a mean that bfloat16 blurs
+    options = {"fallback_ops": [each.format(norm) for each in left_to_aten]}
+    compiled = torch.compile(layer, backend="subgraph_lower", options=options)
+    seed = torch.randn(x.shape).bfloat16()
+    got, want = (torch.autograd.grad(f(x), layer.weight, seed) for f in (compiled, layer))
+    torch.testing.assert_close(got, want, rtol=0, atol=0.1)  # eager sums in bfloat16

@@ -19,6 +19,7 @@ import torch
 
 from ..index import Expr, spell
 from ..ir import Binding, Buffer, Call, HostValue, Program, View, arguments_of, leaves
+from ..ir.dtypes import HALVES
 from ..ir.printer import Line, as_text, target_name
 from .source import Writer, comment_text
 
@@ -112,7 +113,9 @@ class _HostPrinter:
         self._bind(call.bindings)
         if call.target not in (torch.empty_strided, torch.scalar_tensor):
             for buffer in call.writes:
-                self._check_layout(buffer, may_copy=True, trusted=_is_aten(call.target))
+                # With operands of mixed precision, ATen may return wider numbers than were traced.
+                trusted = _is_aten(call.target) and buffer.dtype not in HALVES
+                self._check_layout(buffer, may_copy=True, trusted=trusted)
 
     def _check_layout(self, buffer: Buffer, may_copy: bool, trusted: bool = True) -> None:
         """Kernels would run past the end of a tensor whose layout is not the one they expect."""

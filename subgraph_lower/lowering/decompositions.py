@@ -18,6 +18,8 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._prims_common import suggest_memory_format
 
 from .. import compat
+from ..ir.dtypes import HALVES
+from .convolutions import convolution_decompositions
 from .eager_strides import stride_corrections
 from .foreach import foreach_decompositions
 from .nodes import aten
@@ -45,15 +47,35 @@ _COPIED_VIEWS = """
     squeeze t transpose unbind unfold unsqueeze view
 """
 
+_NORMS = [
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+]
+
 Decomposition = Callable[..., Any]
 
 
-def decompositions() -> dict[Any, Decomposition]:
-    """An operator that has a rule is not decomposed, except to correct its result's strides."""
+def decompositions(keeps_whole: Callable[[str], bool] = lambda _: False) -> dict[Any, Any]:
+    """An operator that has a rule is not decomposed, except to correct how it is traced."""
     table = {op: how for op, how in _table().items() if op not in POINTWISE and op not in LOOPS}
     if hasattr(torch.ops.prims, "fma"):  # Dynamo defines it when it first traces an `addcmul_`
         table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
-    return table | stride_corrections()
+    table = {
+        op: how for op, how in (table | stride_corrections()).items() if not keeps_whole(str(op))
+    }
+    return table | {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
+
+
+def _with_wide_statistics(norm: Any, x: torch.Tensor, *args: Any) -> Any:
+    """With float32 weights the CPU's statistics are float32, but are traced in the dtype of `x`."""
+    is_mixed = any(getattr(each, "dtype", None) == torch.float32 for each in args)
+    if x.device.type != "cpu" or x.dtype not in HALVES or not is_mixed:
+        return NotImplemented
+    result, *statistics = norm(x.float(), *args)
+    return result.to(x.dtype), *statistics
 
 
 def keep_resampling_whole(module: fx.GraphModule) -> None:
@@ -93,6 +115,7 @@ def _table() -> dict[Any, Decomposition]:
     table = {op: how for op, how in get_decompositions(packets).items() if _is_functional(op)}
     table.update(_copied_views())
     table.update(foreach_decompositions())
+    table.update(convolution_decompositions())
     table[aten._weight_norm_interface_backward.default] = _weight_norm_backward
     table[aten.channel_shuffle.default] = _channel_shuffle
     return table

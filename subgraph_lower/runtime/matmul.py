@@ -16,12 +16,12 @@ from typing import Any
 import torch
 
 from ..errors import SubgraphLowerError
+from ..ir.dtypes import HALVES
 from ..ir.faults import raise_fault
 from . import compiler, library
 
 _PRODUCTS = torch.mm, torch.addmm, torch.bmm, torch.baddbmm
 _TYPES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"}
-_FEWEST_TERMS = 1 << 16  # of one matrix; ATen starts sooner on a smaller one
 _SOURCE = """#include "matmul.h"
 extern "C" int matmul(const sl::matmul::Problem<{0}>* problem) {{
   return sl::matmul::run(*problem);
@@ -29,31 +29,43 @@ extern "C" int matmul(const sl::matmul::Problem<{0}>* problem) {{
 """
 _NO_BIAS = 0, 0, 0, 1
 
+Rule = Callable[[int, int, int], bool]  # whether ours is faster, by rows, columns and depth
+
 _pack_problem = struct.Struct("21q2d").pack
 
 
 def stand_ins(objects: Mapping[str, Any], include_dir: Path) -> dict[str, Callable[..., None]]:
     """For `torch.mm` and its kin among `objects`, functions of dense operands and `out=`."""
     products = {name: x for name, x in objects.items() if any(x is each for each in _PRODUCTS)}
-    if not products or not (fewest_terms := _fewest_terms()):
+    if not products or not (rules := _rules()):
         return {}
     entry = functools.cache(lambda dtype: _entry(dtype, include_dir))  # built at the first product
-    return {name: _stand_in(aten, fewest_terms, entry) for name, aten in products.items()}
+    return {name: _stand_in(aten, rules, entry) for name, aten in products.items()}
 
 
-def _fewest_terms() -> dict[torch.dtype, int]:
-    """For each dtype that we take over, the size from which we do."""
+def _rules() -> dict[torch.dtype, Rule]:
     choice = os.environ.get("SUBGRAPH_LOWER_MATMUL") or "auto"
     if choice not in ("auto", "own", "aten"):
         raise SubgraphLowerError(f"SUBGRAPH_LOWER_MATMUL must be auto, own or aten, not {choice!r}")
     if choice == "own":
-        return dict.fromkeys(_TYPES, 1)
-    # MKL keeps its best code for Intel's processors, and only AMD's have SSE4a.
+        return dict.fromkeys(_TYPES, lambda *sizes: all(sizes))
+    # The rules were measured on AMD's processors, which alone have SSE4a. MKL is tuned for Intel's.
     features = compiler.cpu_features()
     if choice == "aten" or "sse4a" not in features or compiler.vector_lanes() < 8:
         return {}
-    in_hardware = [torch.bfloat16] * ("avx512_bf16" in features)  # which oneDNN uses
-    return {dtype: _FEWEST_TERMS for dtype in _TYPES if dtype not in in_hardware}
+    rules: dict[torch.dtype, Rule] = {
+        torch.float32: functools.partial(_is_thin, 128),
+        torch.float64: functools.partial(_is_thin, 32),
+    }
+    if "avx512_bf16" not in features:  # ATen then has no vector code for most layouts
+        rules |= dict.fromkeys(HALVES, lambda rows, columns, depth: rows * columns * depth >= 4096)
+    return rules
+
+
+def _is_thin(most: int, rows: int, columns: int, depth: int) -> bool:
+    """A few rows against a large matrix, which MKL spends too long fetching and packing."""
+    few, many = (columns, rows) if columns <= 4 else (rows, columns)
+    return 0 < few <= most and min(many, depth) >= 256 and many * depth >= 1 << 18
 
 
 def _entry(dtype: torch.dtype, include_dir: Path) -> Any:
@@ -63,13 +75,13 @@ def _entry(dtype: torch.dtype, include_dir: Path) -> Any:
 
 
 def _stand_in(
-    aten: Any, fewest_terms: Mapping[torch.dtype, int], entry: Callable[[torch.dtype], Any]
+    aten: Any, rules: Mapping[torch.dtype, Rule], entry: Callable[[torch.dtype], Any]
 ) -> Callable[..., None]:
     def product(*operands: torch.Tensor, out: torch.Tensor, **scales: Any) -> None:
         *bias, a, b = operands
         *batches, rows, columns = out.shape
-        depth, fewest = a.shape[-1], fewest_terms.get(out.dtype)
-        is_ours = fewest and rows * columns * depth >= fewest and all(batches)
+        depth, rule = a.shape[-1], rules.get(out.dtype)
+        is_ours = rule and rule(rows, columns, depth) and all(batches)
         # A scale of zero makes ATen ignore even NaN in what it scales.
         if not is_ours or not all(scales.values()):
             aten(*operands, out=out, **scales)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from ...index import Variable, stride_of, variables
+from ...index import Variable, linear, stride_of, variables
 from ...ir import Element, Loop, Nest, Program
 from ...ir.cpu_plan import Level, StagePlan
 
@@ -13,6 +13,7 @@ _BEYOND_CACHE_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache beside this one
 _ROWS_AHEAD = 2
 _LONG_RUN = 256
+_LINE_BYTES = 64
 
 
 def with_prefetches(
@@ -49,11 +50,18 @@ def with_streaming(program: Program, nest: Nest, cache_bytes: int) -> Nest:
         inner = plan.levels[-1] if plan.levels else None
         is_long = inner and inner.axis == plan.lane_axis and inner.trips * inner.step >= _LONG_RUN
         streams = _streams(program, nest, stage, stores, plan.lane_axis) if is_long else []
-        streamed = frozenset(each.buffer for each in streams) - set(nest.reads)
+        aligned = (each for each in streams if _starts_lines(each, plan.lane_axis))
+        streamed = frozenset(each.buffer for each in aligned) - set(nest.reads)
         streamed &= program.output_buffers if sum(sizes) < cache_bytes else streamed
         prefetches = tuple(each for each in plan.prefetches if each.buffer not in streamed)
         plans.append(dataclasses.replace(plan, streamed=streamed, prefetches=prefetches))
     return dataclasses.replace(nest, plan=dataclasses.replace(nest.plan, stages=tuple(plans)))
+
+
+def _starts_lines(store: Element, lanes: Variable | None) -> bool:
+    """Whether each run along the lanes begins with a cache line."""
+    steps = [step for term, step in linear(store.offset).items() if term != lanes]
+    return all(step * store.buffer.dtype.itemsize % _LINE_BYTES == 0 for step in steps)
 
 
 def _same_walk(a: StagePlan, b: StagePlan) -> bool:

@@ -6,21 +6,6 @@
 #pragma once
 
 #include "register_tile.h"
-#ifndef SL_MC
-#define SL_MC 384
-#endif
-#ifndef SL_NC
-#define SL_NC 256
-#endif
-#ifndef SL_KC
-#define SL_KC 192
-#endif
-#ifndef SL_PF
-#define SL_PF 15
-#endif
-#ifndef SL_STREAMS
-#define SL_STREAMS 8
-#endif
 
 namespace sl::matmul {
 
@@ -139,7 +124,7 @@ template <class S> struct PackingWorker {
   using T = Wide<S>;
   static constexpr int N = kPanel<T>;
   static constexpr int kGroup = 4 * kTallStrip;  // rows of `a` that are packed at once
-  static constexpr int kRows = SL_MC / kGroup * kGroup, kColumns = SL_NC * 4 / sizeof(T), kLayer = SL_KC;
+  static constexpr int kRows = 384 / kGroup * kGroup, kColumns = 1024 / sizeof(T), kLayer = 192;
   static constexpr int kLeftRow = padded<T>(kLayer), kSumsRow = padded<T>(kColumns);
   static constexpr int kRightPanel = (kLayer + 1) * N;  // the spare row spreads them over the cache
 
@@ -157,22 +142,18 @@ template <class S> struct PackingWorker {
       const Problem<S>& coming = is_last ? next : p;
       const i64 coming_k = is_last ? 0 : k + layer, coming_depth = min(layer, p.depth - coming_k);
       pack(right[0], N, kRightPanel, p.b.from(0, k, 0), depth, p.columns);
-      Fetcher right_ahead(coming.b.from(0, coming_k, 0), coming_depth, coming.columns,
+      Fetcher ahead(coming.b.from(0, coming_k, 0), coming_depth, coming.columns,
                           ceil_div(p.rows, kTallStrip) * panels);
       for (i64 group = 0; group < p.rows; group += kGroup) {
         const int rows = min(kGroup, p.rows - group);
         pack(left[0], kLeftRow, N, p.a.from(0, group, k), rows, depth);
         // The last strip may overhang, and what was left there could be slow to multiply.
         if (rows < kGroup) __builtin_memset(left[rows], 0, kTallStrip * sizeof *left);
-        const i64 steps = ceil_div(rows, kTallStrip) * panels, below = p.rows - group - rows;
-        Fetcher left_ahead = below ? Fetcher(p.a.from(0, group + rows, k), min(kGroup, below), depth, steps)
-                                   : Fetcher(coming.a.from(0, 0, coming_k), min(kGroup, coming.rows), coming_depth, steps);
         for (int r = 0, height; r < rows; r += height) {
           height = strip_height(rows - r);
           T* const strip = sums[layer < p.depth ? group + r : 0];
           for (int q = 0; q < panels; ++q) {
-            if (SL_PF & 1) right_ahead.step();
-            if (SL_PF & 2) left_ahead.step();
+            ahead.step();
             if (k == 0) add<false>(height, left[r], right[q], strip + q * N, depth);
             else add<true>(height, left[r], right[q], strip + q * N, depth);
           }
@@ -192,7 +173,7 @@ template <class S> struct PackingWorker {
 template <class S> struct DirectWorker {
   using T = Wide<S>;
   static constexpr int N = kPanel<T>;
-  static constexpr int kRows = 4, kColumns = 2048, kLayer = 2048, kStreams = SL_STREAMS;
+  static constexpr int kRows = 4, kColumns = 2048, kLayer = 2048, kStreams = 4;
 
   alignas(64) T left[kRows + kLanes][padded<T>(kLayer)];
   alignas(64) T sums[kRows][padded<T>(kColumns)];
@@ -223,7 +204,7 @@ template <class S> struct DirectWorker {
       Vec<T, kLanes> parts[kCount];
       SL_UNROLL for (int l = 0; l < kCount; ++l) {
         const S* const at = b.data + (k + l) * b.row + c;
-        if (SL_PF & 4) prefetch<1>(at + kCount * b.row);
+        prefetch<1>(at + kCount * b.row);
         parts[l] = load<kLanes>(at, n);
       }
       for (i64 r = 0; r < rows; ++r) {
@@ -246,7 +227,7 @@ template <class S> struct DirectWorker {
         const Vec<T, kLanes> x = load_whole<kLanes>(left[r] + k);
         SL_UNROLL for (int l = 0; l < kCount; ++l) {
           const S* const at = b.data + (c + l) * b.column + k;
-          if (SL_PF & 8) prefetch<1>(at + kCount * b.column);
+          prefetch<1>(at + kCount * b.column);
           dots[l] = fma(x, load<kLanes>(at, n), dots[l]);
         }
       });

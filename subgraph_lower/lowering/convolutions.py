@@ -1,0 +1,66 @@
+"""Decomposes CPU convolutions with a window of one pixel into matrix products.
+
+oneDNN would reorder the input, the weights and the result, each into fresh pages, on every call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nodes import aten
+
+_FEWEST_PIXELS = 32  # with fewer, each image of a batch would fetch the weights for little work
+
+
+def convolution_decompositions() -> dict[Any, Callable[..., Any]]:
+    return {aten.convolution.default: _forward, aten.convolution_backward.default: _backward}
+
+
+def _is_product(x: Tensor, weight: Tensor, window: Sequence[Any]) -> bool:
+    """Sizes that are symbolic are left alone, since asking about them would add guards."""
+    stride, padding, _, transposed, _, groups = window
+    numbers = *x.shape, *x.stride(), *weight.shape, *weight.stride(), *stride, *padding, groups
+    return (
+        all(isinstance(each, int) for each in numbers)
+        and (x.device.type, x.layout, weight.layout) == ("cpu", torch.strided, torch.strided)
+        and x.dtype == weight.dtype == torch.float32
+        and (transposed, groups) == (False, 1)
+        and {*weight.shape[2:], *stride} == {1}
+        and not any(padding)
+        and x.dim() == weight.dim()
+        and x.size(1) == weight.size(1) > 1
+        and x.numel() * weight.numel() > 0
+        and x.shape[2:].numel() >= _FEWEST_PIXELS
+        # Channels last, in either operand, would be the result's format too.
+        and x.is_contiguous()
+        and weight.stride() == (weight.size(1), *weight.shape[2:], 1)
+    )
+
+
+def _for_each_image(matrix: Tensor, images: Tensor, bias: Tensor | None = None) -> Tensor:
+    batch, _, *pixels = images.shape
+    operands = matrix.expand(batch, -1, -1), images.flatten(2)
+    result = torch.bmm(*operands) if bias is None else torch.baddbmm(bias[:, None], *operands)
+    dense: Tensor = aten._unsafe_view(result, [batch, len(matrix), *pixels])  # so it is no view
+    return dense
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Any:
+    fits = bias is None or (bias.dtype == x.dtype and bias.dim() == 1 and len(bias) == len(weight))
+    if not (_is_product(x, weight, window) and fits):
+        return NotImplemented
+    return _for_each_image(weight.flatten(1), x, bias)
+
+
+def _backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> Any:
+    """The other two gradients sum over the batch, which oneDNN does as fast as a product."""
+    *window, (wants_x, *others) = rest
+    if not (wants_x and _is_product(x, weight, window)):
+        return NotImplemented
+    remaining = grad, x, weight, bias_sizes, *window, [False, *others]
+    gradients = aten.convolution_backward(*remaining)[1:] if any(others) else (None, None)
+    return _for_each_image(weight.flatten(1).T, grad), *gradients
