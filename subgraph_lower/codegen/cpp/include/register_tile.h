@@ -88,12 +88,14 @@ SL_OUTLINE void multiply_rows(const Element* a_tile, const Element* b_tile, T* c
     SL_UNROLL for (int r = 0; r < kRows; ++r)
       sums[r] = T(0);
     const Element *a = a_tile, *b = b_tile, *const a_end = a + depth * kAStep;
-    do {
+    const auto step = [&]() __attribute__((always_inline)) {
       const Vec<Element, N> column = held_in_registers(load_whole<N>(b));
       SL_UNROLL for (int r = 0; r < kRows; ++r)
         sums[r] = Product::add_product(sums[r], a[r * kARow], column);
       a += kAStep, b += kBStep;
-    } while (a != a_end);
+    };
+    if (depth % 2) step();
+    while (a != a_end) step(), step();
     T* c = c_tile;
     SL_UNROLL for (int r = 0; r < kRows; ++r, c += c_row)
       store_panel(c, kAdd ? sums[r] + load_panel(c) : sums[r]);
