@@ -1,4 +1,4 @@
-"""Decides whether Dynamo can call a graph's host function without AOTAutograd's wrappers.
+"""Lets Dynamo call a graph's host function without AOTAutograd's wrappers, where it can.
 
 Those rebuild aliases, apply mutations, unwrap subclasses and switch modes. For a small graph that
 needs none of that, they take longer than its kernels do.
@@ -6,15 +6,35 @@ needs none of that, they take longer than its kernels do.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 
 from .ir import Call, View, leaves
 from .pipeline import CompiledGraph
+from .runtime.launch import Host
+
+
+def called_directly(host: Host) -> Callable[..., Any]:
+    """Of what the wrappers do, it only tells autograd which inputs change."""
+    changed = tuple(_metadata().mutated_graph_handled_indices_seen_by_autograd)
+    if not changed:
+        return lambda *args: host(list(args))
+
+    def call(*args: Any) -> Any:
+        torch.autograd.graph.increment_version([args[number] for number in changed])
+        return host(list(args))
+
+    return call
+
+
+def _metadata() -> Any:
+    """What AOTAutograd found out about the graph that it is compiling."""
+    return TracingContext.get().fw_metadata
 
 
 def needs_no_wrappers(
@@ -22,7 +42,7 @@ def needs_no_wrappers(
 ) -> bool:
     """`traced` is Dynamo's graph, and `compiled` is the inference graph that came of it."""
     program = compiled.stages["lower"]
-    if program.updates or program.hints or any(isinstance(step, Call) for step in program.steps):
+    if program.hints or any(isinstance(step, Call) for step in program.steps):
         return False
     nodes = [node for node in traced.graph.nodes if node.op != "output"]
     # A node with no tensor for its value may change a mode, which the wrappers would replay.
@@ -30,7 +50,8 @@ def needs_no_wrappers(
     outputs, written = list(program.outputs), {b for step in program.steps for b in step.writes}
     returned = list(leaves(traced.graph.output_node().args))
     return (
-        all(type(each) is FakeTensor for each in examples)
+        _metadata().num_outputs_aliased == _metadata().num_mutated_inp_runtime_indices == 0
+        and all(type(each) is FakeTensor for each in examples)
         and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
         and len(inputs) == len(program.inputs)
         and len(outputs) == len(set(outputs)) == len(returned)

@@ -17,7 +17,7 @@ from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 
 from . import counters
-from .direct_call import needs_no_wrappers
+from .direct_call import called_directly, needs_no_wrappers
 from .errors import InternalError, SubgraphLowerError
 from .ir import Call
 from .lowering import decompositions, keep_resampling_whole, partition
@@ -65,7 +65,7 @@ def backend(
 
 
 def _plain(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-    direct: list[Any] = []
+    direct: list[Callable[..., Any]] = []
     examples = list(inputs)  # emptied below: a backward that compiles later must not keep them
 
     def build(graph: fx.GraphModule, kind: str) -> Any:
@@ -73,15 +73,12 @@ def _plain(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> C
         with _as_our_fault(options, graph, kind):
             host = compiled.load()
         if kind == "inference" and needs_no_wrappers(module, examples, compiled):
-            direct.append(host)
+            direct.append(called_directly(host))
         return host
 
     wrapped = split(module, inputs, options, functools.partial(_or_raise_later, build))
     examples.clear()
-    if not direct:
-        return wrapped
-    (host,) = direct
-    return lambda *args: host(list(args))
+    return direct[0] if direct else wrapped
 
 
 def split(
