@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from ...index import Variable, linear, stride_of, variables
+from ...index import ZERO, Variable, linear, stride_of, variables
 from ...ir import Element, Loop, Nest, Program
 from ...ir.cpu_plan import Level, StagePlan
 
 _BEYOND_CACHE_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache beside this one
-_ROWS_AHEAD = 2
+_AHEAD_BYTES = 2048
 _LONG_RUN = 256
 _LINE_BYTES = 64
 
@@ -19,7 +19,7 @@ _LINE_BYTES = 64
 def with_prefetches(
     program: Program, nest: Nest, outer: Sequence[Level], plans: Sequence[StagePlan]
 ) -> tuple[StagePlan, ...]:
-    wanted = [_descending_rows(program, nest, *pair, outer) for pair in zip(nest.stages, plans)]
+    wanted = [_coming_rows(program, nest, *pair, outer) for pair in zip(nest.stages, plans)]
     first, *later = zip(nest.stages, plans)
     # Later stages find their row in the cache, so memory would sit idle while they compute.
     walkers = [n for n, (_, plan) in enumerate(later, 1) if _same_walk(plan, first[1])]
@@ -69,20 +69,28 @@ def _same_walk(a: StagePlan, b: StagePlan) -> bool:
     return axes[0] == axes[1] == [a.lane_axis] == [b.lane_axis]
 
 
-def _descending_rows(
+def _coming_rows(
     program: Program, nest: Nest, stage: Loop, plan: StagePlan, outer: Sequence[Level]
 ) -> list[Element]:
-    """Rows that are each read forwards but follow each other backwards, as in a reversed scan."""
+    """Rows that the processor does not foresee: those of a reversed scan, or of a narrow tile."""
     levels = [*outer, *plan.levels]
-    if len(levels) < 2 or levels[-1].axis != plan.lane_axis or levels[-2].step != 1:
-        return []
-    found = []
-    for access in _streams(
-        program, nest, stage, stage.body.reads + stage.body.writes, plan.lane_axis
+    if (
+        len(levels) < 2
+        or levels[-1].axis != plan.lane_axis
+        or levels[-2].step != 1
+        or plan.transposes
     ):
-        row = stride_of(access.offset, levels[-2].variable)
-        if row and program.estimate(row) < 0:
-            found.append(Element(access.buffer, access.offset + _ROWS_AHEAD * row))
+        return []
+    run = max(program.estimate(levels[-1].trips) * levels[-1].step, 1)
+    found = []
+    accesses = stage.body.reads + stage.body.writes
+    for access in _streams(program, nest, stage, accesses, plan.lane_axis):
+        row = stride_of(access.offset, levels[-2].variable) or ZERO
+        run_bytes = run * access.buffer.dtype.itemsize
+        is_narrow = program.estimate(row) >= 2 * run and run_bytes <= _AHEAD_BYTES
+        if is_narrow or program.estimate(row) < 0:
+            ahead = min(max(_AHEAD_BYTES // run_bytes, 2), 8)
+            found.append(Element(access.buffer, access.offset + ahead * row))
     return found
 
 

@@ -27,7 +27,7 @@ from .pack import Turn
 _TASKS_PER_THREAD = 16
 _TILE_UNIT = 64  # a multiple of every number of lanes
 _LONGEST_TILE = 4096
-_TRANSPOSE_TILE = 128, 128  # across the lanes, along them
+_TRANSPOSE_TILE = 64, 128  # across the lanes, along them
 _SHORT_FOLD = 16
 _ROWS_AT_ONCE = 8
 _MOST_UNROLLED = 64
