@@ -1,4 +1,4 @@
-"""Pretrained models as programs of the suite. They need `transformers`, and are not changed."""
+"""Pretrained models as programs of the suite. They need `transformers`."""
 
 import functools
 
@@ -53,6 +53,14 @@ def model_distilgpt2(ops, n):
 @model
 def model_distilgpt2_train(ops, n):
     network, tokens = language(trains=True), torch.randint(50_000, (n(1), 64))
+    return of_network(network, lambda ids: network(ids, labels=ids, use_cache=False).loss, tokens)
+
+
+@model
+def model_distilgpt2_train_one_graph(ops, n):
+    """Unless told its loss, the model logs a warning. At that graph break Dynamo starts over."""
+    network, tokens = language(trains=True), torch.randint(50_000, (n(1), 64))
+    network.loss_type = "ForCausalLM"
     return of_network(network, lambda ids: network(ids, labels=ids, use_cache=False).loss, tokens)
 
 

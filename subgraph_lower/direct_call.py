@@ -33,8 +33,8 @@ def called_directly(host: Host) -> Callable[..., Any]:
 
 
 def _metadata() -> Any:
-    """What AOTAutograd found out about the graph that it is compiling."""
-    return TracingContext.get().fw_metadata
+    """What AOTAutograd found out about the graph that it is compiling, if it still is."""
+    return getattr(TracingContext.try_get(), "fw_metadata", None)
 
 
 def needs_no_wrappers(
@@ -50,7 +50,8 @@ def needs_no_wrappers(
     outputs, written = list(program.outputs), {b for step in program.steps for b in step.writes}
     returned = list(leaves(traced.graph.output_node().args))
     return (
-        _metadata().num_outputs_aliased == _metadata().num_mutated_inp_runtime_indices == 0
+        (metadata := _metadata()) is not None
+        and metadata.num_outputs_aliased == metadata.num_mutated_inp_runtime_indices == 0
         and all(type(each) is FakeTensor for each in examples)
         and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
         and len(inputs) == len(program.inputs)

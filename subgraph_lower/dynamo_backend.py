@@ -20,7 +20,7 @@ from . import counters
 from .direct_call import called_directly, needs_no_wrappers
 from .errors import InternalError, SubgraphLowerError
 from .ir import Call
-from .lowering import decompositions, keep_resampling_whole, partition
+from .lowering import decompositions, partition, replace_composites
 from .operators.scan_torch import repair
 from .options import DUMP_VARIABLE, Options, parse_options
 from .pipeline import CompiledGraph, compile_graph
@@ -90,7 +90,7 @@ def split(
 ) -> Callable[..., Any]:
     """Runs AOTAutograd, which leaves the backward until it is needed unless `backward_now`."""
     repair(module)
-    keep_resampling_whole(module)
+    replace_composites(module)
 
     def compile_forward(graph: fx.GraphModule, _: Any) -> Any:
         _decline_donations()

@@ -118,7 +118,10 @@ def test_many_independent_nests_share_one_parallel_region(threads):
 def test_results_too_large_for_the_cache_bypass_it(threads, columns, monkeypatch):
     monkeypatch.setattr(compiler, "last_cache_bytes", lambda: 1 << 20)
     graph = check(lambda x: (x.softmax(1), x.double() + 1, x > 0), randn(300, columns))
-    assert "store_streaming" in graph.kernels[0].source and "prefetch" in graph.kernels[0].source
+    source = graph.kernels[0].source
+    assert "prefetch" in source and ("store_streaming" in source) == (
+        columns == 1024
+    )  # whole lines
 
 
 def test_a_small_strided_operand_is_packed_once():

@@ -93,3 +93,28 @@ def test_a_norm_with_wider_weights_saves_wide_statistics(norm, left_to_aten):
     seed = torch.randn(x.shape).bfloat16()
     got, want = (torch.autograd.grad(f(x), layer.weight, seed) for f in (compiled, layer))
     torch.testing.assert_close(got, want, rtol=0, atol=0.1)  # eager sums in bfloat16
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("pad", [(2, 3, 1, 0), (0, 0, 0, 0), (40, 40, 2, 2), (-1, 2, 1, 1)])
+def test_circular_padding(pad, dynamic):
+    fn = lambda x: [F.pad(x, pad, "circular"), F.pad(x, pad, value=2.0)]
+    x = torch.randn(3, 4, 19, 40).to(memory_format=torch.channels_last).requires_grad_()
+    got, want = with_gradients(compiled(fn, dynamic=dynamic), x), with_gradients(fn, x)
+    assert_close(got, want)
+    assert got[0][0].stride() == want[0][0].stride()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_by_whole_factors(mode, dynamic):
+    fn = lambda x: [F.interpolate(x, scale_factor=s, mode=mode) for s in [2, (4, 1), (3, 8)]]
+    x = torch.randn(2, 3, 9, 21, requires_grad=True)
+    assert_close(with_gradients(compiled(fn, dynamic=dynamic), x), with_gradients(fn, x))
+
+
+@pytest.mark.parametrize("divisor", [1009, -7, 1, -1, 2**40 + 1])
+def test_wide_integers_by_a_constant(divisor):
+    fn = lambda x: (x // divisor, x % divisor, x.div(divisor, rounding_mode="trunc"))
+    x = torch.randint(-(2**62), 2**62, (5000,))
+    assert_close(compiled(fn)(x), fn(x))

@@ -12,9 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import fx
 from torch._decomp import get_decompositions
-from torch._dispatch.python import no_python_dispatcher
 from torch._prims_common import suggest_memory_format
 
 from .. import compat
@@ -76,37 +74,6 @@ def _with_wide_statistics(norm: Any, x: torch.Tensor, *args: Any) -> Any:
         return NotImplemented
     result, *statistics = norm(x.float(), *args)
     return result.to(x.dtype), *statistics
-
-
-def keep_resampling_whole(module: fx.GraphModule) -> None:
-    """Rewrites a Dynamo graph so that `interpolate` is differentiated as one operator.
-
-    Otherwise torch splits it into gathers first, and the backward is a slow scatter for each.
-    """
-    for graph in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        nodes = [node for node in graph.graph.nodes if node.target in _RESAMPLERS]
-        for node in nodes:
-            node.target = _RESAMPLERS[node.target]
-        if nodes:
-            graph.recompile()
-
-
-def _as_in_eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    def resample(*args: Any, **kwargs: Any) -> Any:
-        with no_python_dispatcher():
-            return function(*args, **kwargs)
-
-    resample.__name__ = resample.__qualname__ = f"whole_{function.__name__}"
-    return resample
-
-
-_RESAMPLERS = {
-    function: _as_in_eager(function)
-    for function in (
-        torch.nn.functional.interpolate,
-        *(value for name, value in vars(torch._C._nn).items() if "upsample_" in name),
-    )
-}
 
 
 @functools.cache

@@ -28,6 +28,7 @@ from ..ir import Axis, FoldingTracer, Loop, Program, Value
 
 _SMALLEST_LOOP = 2048
 _THINNEST_SHARE = 1 / 8  # a thinner border costs less as a mask than as another loop
+_MANY_MASKED = 9  # with this many masked loads, as of a `cat` in a `cat`, a thin border goes too
 _MOST_PIECES = 12
 
 
@@ -37,7 +38,10 @@ def cut_at_conditions(program: Program) -> Program:
     for step in program.steps:
         if isinstance(step, Loop) and not step.body.having("reduce", "scan"):
             # Of an input's new value, pieces that only copy the old one will cost nothing.
-            steps += _pieces(program, step, always=not updated.isdisjoint(step.writes))
+            masked = sum(bool(load.args) for load in step.body.having("load"))
+            is_large = program.estimate(step.iterations) >= _SMALLEST_LOOP
+            always = not updated.isdisjoint(step.writes) or (is_large and masked >= _MANY_MASKED)
+            steps += _pieces(program, step, always)
         else:
             steps.append(step)
     return program.with_steps(steps)

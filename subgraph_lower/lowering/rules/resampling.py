@@ -49,6 +49,12 @@ class _Resampling:
     scale: float | None
     dtype: torch.dtype
 
+    @property
+    def repeats(self) -> int | None:
+        """How often each element appears, if that is all it does. Eager's floats are then exact."""
+        times = self.resized / self.size if "nearest" in self.method and self.size != 0 else None
+        return int(times) if times in (1, 2, 4, 8) and self.scale in (None, int(times)) else None
+
     def step(self, ops: FoldingTracer, dtype: torch.dtype) -> Value:
         """The distance in the source between neighbours in the result."""
         if self.scale:
@@ -150,6 +156,16 @@ def _multiply(site: Site, x: View, dim: int, matrix: _Matrix, into: View) -> Non
     site.reduce(combiners.total(dtype), (*into.sizes, count), [into.rank], formula, [target])
 
 
+def _repeat(site: Site, x: View, dim: int, times: int, into: View, backward: bool) -> None:
+    def formula(ops: FoldingTracer, at: Position) -> Value:
+        own = (
+            [at[dim] * times + k for k in range(times)] if backward else [FloorDiv(at[dim], times)]
+        )
+        return functools.reduce(ops.add, [site.read(ops, x, replaced(at, dim, i)) for i in own])
+
+    site.define(into, formula)
+
+
 def _disagrees(method: str, size: Expr, resized: Expr, scale: float) -> bool:
     """Whether the result may depend on which of the two a kernel goes by."""
     factors = [factor for factor in _SHORTCUTS.get(method, ()) if factor != scale]
@@ -174,7 +190,10 @@ def _resample(site: Site, x: View, method: str, options: Sequence[Any], backward
         axis = _Resampling(method, size, resized, aligns_corners, scale, dtype)
         like = dataclasses.replace(result, sizes=replaced(x.sizes, dim, result.sizes[dim]))
         into = result if dim == dims[-1] else site.temporary_like(like, dtype, "partly")
-        _multiply(site, x, dim, axis.backwards() if backward else axis.forwards(), into)
+        if axis.repeats:
+            _repeat(site, x, dim, axis.repeats, into, backward)
+        else:
+            _multiply(site, x, dim, axis.backwards() if backward else axis.forwards(), into)
         x = into
 
 

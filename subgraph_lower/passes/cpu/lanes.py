@@ -45,8 +45,9 @@ def _lane_axis(program: Program, nest: Nest, stage: Loop, width: int) -> Axis | 
     is_once_per_row = len(stage.axes) == len(nest.shared) and iterations * _LONG_ROW <= longest
     if is_once_per_row or (is_static and iterations < width // 2):
         return None
-    # Of two lanes that add to one element, one would be lost.
-    axes = [a for a in stage.axes if not (stage.accumulates and a.variable in stage.ordered)]
+    axes = list(stage.axes)
+    if stage.accumulates:  # lanes must not collide, and across rows they are slower than none
+        axes = [axis for axis in axes[-1:] if axis.variable not in stage.ordered]
     costs: dict[Axis | None, float] = {
         axis: _vector_cost(program, nest, stage, axis, width) for axis in reversed(axes)
     }
@@ -67,7 +68,7 @@ def _vector_cost(program: Program, nest: Nest, stage: Loop, axis: Axis, width: i
         elif stride == -1 or (stride == 2 and access.op == "load"):
             cost += 3
         else:
-            cost += width * (2 if access.op == "store" or stride is None else 1.25)
+            cost += width * (2 if access.op == "store" else 1.5 if stride is None else 1.25)
     steps = math.log2(width)
     for fold in stage.body.having("scan", "reduce"):
         shuffle_and_combine = fold.attrs[0].body.cost + 2 * len(fold.attrs[0].dtypes)
@@ -83,7 +84,10 @@ def _vector_cost(program: Program, nest: Nest, stage: Loop, axis: Axis, width: i
         elif stride_of(fold.elements[0].offset, axis.variable) != 1:
             cost += 2 * width / extent
     vectors = math.ceil(size / width)
-    return (cost * vectors + (cost / 2 if size % width else 0)) / size
+    tail = cost / 2 if size % width else 0
+    if size == 2:  # a masked store of so little is slower than a strided one
+        tail += width * len(stage.body.having("store"))
+    return (cost * vectors + tail) / size
 
 
 def _lane_stride(stage: Loop, access: Instruction, variable: Variable) -> object:

@@ -13,9 +13,16 @@ template <class T> SL_INLINE T floordiv(T a, T b) {
 
 namespace native {
 
-template <bool Floor, class R> SL_OUTLINE R divide_lanes(R a, R b) {
-  for (int i = 0; i < kCount<R>; ++i) a[i] = Floor ? floordiv(a[i], b[i]) : truncdiv(a[i], b[i]);
+template <bool Floor, class R> SL_INLINE R divide_each(R a, R b) {
+  SL_UNROLL for (int i = 0; i < kCount<R>; ++i)
+    a[i] = Floor ? floordiv(a[i], b[i]) : truncdiv(a[i], b[i]);
   return a;
+}
+template <bool Floor, class R> SL_OUTLINE R divide_apart(R a, R b) { return divide_each<Floor>(a, b); }
+
+// Where it sees a constant divisor, the compiler multiplies instead.
+template <bool Floor, class R> SL_INLINE R divide_lanes(R a, R b) {
+  return __builtin_constant_p(b) ? divide_each<Floor>(a, b) : divide_apart<Floor>(a, b);
 }
 
 template <bool Floor, class R> SL_INLINE R divide_i32(R a, R b) {
