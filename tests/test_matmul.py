@@ -128,3 +128,11 @@ def test_a_convolution_keeps_channels_last(last):
     compiled = torch.compile(lambda x, w: F.conv2d(x, w), backend="subgraph_lower")
     got, want = compiled(*operands.values()), F.conv2d(*operands.values())
     torch.testing.assert_close(got, want, check_stride=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_batch_that_shares_its_matrix_is_one_product(dynamic):
+    linear = lambda x, weight: F.linear(x.transpose(0, 1), weight).relu_()
+    x = torch.randn(4, 30, 20, requires_grad=True)
+    graph = check(linear, x, torch.randn(9, 20), dynamic=dynamic)
+    assert [each.operator for each in graph.fallbacks] == ["aten.mm.default"]

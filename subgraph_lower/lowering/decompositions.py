@@ -17,10 +17,10 @@ from torch._prims_common import suggest_memory_format
 
 from .. import compat
 from ..ir.dtypes import HALVES
-from .convolutions import convolution_decompositions
 from .eager_strides import stride_corrections
 from .foreach import foreach_decompositions
 from .nodes import aten
+from .products import product_decompositions
 from .registry import LOOPS, POINTWISE
 
 # The operators whose decompositions in torch agree with eager. A name that this version of torch
@@ -57,13 +57,12 @@ Decomposition = Callable[..., Any]
 
 
 def decompositions(keeps_whole: Callable[[str], bool] = lambda _: False) -> dict[Any, Any]:
-    """An operator that has a rule is not decomposed, except to correct how it is traced."""
+    """An operator that has a rule is decomposed only where it was traced wrongly or wastefully."""
     table = {op: how for op, how in _table().items() if op not in POINTWISE and op not in LOOPS}
     if hasattr(torch.ops.prims, "fma"):  # Dynamo defines it when it first traces an `addcmul_`
         table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
-    table = {
-        op: how for op, how in (table | stride_corrections()).items() if not keeps_whole(str(op))
-    }
+    table |= stride_corrections() | product_decompositions()
+    table = {op: how for op, how in table.items() if not keeps_whole(str(op))}
     return table | {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
 
 
@@ -82,7 +81,6 @@ def _table() -> dict[Any, Decomposition]:
     table = {op: how for op, how in get_decompositions(packets).items() if _is_functional(op)}
     table.update(_copied_views())
     table.update(foreach_decompositions())
-    table.update(convolution_decompositions())
     table[aten._weight_norm_interface_backward.default] = _weight_norm_backward
     table[aten.channel_shuffle.default] = _channel_shuffle
     return table

@@ -17,6 +17,7 @@ from . import (
     reductions,
     representation,
     resampling,
+    sdpa,
     softmax,
     special,
 )

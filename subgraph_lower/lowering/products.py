@@ -1,7 +1,4 @@
-"""Decomposes CPU convolutions with a window of one pixel into matrix products.
-
-oneDNN would reorder the input, the weights and the result, each into fresh pages, on every call.
-"""
+"""Decompositions into matrix products that run faster than the operator as it was traced."""
 
 from __future__ import annotations
 
@@ -10,14 +7,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .nodes import aten
+from .nodes import aten, is_plain
 
+_MANY_ROWS = 256  # so many that fetching the matrix for each batch costs little
 _FEWEST_PIXELS = 32  # with fewer, each image of a batch would fetch the weights for little work
 
 
-def convolution_decompositions() -> dict[Any, Callable[..., Any]]:
-    return {aten.convolution.default: _forward, aten.convolution_backward.default: _backward}
+def product_decompositions() -> dict[Any, Callable[..., Any]]:
+    return {
+        aten.bmm.default: _batch_as_rows,
+        aten.convolution.default: _convolution,
+        aten.convolution_backward.default: _convolution_backward,
+    }
+
+
+def _batch_as_rows(a: Tensor, b: Tensor) -> Any:
+    """`linear` of a transposed input is traced as many small products with one matrix."""
+    if not (is_plain(a) and is_plain(b) and a.dim() == b.dim() == 3):
+        return NotImplemented
+    facts = b.stride(0) == 0, a.size(0) > 1, a.size(0) == b.size(0)
+    if not all(map(statically_known_true, facts)) or statically_known_true(a.size(1) >= _MANY_ROWS):
+        return NotImplemented
+    return aten._unsafe_view(a.flatten(0, 1) @ b[0], [*a.shape[:2], b.size(2)])
 
 
 def _is_product(x: Tensor, weight: Tensor, window: Sequence[Any]) -> bool:
@@ -49,14 +62,17 @@ def _for_each_image(matrix: Tensor, images: Tensor, bias: Tensor | None = None) 
     return dense
 
 
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Any:
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Any:
+    """For a window of one pixel, oneDNN would reorder all three tensors into fresh pages."""
     fits = bias is None or (bias.dtype == x.dtype and bias.dim() == 1 and len(bias) == len(weight))
     if not (_is_product(x, weight, window) and fits):
         return NotImplemented
     return _for_each_image(weight.flatten(1), x, bias)
 
 
-def _backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> Any:
+def _convolution_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any
+) -> Any:
     """The other two gradients sum over the batch, which oneDNN does as fast as a product."""
     *window, (wants_x, *others) = rest
     if not (wants_x and _is_product(x, weight, window)):
