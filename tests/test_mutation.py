@@ -139,3 +139,19 @@ def test_a_complex_input_is_updated_by_aten():
     expected = z * 1j
     torch.compile(rotate, backend="subgraph_lower")(z, randn(5))
     assert torch.equal(z, expected)
+
+
+@pytest.mark.parametrize(
+    "replace", [lambda x: x[:2].clone(), torch.Tensor.half, lambda x: x.t().contiguous().t()]
+)
+def test_optimizer_state_that_no_longer_fits_is_an_error(replace):
+    layer = torch.nn.Linear(64, 64)
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.randn(3, 64)).sum().backward()
+    step = torch.compile(optimizer.step, backend="subgraph_lower")
+    step(), step()
+    state, weight = optimizer.state[layer.weight]["exp_avg"], layer.weight.detach().clone()
+    state.data = replace(state.data)
+    with pytest.raises(RuntimeError, match="data was replaced"):
+        step()
+    assert layer.weight.equal(weight)

@@ -1,8 +1,6 @@
 """The Python function that allocates buffers, launches kernels and makes calls.
 
-Its text refers to each kernel by name, to `objects`, and to these helpers of the runtime:
-`_empty`, `_empty_small`, `_empty_large`, `_empty_on`, `_view`, `_conform`, `_require_layout`,
-`_profiler` and `_labelled`.
+Its text refers to each kernel by name, to `objects`, and to the runtime's `_HELPERS`.
 """
 
 from __future__ import annotations
@@ -22,6 +20,11 @@ from ..ir import Binding, Buffer, Call, HostValue, Program, View, arguments_of, 
 from ..ir.dtypes import HALVES
 from ..ir.printer import Line, as_text, target_name
 from .source import Writer, comment_text
+
+_HELPERS = """
+    _empty _empty_small _empty_large _empty_on _view _conform _checked_input _last_inputs _profiler
+    _labelled
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +47,7 @@ def emit_host(program: Program, large_bytes: int) -> HostSource:
 
 class _HostPrinter:
     def __init__(self, large_bytes: int) -> None:
-        helpers = "empty empty_small empty_large empty_on view conform require_layout profiler"
-        self.out = Writer(
-            "#", "    ", [f"_{name}" for name in (*helpers.split(), "labelled", "args")]
-        )
+        self.out = Writer("#", "    ", [*_HELPERS.split(), "_args"])
         self.large_bytes = large_bytes
         self.objects: dict[str, Any] = {}
         self._object_names: dict[Any, str] = {}
@@ -63,11 +63,7 @@ class _HostPrinter:
                 out.line(f"{', '.join(each.name for each in program.inputs)}, = _args")
             out.line("_args.clear()")
             self._bind(program.bindings)
-            written = {buffer for step in program.steps for buffer in step.writes}
-            used = written.union(*(step.reads for step in program.steps), program.output_buffers)
-            for holder in program.inputs:
-                if isinstance(holder, Buffer) and holder in used:
-                    self._check_layout(holder, may_copy=holder not in written)
+            self._check_inputs(program, is_outermost)
             self._steps(program)
             out.origin = None
             out.line(f"return {self._value(program.outputs)}")
@@ -113,20 +109,42 @@ class _HostPrinter:
         self._bind(call.bindings)
         if call.target not in (torch.empty_strided, torch.scalar_tensor):
             for buffer in call.writes:
-                # With operands of mixed precision, ATen may return wider numbers than were traced.
-                trusted = _is_aten(call.target) and buffer.dtype not in HALVES
-                self._check_layout(buffer, may_copy=True, trusted=trusted)
+                self._check_result(buffer, call)
 
-    def _check_layout(self, buffer: Buffer, may_copy: bool, trusted: bool = True) -> None:
+    def _check_result(self, buffer: Buffer, call: Call) -> None:
         """Kernels would run past the end of a tensor whose layout is not the one they expect."""
-        name, layout = buffer.name, f"{_tuple(buffer.sizes)}, {_tuple(buffer.strides)}"
-        fix = f"{name} = _conform({name}, {layout}, {self._value(buffer.dtype)})"
-        if not may_copy:
-            fix = f"_require_layout({name}, {layout})"
-        if not trusted:
+        fix = f"{buffer.name} = _conform({buffer.name}, {self._layout(buffer)})"
+        # With operands of mixed precision, ATen may return wider numbers than were traced.
+        if getattr(call.target, "namespace", None) == "aten" and buffer.dtype not in HALVES:
+            self._if_strides_differ(buffer, fix)
+        else:
             self.out.line(fix)
-        elif buffer.sizes:
-            self.out.line(f"if {name}.stride() != {_tuple(buffer.strides)}: {fix}")
+
+    def _check_inputs(self, program: Program, is_outermost: bool) -> None:
+        """Symbolic sizes were just read from the inputs, and a nested program's come checked."""
+        written = {buffer for step in program.steps for buffer in step.writes}
+        used = written.union(*(step.reads for step in program.steps), program.output_buffers)
+        addressed = _addressed(program) if is_outermost else set()
+        in_full = {}
+        for buffer in (x for x in program.inputs if isinstance(x, Buffer) and x in used):
+            facts = f"{self._layout(buffer)}, {self._value(buffer.device)}"
+            facts += ", is_updated=True" * (buffer in written)
+            check = f"{buffer.name} = _checked_input({buffer.name}, {facts})"
+            if buffer in addressed and all(n.is_Integer for n in buffer.sizes + buffer.strides):
+                in_full[buffer.name] = check
+            else:
+                self._if_strides_differ(buffer, check)
+        if names := ", ".join(in_full):
+            with self.out.block(f"if not _last_inputs.match({names}):"):
+                for line in *in_full.values(), f"_last_inputs.remember({names})":
+                    self.out.line(line)
+
+    def _if_strides_differ(self, buffer: Buffer, fix: str) -> None:
+        if buffer.sizes:
+            self.out.line(f"if {buffer.name}.stride() != {_tuple(buffer.strides)}: {fix}")
+
+    def _layout(self, buffer: Buffer) -> str:
+        return f"{_tuple(buffer.sizes)}, {_tuple(buffer.strides)}, {self._value(buffer.dtype)}"
 
     def _bind(self, bindings: Iterable[Binding]) -> None:
         for symbol, holder, method, args in bindings:
@@ -134,8 +152,7 @@ class _HostPrinter:
             self.out.line(f"{symbol} = {holder.name}{read}")
 
     def _allocation(self, buffer: Buffer) -> str:
-        layout = f"{_tuple(buffer.sizes)}, {_tuple(buffer.strides)}, {self._value(buffer.dtype)}"
-        nbytes = buffer.span * buffer.dtype.itemsize
+        layout, nbytes = self._layout(buffer), buffer.span * buffer.dtype.itemsize
         if buffer.device.type != "cpu":
             return f"_empty_on({layout}, {self._value(buffer.device)})"
         if nbytes.is_Integer and nbytes < self.large_bytes:
@@ -191,8 +208,16 @@ class _HostPrinter:
         return self._object_names[key]
 
 
-def _is_aten(target: Any) -> bool:
-    return getattr(target, "namespace", None) == "aten"
+def _addressed(program: Program) -> set[Buffer]:
+    """What is not just handed on to ATen, whose own workspaces may differ from those traced."""
+    found: set[Buffer] = set()
+    for step in program.steps:
+        if isinstance(step, Call) and not step.fills and not step.programs:
+            views = (x for x in leaves((step.args, step.kwargs)) if isinstance(x, View))
+            found.update(view.buffer for view in views if view != view.buffer.whole)
+        else:
+            found.update(step.reads, step.writes)
+    return found
 
 
 def _tuple(sizes: Sequence[Expr]) -> str:

@@ -14,6 +14,7 @@ import torch
 from ..ir.control import conform
 from ..ir.faults import raise_fault
 from . import cache, memory
+from .inputs import LastInputs, checked_input
 
 Launcher = Callable[..., None]
 Host = Callable[[list[Any]], Any]
@@ -53,6 +54,7 @@ def load_host(
 
     def define(kernels: Mapping[str, Launcher], labelled: Host | None) -> Host:
         namespace = {**_HELPERS, **objects, **kernels, "_labelled": labelled}
+        namespace["_last_inputs"] = LastInputs()
         exec(code, namespace)
         host: Host = namespace[entry]
         return host
@@ -81,6 +83,6 @@ _HELPERS = {
     "_empty_on": _empty_on,
     "_view": memory.view,
     "_conform": conform,
-    "_require_layout": torch._C._dynamo.guards.assert_size_stride,  # type: ignore[attr-defined]
+    "_checked_input": checked_input,
     "_profiler": torch.autograd.profiler,
 }

@@ -18,7 +18,9 @@ template <bool Floor, class R> SL_INLINE R divide_each(R a, R b) {
     a[i] = Floor ? floordiv(a[i], b[i]) : truncdiv(a[i], b[i]);
   return a;
 }
-template <bool Floor, class R> SL_OUTLINE R divide_apart(R a, R b) { return divide_each<Floor>(a, b); }
+template <bool Floor, class R> SL_OUTLINE R divide_apart(R a, R b) {
+  return divide_each<Floor>(a, b);
+}
 
 // Where it sees a constant divisor, the compiler multiplies instead.
 template <bool Floor, class R> SL_INLINE R divide_lanes(R a, R b) {

@@ -33,7 +33,7 @@ template <class S> struct Problem {
 };
 
 // Widens a block into rows of `to`, and fills each row's last panel up with zeros. Panel q of row r
-// goes to `to + r * to_row + q * to_panel`. Up to kLanes - 1 rows after the last may be overwritten.
+// goes to `to + r * to_row + q * to_panel`. It may overwrite kLanes - 1 rows past the last.
 template <class T, class S>
 __attribute__((noinline)) void pack(T* to, i64 to_row, i64 to_panel, Matrix<const S> from, i64 rows,
                                     i64 columns) {
@@ -163,7 +163,8 @@ template <class S> struct PackingWorker {
     }
   }
 
-  template <bool kAdd> SL_INLINE static void add(int height, const T* a, const T* b, T* c, int depth) {
+  template <bool kAdd>
+  SL_INLINE static void add(int height, const T* a, const T* b, T* c, int depth) {
     multiply<PlainProduct<T>, kLeftRow, 1, N, kAdd>(height, a, b, c, kSumsRow, depth, {0, 0, 0, 1});
   }
 };
@@ -278,7 +279,8 @@ template <class S> class Blocks {
 
 template <class Worker, class S> int run_blocks(const Problem<S>& p) {
   constexpr f64 kWorkPerThread = 1 << 17, kBeyondCacheBytes = 32 << 20;
-  const f64 outputs = f64(p.batches) * p.rows * p.columns;
+  const bool streams = f64(p.batches) * p.rows * p.columns * sizeof(S) > kBeyondCacheBytes &&
+                       p.out.row * sizeof(S) % 64 == 0;
   const f64 work = f64(p.batches) * (p.rows + kTallStrip) * p.columns * p.depth;
   const i64 threads = work < kWorkPerThread * p.threads ? max(work / kWorkPerThread, 1) : p.threads;
   const Blocks<S> blocks(p, Worker::kRows, Worker::kColumns, threads);
@@ -288,7 +290,7 @@ template <class Worker, class S> int run_blocks(const Problem<S>& p) {
     if (!worker.data) return kOutOfMemory;
     const i64 last = share(count, chunk + 1, chunks) - 1;
     for (i64 at = share(count, chunk, chunks); at <= last; ++at)
-      worker.data->run(blocks[at], blocks[min(at + 1, last)], outputs * sizeof(S) > kBeyondCacheBytes);
+      worker.data->run(blocks[at], blocks[min(at + 1, last)], streams);
     finish_streaming();
     return 0;
   });
