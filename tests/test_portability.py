@@ -1,23 +1,23 @@
 """Generated kernels give eager's results at each vector width, under each compiler, and on Arm."""
 
-import dataclasses
+import os
 import shutil
 from pathlib import Path
 
 import attention_support
 import pytest
 import torch
-from header_support import ON_X86
+from emulators import ARM_COMPILER, ARM_EMULATOR, HARNESS, EmulatedArm, EmulatedAvx512
+from header_support import FLAGS, ON_X86, STORAGE_TYPES
 from process_support import in_new_process, run
 from random_programs import LARGE, SMALL, RandomProgram, affine
 from test_matmul import check_products
+from test_simd_headers import ALL_TYPES, FEW_TYPES
 
 import subgraph_lower
 from subgraph_lower.codegen.cpp import INCLUDE_DIR
-from subgraph_lower.ir.faults import raise_fault
 from subgraph_lower.runtime import compiler, launch, library
 
-ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 PRODUCT_SOURCE = """#include "matmul.h"
 extern "C" int product(const i64* args) {
   const i64 m = args[4], n = args[5], k = args[6];
@@ -56,6 +56,33 @@ def check_every_dtype():
     torch.testing.assert_close(function(*args), every_dtype(*args))
     with pytest.raises(IndexError):
         function(*args[:-1], args[-1] + 2**33)
+
+
+def run_every_operation():
+    """On edge values and a ragged row, for an emulator to compare its own results with."""
+    unary = "neg abs sign floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log1p erf erfc"
+    unary += " sin cos tan asin acos atan sinh cosh tanh asinh sigmoid lgamma isnan isinf"
+    binary = "add sub mul div floor_divide remainder fmod maximum minimum lt eq copysign atan2"
+    folds = "sum prod amax amin argmax argmin cumsum any"
+    dtypes = [dtype for dtype in STORAGE_TYPES if dtype != torch.bool]
+    edges = torch.tensor([0.0, -0.0, 1e-30, 88.5, -104, 3e4, torch.inf, -torch.inf, torch.nan])
+
+    def everything(x, y):
+        return [
+            *(getattr(torch, name)(x) for name in unary.split()),
+            *(getattr(torch, name)(x, y) for name in binary.split()),
+            *(getattr(torch, name)(y, dim) for name in folds.split() for dim in (0, 1)),
+            *(y.abs().to(dtype) for dtype in dtypes),
+            *(x.flip(1), x[:, ::2] + 1, x[:, ::3] + 1, x.t().contiguous(), y.abs() ** 1.7),
+        ]
+
+    for dtype in dtypes:
+        x, y = torch.randn(5, 83) * 4, (torch.rand(5, 83) + 1) * torch.randn(5, 83).sign()
+        if dtype.is_floating_point:
+            x[0, : len(edges)] = edges
+        y = y if dtype.is_signed else y.abs()
+        torch.compiler.reset()
+        attention_support.compiled(everything)(x.to(dtype), y.to(dtype))
 
 
 def check_random_programs(seeds):
@@ -162,63 +189,6 @@ def test_under_the_address_and_undefined_behaviour_sanitizers():
     )
 
 
-class EmulatedArm:
-    """Stands in for the loader and the launcher: kernels are cross-compiled, and run in qemu."""
-
-    def __init__(self, folder):
-        self.folder, self.launches, self.libraries = folder, 0, 0
-        self.runner = folder / "run_kernel"
-        run(ARM_COMPILER, Path(__file__).parent / "harness/run_kernel.cpp", "-o", self.runner)
-        loader = run(ARM_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").strip()
-        self.root = Path(loader).resolve().parents[1]
-
-    def load_libraries(self, sources, include_dir):
-        cross = dataclasses.replace(compiler.find(), link_flags=())
-        built = {}
-        for source in set(sources):
-            self.libraries += 1
-            built[source] = self.folder / f"{self.libraries}.so"
-            built[source].write_bytes(cross.build(source, include_dir))
-        return [Entries(built[source]) for source in sources]
-
-    def cpu_launcher(self, entry, name, buffers, sizes):
-        return lambda *args: self.launch(entry, name, args[:buffers], args[buffers:])
-
-    def launch(self, entry, name, tensors, sizes):
-        as_bytes = lambda storage: torch.empty(0, dtype=torch.uint8).set_(storage)
-        storages = {t.untyped_storage().data_ptr(): as_bytes(t.untyped_storage()) for t in tensors}
-        starts, end = {}, 8 * (3 + len(tensors) + len(sizes))
-        for address, data in storages.items():
-            starts[address] = end + -end % 64
-            end = starts[address] + len(data)
-        offsets = [
-            starts[t.untyped_storage().data_ptr()] + t.storage_offset() * t.itemsize
-            for t in tensors
-        ]
-        header = torch.tensor([0, len(tensors), 2, *offsets, *sizes]).view(torch.uint8)
-        path = self.folder / "memory"
-        image = torch.from_file(str(path), shared=True, size=end, dtype=torch.uint8)
-        image[: len(header)] = header
-        windows = [(image[starts[a] :][: len(data)], data) for a, data in storages.items()]
-        for window, data in windows:
-            window.copy_(data)
-        run(ARM_EMULATOR, "-L", self.root, self.runner, *entry, path)
-        for window, data in windows:
-            data.copy_(window)
-        path.unlink()
-        self.launches += 1
-        if faults := int(image[0]):
-            raise_fault(faults, name)
-
-
-@dataclasses.dataclass
-class Entries:
-    path: Path
-
-    def __getitem__(self, name):
-        return self.path, name
-
-
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_emulated_arm(check, tmp_path, monkeypatch):
     need(ARM_COMPILER, ARM_EMULATOR)
@@ -236,8 +206,36 @@ def test_products_on_emulated_arm(tmp_path, monkeypatch):
     arm = EmulatedArm(tmp_path)
     monkeypatch.setenv("CXX", ARM_COMPILER)
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-march=armv8-a")
-    (built,) = arm.load_libraries([PRODUCT_SOURCE], INCLUDE_DIR)
-    for m, n, k in (47, 70, 301), (2, 35, 19):
+    check_product_source(arm)
+
+
+def check_product_source(emulator):
+    (built,) = emulator.load_libraries([PRODUCT_SOURCE], INCLUDE_DIR)
+    multiply = emulator.cpu_launcher(built["product"], "product", 3, 3)
+    for m, n, k in (47, 70, 301), (2, 35, 19), (110, 33, 200):
         a, b, out = torch.randn(m, k), torch.randn(n, k), torch.empty(m, n)
-        arm.launch(built["product"], "product", (a, b, out), (m, n, k))
+        multiply(a, b, out, m, n, k)
         torch.testing.assert_close(out, a @ b.T, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cxx", ["g++", "clang++"])
+def test_on_emulated_avx512(cxx, tmp_path, monkeypatch):
+    need(cxx, "bochs", "xorriso", "cpio")
+    if not (linux := os.environ.get("VMLINUZ")):
+        pytest.skip("VMLINUZ does not name a Linux kernel to boot")
+    bochs = EmulatedAvx512(tmp_path)
+    monkeypatch.setenv("CXX", cxx)
+    monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", bochs.FLAGS)
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "aten")
+    monkeypatch.setattr(library, "load_libraries", bochs.load_libraries)
+    monkeypatch.setattr(launch, "cpu_launcher", bochs.cpu_launcher)
+    check_everything()
+    run_every_operation()
+    check_product_source(bochs)
+    for lanes, types in (1, ALL_TYPES), (2, FEW_TYPES):
+        flags = *FLAGS, "-O1", "-march=skylake-avx512", f"-DLANES={lanes}", *types
+        run(cxx, *flags, HARNESS / "simd_checks.cpp", "-static", "-o", tmp_path / f"checks{lanes}")
+        bochs.add_program(tmp_path / f"checks{lanes}")
+    printed = bochs.boot(linux, timeout=1500)
+    assert "FAILED" not in printed and f"ran {len(bochs.launches)}" in printed, printed
