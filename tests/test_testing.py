@@ -197,3 +197,7 @@ def test_associative_functions_pass(combine, example):
 def test_other_functions_fail(combine, example, message):
     with pytest.raises(AssertionError, match=message):
         check_associative(combine, example)
+
+
+def test_python_floats_beyond_float32_are_told_apart():
+    assert difference(1e100, 2e100) and not difference(1e100, 1e100)

@@ -35,11 +35,13 @@ def _batch_as_rows(a: Tensor, b: Tensor) -> Any:
 
 def _is_product(x: Tensor, weight: Tensor, window: Sequence[Any]) -> bool:
     """Sizes that are symbolic are left alone, since asking about them would add guards."""
+    if not (is_plain(x) and is_plain(weight)):
+        return False
     stride, padding, _, transposed, _, groups = window
     numbers = *x.shape, *x.stride(), *weight.shape, *weight.stride(), *stride, *padding, groups
     return (
         all(isinstance(each, int) for each in numbers)
-        and (x.device.type, x.layout, weight.layout) == ("cpu", torch.strided, torch.strided)
+        and x.device.type == "cpu"
         and x.dtype == weight.dtype == torch.float32
         and (transposed, groups) == (False, 1)
         and {*weight.shape[2:], *stride} == {1}
@@ -64,8 +66,9 @@ def _for_each_image(matrix: Tensor, images: Tensor, bias: Tensor | None = None) 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Any:
     """For a window of one pixel, oneDNN would reorder all three tensors into fresh pages."""
-    fits = bias is None or (bias.dtype == x.dtype and bias.dim() == 1 and len(bias) == len(weight))
-    if not (_is_product(x, weight, window) and fits):
+    if not _is_product(x, weight, window):
+        return NotImplemented
+    if bias is not None and (bias.dtype, bias.shape) != (x.dtype, weight.shape[:1]):
         return NotImplemented
     return _for_each_image(weight.flatten(1), x, bias)
 

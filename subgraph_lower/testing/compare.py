@@ -31,7 +31,9 @@ def difference(
     """How `got` differs from `want`, if it does. `precise` is `want` computed in float64."""
     if not isinstance(got, Tensor) or not isinstance(want, Tensor):
         if isinstance(got, float) and isinstance(want, float):  # from `.item()`, so maybe float32
-            return difference(torch.tensor(got), torch.tensor(want), None, extra, source)
+            kind = torch.float32 if abs(want) <= torch.finfo(torch.float32).max else torch.float64
+            pair = torch.tensor([got, want], dtype=kind)
+            return difference(pair[0], pair[1], None, extra, source)
         same = type(got) is type(want) and got == want
         return None if same else f"it is {_brief(got)}, but {source} gives {_brief(want)}"
     if (got.dtype, got.shape, got.device) != (want.dtype, want.shape, want.device):
