@@ -90,7 +90,10 @@ class EmulatedArm:
 
 
 class EmulatedAvx512:
-    """Records launches of the portable 16-lane build, and repeats them with AVX-512 in one boot."""
+    """Records launches of the portable 16-lane build, and repeats them with AVX-512 in one boot.
+
+    Bochs 2.7 takes a gather whose indices are in zmm16 or above for an illegal instruction.
+    """
 
     FLAGS = "-DSL_PORTABLE_BYTES=64"
     LARGEST_IMAGE = 1 << 20
@@ -166,7 +169,7 @@ class EmulatedAvx512:
         return serial.read_text(errors="replace")
 
     def _add_shared_libraries(self):
-        users = [self.root / "init", *list(self.built.values())[:50]]
+        users = [self.root / "init", *self.built.values()]
         needed = {*re.findall(r"(/\S+) \(0x", run("ldd", *users)), compiler._loaded_openmp()}
         for path in map(Path, needed):
             # A library may be wanted at the path that it has here, or by its name alone.

@@ -91,7 +91,7 @@ def test_a_norm_with_wider_weights_saves_wide_statistics(norm, left_to_aten):
     options = {"fallback_ops": [each.format(norm) for each in left_to_aten]}
     compiled = torch.compile(layer, backend="subgraph_lower", options=options)
     seed = torch.randn(x.shape).bfloat16()
-    got, want = (torch.autograd.grad(f(x), layer.weight, seed) for f in (compiled, layer))
+    got, want = (torch.autograd.grad(f(x), (x, layer.weight), seed) for f in (compiled, layer))
     torch.testing.assert_close(got, want, rtol=0, atol=0.1)  # eager sums in bfloat16
 
 

@@ -113,12 +113,15 @@ class _HostPrinter:
 
     def _check_result(self, buffer: Buffer, call: Call) -> None:
         """Kernels would run past the end of a tensor whose layout is not the one they expect."""
-        fix = f"{buffer.name} = _conform({buffer.name}, {self._layout(buffer)})"
-        # With operands of mixed precision, ATen may return wider numbers than were traced.
-        if getattr(call.target, "namespace", None) == "aten" and buffer.dtype not in HALVES:
-            self._if_strides_differ(buffer, fix)
-        else:
-            self.out.line(fix)
+        name, layout = buffer.name, self._layout(buffer)
+        if getattr(call.target, "namespace", None) != "aten":
+            self.out.line(f"{name} = _conform({name}, {layout})")
+            return
+        dtypes = {each.dtype for each in call.reads + call.writes}
+        if buffer.dtype.is_floating_point and torch.float32 in dtypes and dtypes & set(HALVES):
+            # With mixed precision, tracing sometimes promises the wrong one.
+            self.out.line(f"{name} = {name}.to({self._value(buffer.dtype)})")
+        self._if_strides_differ(buffer, f"{name} = _conform({name}, {layout})")
 
     def _check_inputs(self, program: Program, is_outermost: bool) -> None:
         """Symbolic sizes were just read from the inputs, and a nested program's come checked."""
