@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["aten_operators", "block_sizes", "functorch_settings"]
+__all__ = [
+    "angle_sees_negative_zero",
+    "aten_operators",
+    "block_sizes",
+    "functorch_settings",
+    "group_norm_is_traced_contiguous",
+]
 
 
 def aten_operators(names: Iterable[str]) -> dict[str, Any]:
@@ -27,3 +37,17 @@ def functorch_settings(settings: Mapping[str, Any]) -> AbstractContextManager[An
 def block_sizes(block_mask: Sequence[Any]) -> tuple[Any, Any]:
     """Of queries and of keys, from `BlockMask.as_tuple()`, which has grown in the middle."""
     return block_mask[-3], block_mask[-2]
+
+
+@functools.cache
+def angle_sees_negative_zero() -> bool:
+    with _disable_current_modes():
+        return bool(torch.tensor(-0.0, device="cpu").angle())
+
+
+@functools.cache
+def group_norm_is_traced_contiguous() -> bool:
+    """Eager on the CPU keeps channels last."""
+    with _disable_current_modes(), FakeTensorMode(), enable_python_dispatcher():
+        x = torch.empty(2, 4, 3, 3, device="cpu", memory_format=torch.channels_last)
+        return bool(torch.native_group_norm(x, None, None, 2, 4, 9, 2, 1e-5)[0].is_contiguous())

@@ -63,14 +63,16 @@ def decompositions(keeps_whole: Callable[[str], bool] = lambda _: False) -> dict
         table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
     table |= stride_corrections() | product_decompositions()
     table = {op: how for op, how in table.items() if not keeps_whole(str(op))}
-    return table | {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
+    return table | {
+        op: functools.partial(_with_wide_statistics, op, table.get(op)) for op in _NORMS
+    }
 
 
-def _with_wide_statistics(norm: Any, x: torch.Tensor, *args: Any) -> Any:
+def _with_wide_statistics(norm: Any, otherwise: Any, x: torch.Tensor, *args: Any) -> Any:
     """With float32 weights the CPU's statistics are float32, but are traced in the dtype of `x`."""
     is_mixed = any(getattr(each, "dtype", None) == torch.float32 for each in args)
     if x.device.type != "cpu" or x.dtype not in HALVES or not is_mixed:
-        return NotImplemented
+        return otherwise(x, *args) if otherwise else NotImplemented
     result, *statistics = norm(x.float(), *args)
     return result.to(x.dtype), *statistics
 

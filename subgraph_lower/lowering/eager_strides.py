@@ -14,6 +14,7 @@ import torch
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from .. import compat
 from .nodes import aten
 
 _ALWAYS_CONTIGUOUS = [aten.isin.Tensor_Tensor, aten.log_sigmoid_forward.default, aten.pow.Scalar]
@@ -45,6 +46,7 @@ def stride_corrections() -> dict[Any, Callable[..., Any]]:
         **{op: functools.partial(_like_any_binary_operator, op) for op in _BINARY},
         **{op: functools.partial(_into_distinct_elements, op) for op in _SCATTERS},
         aten.ldexp.Tensor: _ldexp,
+        aten.native_group_norm.default: _group_norm,
         aten.roll.default: _roll,
     }
 
@@ -65,6 +67,16 @@ def _in_format_of_input(op: Any, x: torch.Tensor, *args: Any) -> Any:
     if memory_format == torch.contiguous_format or _are_contiguous([x, *args]):
         return NotImplemented
     return _contiguous(op, x, *args).contiguous(memory_format=memory_format)
+
+
+def _group_norm(x: torch.Tensor, *args: Any) -> Any:
+    memory_format = suggest_memory_format(x)
+    if x.device.type != "cpu" or memory_format == torch.contiguous_format:
+        return NotImplemented
+    if not compat.group_norm_is_traced_contiguous():
+        return NotImplemented
+    result, *statistics = aten.native_group_norm(x.contiguous(), *args)
+    return result.contiguous(memory_format=memory_format), *statistics
 
 
 def _roll(x: torch.Tensor, shifts: Any, dims: Any = ()) -> Any:

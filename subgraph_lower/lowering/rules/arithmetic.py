@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ... import compat
 from ...ir import TracingOpsHandler as Ops
 from ...ir import Value
 from ..nodes import aten
@@ -109,7 +110,8 @@ def heaviside(ops: Ops, x: Value, at_zero: Value) -> Value:
 
 @pointwise(aten.angle)
 def angle(ops: Ops, x: Value) -> Value:
-    return ops.where(is_nan(ops, x), x, choose(ops, x < 0, math.pi, 0, x.dtype))
+    signed = ops.copysign(ops.constant(1, x.dtype), x) if compat.angle_sees_negative_zero() else x
+    return ops.where(is_nan(ops, x), x, choose(ops, signed < 0, math.pi, 0, x.dtype))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -154,7 +156,8 @@ def at_most(ops: Ops, x: Value, high: Value) -> Value:
     return ops.where(x > high, high, x) if _is_ordinary_bound(high) else ops.minimum(x, high)
 
 
-@pointwise(aten.clamp.Tensor, aten.hardtanh)
+@pointwise(aten.clamp.Tensor)
+@pointwise(aten.hardtanh, stores=("min_val", "max_val"))
 @pointwise(aten.clamp.default, stores=("min", "max"))
 def clamp(ops: Ops, x: Value, low: Value | None, high: Value | None) -> Value:
     x = x if low is None else at_least(ops, x, low)
