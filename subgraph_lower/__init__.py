@@ -6,7 +6,6 @@ import typing as _typing
 from . import counters
 from .api import capture, lower
 from .custom_rules import register_pointwise
-from .dynamo_backend import backend
 from .errors import (
     BuildError,
     FallbackError,
@@ -14,11 +13,13 @@ from .errors import (
     SubgraphLowerError,
     SubgraphLoweringException,
 )
+from .frontend.backend import backend
+from .frontend.operators.associative_scan import associative_scan
+from .frontend.operators.enable import disable, enable
+from .frontend.operators.flex_attention import flex_attention
+from .frontend.standalone import InputDescriptor, lower_pointwise_subgraph
 from .ir import Body, OpsHandler, TracingOpsHandler
-from .lowering import InputDescriptor, PointwiseSubgraphLowering, lower_pointwise_subgraph
-from .operators.associative_scan import associative_scan
-from .operators.enable import disable, enable
-from .operators.flex_attention import flex_attention
+from .lowering import PointwiseSubgraphLowering
 from .report.fallbacks import Fallback
 from .report.graph import LoweredGraph
 from .report.kernels import Kernel

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .dynamo_backend import captures
+from .frontend.backend import captures
 from .options import parse_options
 from .report.graph import LoweredGraph
 from .tracing import TracedFunction

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 
-from .dynamo_backend import keeping, split
 from .errors import SubgraphLowerError
+from .frontend.backend import keeping, split
 from .options import Options
 from .report.runner import Engine, Runner
 

@@ -7,7 +7,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
-from subgraph_lower.operators.flex_attention import flex_attention
+from subgraph_lower.frontend.operators.flex_attention import flex_attention
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

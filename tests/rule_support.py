@@ -4,10 +4,11 @@ import torch
 from torch._functorch.aot_autograd import aot_function
 from torch.utils import _pytree as pytree
 
+from subgraph_lower.frontend.decompositions import decompositions
 from subgraph_lower.ir import Call
 from subgraph_lower.ir.evaluate import evaluate
 from subgraph_lower.ir.verify import verify
-from subgraph_lower.lowering import decompositions, lower_graph
+from subgraph_lower.lowering import lower_graph
 from subgraph_lower.options import Options
 
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}

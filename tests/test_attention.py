@@ -17,7 +17,7 @@ from attention_support import (
 )
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from subgraph_lower.operators.flex_attention import flex_attention
+from subgraph_lower.frontend.operators.flex_attention import flex_attention
 
 
 @pytest.fixture(autouse=True)

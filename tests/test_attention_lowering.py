@@ -7,13 +7,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.attention.flex_attention import create_block_mask
 
+from subgraph_lower.frontend.decompositions import decompositions
+from subgraph_lower.frontend.operators.flex_attention import flex_attention
 from subgraph_lower.ir import Call
 from subgraph_lower.ir.attention import Attention
 from subgraph_lower.ir.evaluate import evaluate
 from subgraph_lower.ir.printer import format_step
 from subgraph_lower.ir.verify import verify
-from subgraph_lower.lowering import decompositions, lower_graph
-from subgraph_lower.operators.flex_attention import flex_attention
+from subgraph_lower.lowering import lower_graph
 from subgraph_lower.options import Options
 from subgraph_lower.pipeline import compile_graph
 

@@ -5,7 +5,7 @@ import torch
 from attention_support import block_mask, causal, check, dense, qkv, randn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
-from subgraph_lower.operators.flex_attention import flex_attention
+from subgraph_lower.frontend.operators.flex_attention import flex_attention
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from triton_support import DEVICE
 
 import subgraph_lower
-from subgraph_lower.operators.flex_attention import flex_attention
+from subgraph_lower.frontend.operators.flex_attention import flex_attention
 from subgraph_lower.runtime import triton_compile, triton_launch
 
 TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}

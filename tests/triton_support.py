@@ -6,8 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import subgraph_lower
+from subgraph_lower.frontend.decompositions import decompositions
 from subgraph_lower.ir import Kernel
-from subgraph_lower.lowering import decompositions
 from subgraph_lower.options import parse_options
 from subgraph_lower.pipeline import compile_graph
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ..frontend.decompositions import decompositions
 from ..ir import unique
 from ..ir.dtypes import dtype_name
-from ..lowering import decompositions
 from ..lowering.nodes import aten, is_view, mutates
 from ..lowering.reasons import missing_rule
 from ..lowering.registry import LOOPS, POINTWISE

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from ..api import capture
-from ..dynamo_backend import backend
+from ..frontend.backend import backend
 from ..report.save import new_folder
 from ..report.text import byte_size, counted, table
 from ..runtime import cache

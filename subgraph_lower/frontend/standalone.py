@@ -19,8 +19,8 @@ from ..errors import SubgraphLoweringException
 from ..index import as_expr
 from ..ir import Body
 from ..ir.dtypes import NAMES
+from ..lowering.subgraph import PointwiseSubgraphLowering
 from .decompositions import decompositions
-from .subgraph import PointwiseSubgraphLowering
 
 
 @dataclasses.dataclass(frozen=True)

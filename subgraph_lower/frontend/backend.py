@@ -16,17 +16,19 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 
-from . import counters
+from .. import counters
+from ..errors import InternalError, SubgraphLowerError
+from ..ir import Call
+from ..options import DUMP_VARIABLE, Options, parse_options
+from ..pipeline import CompiledGraph, compile_graph
+from ..report.fallbacks import fallbacks_of, refuse_unexpected
+from ..report.graph import LoweredGraph
+from ..report.runner import Runner
+from .composites import replace_composites
+from .decompositions import decompositions
 from .direct_call import called_directly, needs_no_wrappers
-from .errors import InternalError, SubgraphLowerError
-from .ir import Call
-from .lowering import decompositions, partition, replace_composites
 from .operators.scan_torch import repair
-from .options import DUMP_VARIABLE, Options, parse_options
-from .pipeline import CompiledGraph, compile_graph
-from .report.fallbacks import fallbacks_of, refuse_unexpected
-from .report.graph import LoweredGraph
-from .report.runner import Runner
+from .partition import partition
 
 # From an ATen graph and its kind ("forward", "backward" or "inference") to a boxed callable.
 Compile = Callable[[fx.GraphModule, str], Any]
@@ -58,7 +60,7 @@ def backend(
             for graphs in captures:
                 graphs.append(LoweredGraph(runner))
             if dumps:
-                from .report.save import dump  # on demand, to keep the first call short
+                from ..report.save import dump  # on demand, to keep the first call short
 
                 dump(runner)
     return compiled
@@ -137,7 +139,7 @@ def _as_our_fault(options: Options, graph: fx.GraphModule, kind: str) -> Iterato
         is_explained = isinstance(error, (SubgraphLowerError, OSError, MemoryError, Warning))
         if is_explained and not isinstance(error, InternalError):
             raise
-        from .report.save import dump_failure
+        from ..report.save import dump_failure
 
         advice = dump_failure(graph, options, kind, traceback.format_exc())
         raise InternalError(

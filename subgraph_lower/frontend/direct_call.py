@@ -14,9 +14,9 @@ from torch import fx
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .ir import Call, View, leaves
-from .pipeline import CompiledGraph
-from .runtime.launch import Host
+from ..ir import Call, View, leaves
+from ..pipeline import CompiledGraph
+from ..runtime.launch import Host
 
 
 def called_directly(host: Host) -> Callable[..., Any]:

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import compat
 from ..ir import leaves
 from ..ir.dtypes import NAMES
-from .nodes import aten, example, is_view, mutates
-from .reasons import missing_rule
-from .registry import LOOPS, POINTWISE
+from ..lowering.nodes import aten, example, is_view, mutates
+from ..lowering.reasons import missing_rule
+from ..lowering.registry import LOOPS, POINTWISE
 from .tied_embeddings import add_rows_directly
 
 # Rules that are as cheap as a pointwise one. The others pass over a row, or more, per element.

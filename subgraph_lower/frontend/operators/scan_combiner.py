@@ -24,8 +24,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..lowering.nodes import aten, mutates, packet_of
-from ..lowering.registry import POINTWISE
+from ...lowering.nodes import aten, mutates, packet_of
+from ...lowering.registry import POINTWISE
 from . import scan_complex
 from .scan_generic import Step
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..lowering.nodes import aten, packet_of
+from ...lowering.nodes import aten, packet_of
 
 __all__ = ["evaluate", "join", "pair_up", "split", "supports", "unpair"]
 

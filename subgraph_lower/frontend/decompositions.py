@@ -17,11 +17,11 @@ from torch._prims_common import suggest_memory_format
 
 from .. import compat
 from ..ir.dtypes import HALVES
+from ..lowering.nodes import aten
+from ..lowering.registry import LOOPS, POINTWISE
 from .eager_strides import stride_corrections
 from .foreach import foreach_decompositions
-from .nodes import aten
 from .products import product_decompositions
-from .registry import LOOPS, POINTWISE
 
 # The operators whose decompositions in torch agree with eager. A name that this version of torch
 # lacks is skipped. `_log_softmax` and its backward are split so that the partitioner sees it is

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from .nodes import aten
+from ..lowering.nodes import aten
 
 _SAME_NAME = """
     abs acos add asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1

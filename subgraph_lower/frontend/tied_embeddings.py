@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .nodes import aten, by_schema, example, is_plain
+from ..lowering.nodes import aten, by_schema, example, is_plain
 
 _SPREAD = aten.embedding_dense_backward.default
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .nodes import aten, is_plain
+from ..lowering.nodes import aten, is_plain
 
 _MANY_ROWS = 256  # so many that fetching the matrix for each batch costs little
 _FEWEST_PIXELS = 32  # with fewer, each image of a batch would fetch the weights for little work

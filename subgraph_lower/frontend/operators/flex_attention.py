@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from ..lowering.attention_unfused import NO_BLOCKS, attend, check_shapes, format_shape
+from ...lowering.attention_unfused import NO_BLOCKS, attend, check_shapes, format_shape
 
 __all__ = ["flex_attention", "patches"]
 

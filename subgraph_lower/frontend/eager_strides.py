@@ -15,7 +15,7 @@ from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .. import compat
-from .nodes import aten
+from ..lowering.nodes import aten
 
 _ALWAYS_CONTIGUOUS = [aten.isin.Tensor_Tensor, aten.log_sigmoid_forward.default, aten.pow.Scalar]
 _KEEP_THE_FORMAT = [
