@@ -14,13 +14,13 @@ from .errors import (
     SubgraphLoweringException,
 )
 from .frontend.backend import backend
+from .frontend.fallbacks import Fallback
 from .frontend.operators.associative_scan import associative_scan
 from .frontend.operators.enable import disable, enable
 from .frontend.operators.flex_attention import flex_attention
 from .frontend.standalone import InputDescriptor, lower_pointwise_subgraph
 from .ir import Body, OpsHandler, TracingOpsHandler
 from .lowering import PointwiseSubgraphLowering
-from .report.fallbacks import Fallback
 from .report.graph import LoweredGraph
 from .report.kernels import Kernel
 from .runtime.memory import release as release_memory

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .frontend.backend import captures
-from .options import parse_options
+from torch import fx
+
+from .frontend import backend
+from .options import DUMP_VARIABLE, Options, parse_options
 from .report.graph import LoweredGraph
-from .tracing import TracedFunction
+from .report.runner import Runner
+from .tracing import TracedFunction, keeping
+
+_captures: list[list[LoweredGraph]] = []  # one for each `capture()` that is open
 
 
 def lower(
@@ -37,8 +44,40 @@ def capture() -> Iterator[list[LoweredGraph]]:
     Each graph keeps the inputs of its first call, for `profile` and `save`.
     """
     graphs: list[LoweredGraph] = []
-    captures.append(graphs)
+    _captures.append(graphs)
     try:
         yield graphs
     finally:
-        captures[:] = [each for each in captures if each is not graphs]
+        _captures[:] = [each for each in _captures if each is not graphs]
+
+
+class _CapturesAndDumps(backend.Inspector):
+    """`report.save` is imported on demand, to keep the first call short."""
+
+    def compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], options: Options
+    ) -> Callable[..., Any] | None:
+        dumps = bool(os.environ.get(DUMP_VARIABLE))
+        if not _captures and not dumps:
+            return None
+        runners: list[Runner] = []
+        keep = functools.partial(backend.or_raise_later, keeping(runners, options))
+        compiled = backend.split(module, inputs, options, keep, backward_now=True)
+        for runner in runners:
+            runner.keeps_inputs = bool(_captures)
+            if not runner.forward:
+                for graphs in _captures:
+                    graphs.append(LoweredGraph(runner))
+                if dumps:
+                    from .report.save import dump
+
+                    dump(runner)
+        return compiled
+
+    def on_failure(self, graph: fx.GraphModule, options: Options, kind: str, trace: str) -> str:
+        from .report.save import dump_failure
+
+        return dump_failure(graph, options, kind, trace)
+
+
+backend.inspector = _CapturesAndDumps()

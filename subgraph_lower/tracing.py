@@ -11,7 +11,7 @@ from torch import fx
 from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 
 from .errors import SubgraphLowerError
-from .frontend.backend import keeping, split
+from .frontend.backend import Compile, boxed, counted_compile, split
 from .options import Options
 from .report.runner import Engine, Runner
 
@@ -19,6 +19,17 @@ _GRAPH_BREAK_ADVICE = (
     "lower() and check() need one graph. To see the graphs on both sides of a break, call "
     "torch.compile inside `with subgraph_lower.capture() as graphs:`."
 )
+
+
+def keeping(runners: list[Runner], options: Options) -> Compile:
+    """Compiles without building, and adds each graph to `runners`."""
+
+    def compile(graph: fx.GraphModule, kind: str) -> Any:
+        forward = runners[-1] if kind == "backward" and runners else None
+        runners.append(runner := Runner(counted_compile(options, graph, kind), forward))
+        return boxed(lambda inputs: runner(inputs))
+
+    return compile
 
 
 class _Stop(Exception):

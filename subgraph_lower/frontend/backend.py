@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,23 +18,36 @@ from torch._guards import TracingContext
 from .. import counters
 from ..errors import InternalError, SubgraphLowerError
 from ..ir import Call
-from ..options import DUMP_VARIABLE, Options, parse_options
+from ..options import Options, parse_options
 from ..pipeline import CompiledGraph, compile_graph
-from ..report.fallbacks import fallbacks_of, refuse_unexpected
-from ..report.graph import LoweredGraph
-from ..report.runner import Runner
 from .composites import replace_composites
 from .decompositions import decompositions
 from .direct_call import called_directly, needs_no_wrappers
+from .fallbacks import fallbacks_of, refuse_unexpected
 from .operators.scan_torch import repair
 from .partition import partition
 
 # From an ATen graph and its kind ("forward", "backward" or "inference") to a boxed callable.
 Compile = Callable[[fx.GraphModule, str], Any]
 
-captures: list[list[LoweredGraph]] = []  # one for each `capture()` that is open
-
 _log = logging.getLogger("subgraph_lower")
+
+
+class Inspector:
+    """Where `capture()` and dumps hook in from above. This one watches nothing."""
+
+    def compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], options: Options
+    ) -> Callable[..., Any] | None:
+        """The compiled graph, if anyone wants to look at it."""
+        return None
+
+    def on_failure(self, graph: fx.GraphModule, options: Options, kind: str, trace: str) -> str:
+        """What to tell the user about a graph that we failed on."""
+        return "Please report it."
+
+
+inspector = Inspector()
 
 
 def backend(
@@ -48,22 +60,9 @@ def backend(
 ) -> Callable[..., Any]:
     """Splits a Dynamo graph into forward and backward ATen graphs, and compiles each."""
     parsed = parse_options(options, mode)
-    dumps = bool(os.environ.get(DUMP_VARIABLE))
-    if not captures and not dumps:
-        return _plain(module, example_inputs, parsed)
-    runners: list[Runner] = []
-    keep = functools.partial(_or_raise_later, keeping(runners, parsed))
-    compiled = split(module, example_inputs, parsed, keep, backward_now=True)
-    for runner in runners:
-        runner.keeps_inputs = bool(captures)
-        if not runner.forward:
-            for graphs in captures:
-                graphs.append(LoweredGraph(runner))
-            if dumps:
-                from ..report.save import dump  # on demand, to keep the first call short
-
-                dump(runner)
-    return compiled
+    return inspector.compile(module, example_inputs, parsed) or _plain(
+        module, example_inputs, parsed
+    )
 
 
 def _plain(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
@@ -71,14 +70,14 @@ def _plain(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> C
     examples = list(inputs)  # emptied below: a backward that compiles later must not keep them
 
     def build(graph: fx.GraphModule, kind: str) -> Any:
-        compiled = _lowered(options, graph, kind)
+        compiled = counted_compile(options, graph, kind)
         with _as_our_fault(options, graph, kind):
             host = compiled.load()
         if kind == "inference" and needs_no_wrappers(module, examples, compiled):
             direct.append(called_directly(host))
         return host
 
-    wrapped = split(module, inputs, options, functools.partial(_or_raise_later, build))
+    wrapped = split(module, inputs, options, functools.partial(or_raise_later, build))
     examples.clear()
     return direct[0] if direct else wrapped
 
@@ -119,17 +118,6 @@ def _decline_donations() -> None:
         donated.clear()
 
 
-def keeping(runners: list[Runner], options: Options) -> Compile:
-    """Compiles without building, and adds each graph to `runners`."""
-
-    def compile(graph: fx.GraphModule, kind: str) -> Any:
-        forward = runners[-1] if kind == "backward" and runners else None
-        runners.append(runner := Runner(_lowered(options, graph, kind), forward))
-        return _boxed(lambda inputs: runner(inputs))
-
-    return compile
-
-
 @contextlib.contextmanager
 def _as_our_fault(options: Options, graph: fx.GraphModule, kind: str) -> Iterator[None]:
     """An error that says nothing about the user's program or machine is a bug of ours."""
@@ -139,9 +127,7 @@ def _as_our_fault(options: Options, graph: fx.GraphModule, kind: str) -> Iterato
         is_explained = isinstance(error, (SubgraphLowerError, OSError, MemoryError, Warning))
         if is_explained and not isinstance(error, InternalError):
             raise
-        from ..report.save import dump_failure
-
-        advice = dump_failure(graph, options, kind, traceback.format_exc())
+        advice = inspector.on_failure(graph, options, kind, traceback.format_exc())
         raise InternalError(
             f"subgraph_lower failed on the {kind} graph. This is a bug in subgraph_lower, and not "
             f"in your program.\n  {type(error).__name__}: {error}\n{advice}\nUntil it is fixed, "
@@ -149,7 +135,7 @@ def _as_our_fault(options: Options, graph: fx.GraphModule, kind: str) -> Iterato
         ) from error
 
 
-def _lowered(options: Options, graph: fx.GraphModule, kind: str) -> CompiledGraph:
+def counted_compile(options: Options, graph: fx.GraphModule, kind: str) -> CompiledGraph:
     """`compile_graph`, counted, logged and held to `strict`."""
     start = time.perf_counter()
     with _as_our_fault(options, graph, kind):
@@ -177,7 +163,7 @@ def _count(compiled: CompiledGraph, seconds: float) -> None:
         _log.log(logging.DEBUG if fallback.expected else logging.INFO, "not fused: %s", fallback)
 
 
-def _or_raise_later(compile: Compile, graph: fx.GraphModule, kind: str) -> Any:
+def or_raise_later(compile: Compile, graph: fx.GraphModule, kind: str) -> Any:
     """Our errors wait for the graph's call, where Dynamo can neither wrap nor suppress them."""
     try:
         host = compile(graph, kind)
@@ -190,10 +176,10 @@ def _or_raise_later(compile: Compile, graph: fx.GraphModule, kind: str) -> Any:
                 raise pending.pop()
             return retry()(inputs)
 
-    return _boxed(host)
+    return boxed(host)
 
 
-def _boxed(function: Any) -> Any:
+def boxed(function: Any) -> Any:
     """Tells AOTAutograd to pass one list, so that the function can free its inputs early."""
     function._boxed_call = True
     return function

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..frontend.fallbacks import fallbacks_of, generic_scan_nodes, nodes_of
 from ..ir import Call, leaves, unique
 from ..lowering.nodes import operator_name, origin_of
 from ..pipeline import CompiledGraph
-from .fallbacks import fallbacks_of, generic_scan_nodes, nodes_of
 from .kernels import kernels_of, launches, origins_in
 from .text import byte_size, counted, short_name, table
 

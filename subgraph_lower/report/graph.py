@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from ..frontend.fallbacks import Fallback, fallbacks_of
 from ..ir.printer import format_program
-from .fallbacks import Fallback, fallbacks_of
 from .kernels import Kernel, kernels_of
 from .runner import Engine, Runner, with_evaluator, with_kernels
 from .text import Text

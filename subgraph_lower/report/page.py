@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..frontend.fallbacks import fallbacks_of
 from ..index import spell
 from ..ir import Buffer, Call, Origin, unique
 from ..ir.dtypes import dtype_name
 from ..ir.printer import Line, program_lines, target_name
 from ..pipeline import CompiledGraph
 from .explain import explain, function_name
-from .fallbacks import fallbacks_of
 from .kernels import Kernel, kernels_of, origins_in
 from .runner import Runner
 from .text import byte_size, counted, graph_lines, short_name

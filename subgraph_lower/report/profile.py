@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ..frontend.fallbacks import nodes_of
 from ..lowering.nodes import mutates
 from ..runtime.launch import Launcher
-from .fallbacks import nodes_of
 from .kernels import kernels_of, launches
 from .runner import Runner, copies
 from .text import byte_size, table

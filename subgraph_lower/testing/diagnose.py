@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..frontend.fallbacks import nodes_of
 from ..ir import Buffer, Call, Origin, Program, arguments_of, leaves
 from ..ir.evaluate import Machine, evaluate
 from ..ir.loops import loops_in, origins_of
 from ..lowering.nodes import operator_name
-from ..report.fallbacks import nodes_of
 from ..report.kernels import launches
 from ..report.runner import Engine, Runner, copies, with_aten, with_evaluator
 from ..runtime.launch import Launcher

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from torch import fx
 
 from ..errors import FallbackError
-from ..frontend.operators.scan_dispatch import FALLBACK_MARK
 from ..ir import Call, Origin, unique
 from ..lowering.nodes import origin_of
 from ..pipeline import CompiledGraph
+from .operators.scan_dispatch import FALLBACK_MARK
 
 
 @dataclasses.dataclass(frozen=True)
