@@ -27,6 +27,7 @@ from programs import PROGRAMS
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
+from subgraph_lower import host_machine
 from subgraph_lower.runtime import compiler
 
 GROWTH = 10
@@ -96,7 +97,7 @@ def describe_machine(scale):
     facts = compiler.describe()
     return {
         "cpu": facts["cpu"],
-        "vector_bits": 32 * compiler.vector_lanes(),
+        "vector_bits": 32 * host_machine.cpu().lanes,
         "threads": torch.get_num_threads(),
         "compiler": facts["version"],
         "torch": torch.__version__,

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from . import host_machine
+from .machine import MACHINES, Machine
+
 DUMP_VARIABLE = "SUBGRAPH_LOWER_DUMP"
 TARGETS = ("auto", "cpp", "triton")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
@@ -24,6 +27,8 @@ class Options:
     strict: bool = False
     fallback_ops: frozenset[str] = frozenset()
     mode: str = "default"
+    machine: str = "host"
+    freezing: bool = False
 
     @property
     def autotunes(self) -> bool:
@@ -34,6 +39,13 @@ class Options:
         if device_type == "cpu":
             return "triton" if self.target == "triton" else "cpp"
         return "triton" if device_type == "cuda" else None
+
+    def machine_for(self, target: str) -> Machine:
+        """What the kernels of "cpp" or "triton" are scheduled for: the named one, or the host's."""
+        named, on_gpu = MACHINES.get(self.machine), target == "triton"
+        if named and named.is_gpu == on_gpu:
+            return named
+        return host_machine.gpu() if on_gpu else host_machine.cpu()
 
     def forces_fallback(self, operator: str) -> bool:
         return bool(self.fallback_ops) and names_operator(self.fallback_ops, operator)
@@ -52,10 +64,13 @@ def parse_options(given: Mapping[str, Any] | None = None, mode: str | None = Non
     names = [field.name for field in dataclasses.fields(Options)]
     for name in values:
         choose("option", name, names)
-    for name in ("emulate_precision_casts", "strict"):
+    for name in ("emulate_precision_casts", "strict", "freezing"):
         if not isinstance(values.get(name, False), bool):
             raise ValueError(f"the option {name} must be True or False, not {values[name]!r}")
-    target = values.get("target") or os.environ.get("SUBGRAPH_LOWER_TARGET") or "auto"
+    machine = choose("machine", values.get("machine") or "host", ["host", *MACHINES])
+    values["machine"] = machine
+    implied = "triton" if machine in MACHINES and MACHINES[machine].is_gpu else None
+    target = values.get("target") or implied or os.environ.get("SUBGRAPH_LOWER_TARGET") or "auto"
     values["target"] = choose("target", target, TARGETS)
     values["mode"] = choose("mode", mode or values.get("mode") or "default", MODES)
     from_environment = _operator_names(os.environ.get("SUBGRAPH_LOWER_FALLBACK_OPS", ""))

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from .codegen import cpp, triton
 from .codegen.source import KernelSource
+from .host_machine import usable_cores
 from .ir import Program, arguments_of
 from .options import Options
 from .passes import plan_for_cpu
 from .passes.gpu import plan_for_gpu
-from .runtime import compiler, launch, library, matmul, triton_compile, triton_launch
+from .runtime import launch, library, matmul, triton_compile, triton_launch
 
 _MOST_UNITS = 8
 
@@ -35,16 +33,16 @@ class Target(NamedTuple):
 def _plan_cpp(program: Program, options: Options) -> Program:
     if options.target_for("cpu") != "cpp":
         return program
-    return plan_for_cpu(
-        program, compiler.vector_lanes(), torch.get_num_threads(), compiler.last_cache_bytes()
-    )
+    machine = options.machine_for("cpp")
+    return plan_for_cpu(program, machine.lanes, machine.threads, machine.last_cache_bytes)
 
 
 def _load_cpp(
     steps: Sequence[Any], sources: Mapping[str, cpp.CppSource], options: Options
 ) -> dict[str, launch.Launcher]:
-    units = cpp.translation_units(sources.values(), min(os.cpu_count() or 1, _MOST_UNITS))
-    libraries = dict(zip(units, library.load_libraries(list(units.values()), cpp.INCLUDE_DIR)))
+    units = cpp.translation_units(sources.values(), min(usable_cores(), _MOST_UNITS))
+    built = library.load_libraries([*units.values()], cpp.INCLUDE_DIR, options.machine_for("cpp"))
+    libraries = dict(zip(units, built))
     launchers = {}
     for step in steps:
         entry = libraries[step.name][sources[step.name].entry]

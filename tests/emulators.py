@@ -66,7 +66,7 @@ class EmulatedArm:
         loader = run(ARM_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").strip()
         self.root = Path(loader).resolve().parents[1]
 
-    def load_libraries(self, sources, include_dir):
+    def load_libraries(self, sources, include_dir, machine=None):
         cross = dataclasses.replace(compiler.find(), link_flags=())
         built = {}
         for source in set(sources):
@@ -103,7 +103,7 @@ class EmulatedAvx512:
         self.root.mkdir()
         self.load_here, self.launcher_here = library.load_libraries, launch.cpu_launcher
 
-    def load_libraries(self, sources, include_dir):
+    def load_libraries(self, sources, include_dir, machine=None):
         here = compiler.find()
         flags = [f for f in here.flags if f not in (self.FLAGS, "-march=native")]
         cross = dataclasses.replace(here, flags=(*flags, "-march=skylake-avx512"))

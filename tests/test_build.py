@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from subgraph_lower import counters
+from subgraph_lower import counters, host_machine
 from subgraph_lower.errors import BuildError, InternalError
 from subgraph_lower.runtime import cache, compiler, library
 
@@ -47,7 +47,7 @@ def test_no_compiler_on_path(headers, monkeypatch):
     monkeypatch.setenv("PATH", str(headers))
     with pytest.raises(BuildError, match=r"No C\+\+ compiler.*apt install g\+\+"):
         library.load_library(ANSWER, headers)
-    assert compiler.vector_lanes() in (4, 8, 16)
+    assert host_machine.cpu().lanes in (4, 8, 16)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_one_run_per_distinct_library_and_runs_overlap(headers, monkeypatch):
         return run(command, **options)
 
     monkeypatch.setattr(subprocess, "run", meet_and_run)
-    monkeypatch.setattr(library, "_usable_cores", lambda: 2)
+    monkeypatch.setattr(host_machine, "usable_cores", lambda: 2)
     sources = [ANSWER, ANSWER.replace("42", "100"), ANSWER]
     assert [each.answer() for each in library.load_libraries(sources, headers)] == [42, 100, 42]
     assert len(runs) == counters.snapshot()["cache_misses"] == 2
@@ -238,11 +238,11 @@ def test_vector_lanes_agree_with_the_compiler(flags, headers, monkeypatch):
     #else
     #define LANES 4
     #endif
-    static_assert(LANES == {compiler.vector_lanes()});
+    static_assert(LANES == {host_machine.cpu().lanes});
     typedef float Vector __attribute__((vector_size(4 * LANES)));
     void twice(Vector* x) {{ *x += *x; }}
     """
-    register = {16: "zmm", 8: "ymm", 4: "xmm"}[compiler.vector_lanes()]
+    register = {16: "zmm", 8: "ymm", 4: "xmm"}[host_machine.cpu().lanes]
     assert re.search(f"addps.*%{register}", compiler.assembly(source, headers))
 
 
@@ -250,7 +250,7 @@ def test_describe(each_compiler):
     facts = compiler.describe()
     assert facts["compiler"] == shutil.which(os.environ["CXX"])
     assert re.search(r"\d+\.\d+", facts["version"])
-    assert facts["vector lanes"] == str(compiler.vector_lanes())
+    assert facts["vector lanes"] == str(host_machine.cpu().lanes)
 
 
 def test_counters_from_many_threads():

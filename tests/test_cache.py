@@ -13,7 +13,7 @@ import warnings
 
 import pytest
 
-from subgraph_lower import counters
+from subgraph_lower import counters, host_machine
 from subgraph_lower.runtime import cache, compiler, library
 
 ANSWER = 'extern "C" int answer() { return 42; }\n'
@@ -67,9 +67,9 @@ def test_warm_cache_starts_no_process_and_cold_starts_one(headers):
     def load_and_count(expected):
         events = []
         sys.addaudithook(lambda event, _: events.append(event))
-        compiler._cpu_info.cache_clear()
+        host_machine.processor.cache_clear()
         compiler._loaded_openmp.cache_clear()
-        compiler.vector_lanes()
+        host_machine.cpu()
         assert library.load_library(ANSWER, headers).answer() == 42
         assert sum(e in ("subprocess.Popen", "os.system", "os.fork") for e in events) == expected
 
@@ -168,8 +168,8 @@ def test_the_key_covers(change, headers, tmp_path, monkeypatch):
     elif change == "flags":
         monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-O1")
     elif change == "cpu":
-        assert compiler.cpu_features()
-        monkeypatch.setitem(compiler._cpu_info(), "flags", "sse2")
+        other = host_machine.processor()._replace(identity="another")
+        monkeypatch.setattr(host_machine, "processor", lambda: other)
     assert load_anew(headers, ANSWER + " " * (change == "source")) == "miss"
 
 

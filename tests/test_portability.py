@@ -15,6 +15,7 @@ from test_matmul import check_products
 from test_simd_headers import ALL_TYPES, FEW_TYPES
 
 import subgraph_lower
+from subgraph_lower import host_machine
 from subgraph_lower.codegen.cpp import INCLUDE_DIR
 from subgraph_lower.runtime import compiler, launch, library
 
@@ -142,12 +143,12 @@ WIDTHS = {
 def test_each_width_and_compiler(width, cxx, check, monkeypatch):
     need(cxx)
     flags, feature, lanes = WIDTHS[width]
-    if feature and feature not in compiler.cpu_features():
+    if feature and feature not in host_machine.processor().features:
         pytest.skip(f"this CPU has no {feature}")
     monkeypatch.setenv("CXX", cxx)
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", flags)
     monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
-    assert compiler.vector_lanes() == lanes
+    assert host_machine.cpu().lanes == lanes
     check()
     check_products(torch.float32, 20)
 

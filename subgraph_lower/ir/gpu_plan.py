@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..index import ONE, Expr, FloorDiv, Variable, as_expr, product, spell
+from ..launches import Constant
 from .body import Instruction
 from .buffer import Buffer
-from .gpu_launch import Constant
 from .loops import Loop, unique
 
 _MOST_MEMBERS, _LONGEST_CHAIN = 64, 6

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..codegen.source import KernelSource
 from ..index import product, variables
 from ..ir.loops import loops_in, nests_in, origins_of
 from ..ir.printer import format_step
+from ..machine import Machine
 from ..pipeline import CompiledGraph
 from ..runtime import compiler
 
@@ -18,7 +20,10 @@ from ..runtime import compiler
 class Kernel:
     """One launch of generated code. Launches of equal code have the same `name` and `source`."""
 
-    def __init__(self, step: Any, program: ir.Program, source: KernelSource) -> None:
+    def __init__(
+        self, step: Any, program: ir.Program, source: KernelSource, machine: Machine
+    ) -> None:
+        self._machine = machine
         self._step, self._program, self._source = step, program, source
         self._parts: tuple[Any, ...] = nests_in(step) or (step,)
 
@@ -65,7 +70,7 @@ class Kernel:
         """What the C++ compiler makes of it, under the flags of a real build."""
         if self.target != "cpp":
             raise ValueError(f"{self.name} is a Triton kernel: use compile_for('sm_90') instead")
-        return compiler.assembly(self.source, cpp.INCLUDE_DIR)
+        return compiler.assembly(self.source, cpp.INCLUDE_DIR, self._machine)
 
     def compile_for(self, architecture: str) -> Any:
         """Compiles a Triton kernel for a GPU such as "sm_90", which need not be present."""
@@ -90,7 +95,9 @@ def origins_in(step: Any) -> tuple[ir.Origin, ...]:
 
 
 def kernels_of(compiled: CompiledGraph) -> tuple[Kernel, ...]:
-    return tuple(Kernel(s, program, compiled.sources[s.name]) for s, program in launches(compiled))
+    found = [(step, program, compiled.sources[step.name]) for step, program in launches(compiled)]
+    machine_for = functools.cache(compiled.options.machine_for)
+    return tuple(Kernel(*each, machine_for(each[2].target)) for each in found)
 
 
 def _bytes_moved(part: Any, program: ir.Program) -> int:

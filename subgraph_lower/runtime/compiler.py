@@ -5,7 +5,6 @@ Everything that goes into a cache key is found without starting a process.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import platform
@@ -20,20 +19,12 @@ from pathlib import Path
 
 import torch
 
+from subgraph_lower import host_machine
 from subgraph_lower.errors import BuildError, InternalError, SubgraphLowerError
+from subgraph_lower.machine import Machine
 from subgraph_lower.runtime import cache
 
-__all__ = [
-    "TRIVIAL_SOURCE",
-    "Compiler",
-    "Rejected",
-    "assembly",
-    "cpu_features",
-    "describe",
-    "find",
-    "last_cache_bytes",
-    "vector_lanes",
-]
+__all__ = ["TRIVIAL_SOURCE", "Compiler", "Rejected", "assembly", "describe", "find"]
 
 TRIVIAL_SOURCE = 'extern "C" int probe() { return 0; }\n'
 _OPENMP_BRIDGE = Path(__file__).parent / "include" / "clang_openmp.h"
@@ -59,16 +50,6 @@ _CODE_FLAGS = (
 _OUT_OF_RESOURCES = re.compile(
     "Killed|Terminated|No space left|quota exceeded|out of memory|memory exhausted"
 )
-_AVX512_TARGETS = re.compile(
-    r"x86-64-v4|skylake-avx512|znver[4-9]|kn[lm]|\w+rapids(-d)?"
-    r"|(cannon|cascade|cooper|ice|rocket|tiger)lake(-\w+)?"
-)
-_AVX2_TARGETS = re.compile(
-    r"x86-64-v3|core-avx2|haswell|broadwell|bdver4|znver[1-3]|\w+lake(-s)?|\w+forest"
-)
-# Lines of /proc/cpuinfo that decide what "native" means, on x86-64 and aarch64.
-_CPU_FIELDS = {"vendor_id", "cpu family", "model", "model name", "flags"}
-_CPU_FIELDS |= {"CPU implementer", "CPU part", "Features"}
 
 
 class Rejected(Exception):
@@ -89,7 +70,7 @@ class Compiler:
             *self.command[1:],
             *self.flags,
             *map(os.path.basename, self.link_flags),
-            *(f"{field}: {value}" for field, value in _cpu_info().items()),
+            host_machine.processor().identity,
             *platform.libc_ver(),
             _OPENMP_BRIDGE.read_bytes(),
         )
@@ -158,12 +139,16 @@ class Compiler:
         raise Rejected(detail)
 
 
-def find() -> Compiler:
-    """The compiler that `CXX` names, or else the first usual one on `PATH`."""
+def find(machine: Machine | None = None) -> Compiler:
+    """The compiler that `CXX` names, or else a usual one, set up for `machine` or the host."""
+    machine = machine or host_machine.cpu()
     command = _find_command()
     is_clang = any("clang" in Path(word).resolve().name for word in command)
-    extra = _split_variable("SUBGRAPH_LOWER_CXXFLAGS")
-    flags = [*_CODE_FLAGS, *_target_flags(extra)]
+    given = host_machine.split_variable("SUBGRAPH_LOWER_CXXFLAGS")
+    extra = [flag for flag in given if not host_machine.chooses_machine(flag)]
+    # Without the preference, clang splits each vector in two.
+    wide = ["-mprefer-vector-width=512"] if "avx512f" in machine.features else []
+    flags = [*_CODE_FLAGS, *wide, *machine.flags]
     if sys.platform == "darwin":
         flags += ["-Xpreprocessor", "-fopenmp"]
         return Compiler(command, (*flags, *extra), ("-undefined", "dynamic_lookup"))
@@ -175,53 +160,14 @@ def find() -> Compiler:
     return Compiler(command, (*flags, "-fopenmp", *extra), tuple(link_flags))
 
 
-def assembly(source: str, include_dir: Path) -> str:
+def assembly(source: str, include_dir: Path, machine: Machine | None = None) -> str:
     """The assembly that `source` compiles to, under the flags of a real build."""
-    compiler = find()
+    compiler = find(machine)
     try:
         listing = compiler._compile(source, include_dir, ("-S", "-fno-asynchronous-unwind-tables"))
     except Rejected as failure:
         raise compiler.blame(source, include_dir, failure) from None
     return listing.decode(errors="replace")
-
-
-def vector_lanes() -> int:
-    """How many float32 values fill a vector register under the current flags: 16, 8 or 4."""
-    extra = _split_variable("SUBGRAPH_LOWER_CXXFLAGS")
-    target = _chosen_target(extra) or "native"
-    if target == "native":
-        features = cpu_features()
-        lanes = 16 if "avx512f" in features else 8 if "avx2" in features else 4
-    elif _AVX512_TARGETS.fullmatch(target):
-        lanes = 16
-    else:
-        lanes = 8 if _AVX2_TARGETS.fullmatch(target) else 4
-    for flag in extra:  # Single features override the target, wherever they stand.
-        if flag.startswith("-mavx512"):
-            lanes = 16
-        elif flag == "-mavx2":
-            lanes = max(lanes, 8)
-        elif flag == "-mno-avx512f":
-            lanes = min(lanes, 8)
-        elif flag in ("-mno-avx2", "-mno-avx"):
-            lanes = 4
-    portable = re.findall(r"-DSL_PORTABLE_BYTES=(16|32|64)\b", " ".join(extra))  # See native.h.
-    return int(portable[-1]) // 4 if portable else lanes
-
-
-@functools.cache
-def last_cache_bytes() -> int:
-    """The size of the largest cache, or a generous guess where the system does not say."""
-    sizes = []
-    for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(path.read_text().strip().removesuffix("K")) << 10)
-    return max(sizes, default=256 << 20)
-
-
-def cpu_features() -> frozenset[str]:
-    info = _cpu_info()
-    return frozenset((info.get("flags") or info.get("Features", "")).split())
 
 
 def describe() -> dict[str, str]:
@@ -231,15 +177,14 @@ def describe() -> dict[str, str]:
         version = compiler._run(["--version"]).partition("\n")[0]
     except Rejected as failure:
         raise compiler.broken(str(failure)) from None
-    prefixes = ("sse4", "avx", "fma", "f16c", "amx", "asimd", "sve", "bf16")
     return {
         "compiler": shlex.join(compiler.command),
         "version": version,
         "flags": shlex.join(compiler.flags),
         "openmp": _loaded_openmp(),
-        "cpu": _cpu_info().get("model name", platform.machine()),
-        "cpu features": " ".join(sorted(f for f in cpu_features() if f.startswith(prefixes))),
-        "vector lanes": str(vector_lanes()),
+        "cpu": host_machine.processor().name,
+        "cpu features": " ".join(sorted(host_machine.processor().features)),
+        "vector lanes": str(host_machine.cpu().lanes),
     }
 
 
@@ -251,56 +196,15 @@ def _find_command() -> tuple[str, ...]:
                 return (path,)
         raise BuildError(f"No C++ compiler is on PATH, and CXX is not set. {_INSTALL_ADVICE}")
     # CXX is either one path, which may hold spaces, or a command such as "ccache g++".
-    program, *arguments = [named] if shutil.which(named) else _split_variable("CXX")
+    program, *arguments = [named] if shutil.which(named) else host_machine.split_variable("CXX")
     if path := shutil.which(program):
         return (os.path.abspath(path), *arguments)
     raise BuildError(f"CXX names {named!r}, which is not an executable file. {_INSTALL_ADVICE}")
 
 
-def _split_variable(name: str) -> list[str]:
-    text = os.environ.get(name, "")
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise BuildError(f"{name}={text!r} cannot be split into words: {error}.") from None
-
-
-def _chosen_target(flags: list[str]) -> str | None:
-    targets = [flag.partition("=")[2] for flag in flags if flag.startswith(("-march=", "-mcpu="))]
-    return targets[-1] if targets else None
-
-
-def _target_flags(extra: list[str]) -> list[str]:
-    flags = []
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    if _chosen_target(extra) is None:
-        flags.append("-march=native" if is_x86 else "-mcpu=native")
-    if is_x86 and vector_lanes() == 16:
-        flags.append("-mprefer-vector-width=512")  # Else clang splits each vector in two.
-    return flags
-
-
 def _file_identity(path: str) -> str:
     status = os.stat(path)
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
-
-
-@functools.cache
-def _cpu_info() -> dict[str, str]:
-    info = {"machine": platform.machine()}
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
-            for line in lines:
-                field, _, value = (part.strip() for part in line.partition(":"))
-                if not field:
-                    break  # The first processor stands for all.
-                if field in _CPU_FIELDS:
-                    info[field] = value
-    except OSError:
-        capability = torch.backends.cpu.get_cpu_capability()
-        info["flags"] = {"AVX512": "avx2 avx512f", "AVX2": "avx2"}.get(capability, "")
-        info["host"] = platform.node()  # The full features are unknown, so share with no other.
-    return info
 
 
 @functools.cache

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from subgraph_lower import counters
+from subgraph_lower import counters, host_machine
+from subgraph_lower.machine import Machine
 from subgraph_lower.runtime import cache, compiler
 
 __all__ = ["load_libraries", "load_library"]
@@ -18,20 +18,24 @@ __all__ = ["load_libraries", "load_library"]
 _loaded: dict[Path, ctypes.CDLL] = {}
 
 
-def load_library(source: str, include_dir: Path) -> ctypes.CDLL:
+def load_library(source: str, include_dir: Path, machine: Machine | None = None) -> ctypes.CDLL:
     """Compiles `source`, or finds it in the cache, and loads it.
 
     Raises `BuildError` if there is no working compiler, and `InternalError` if a working one
     rejects the source.
     """
-    return load_libraries([source], include_dir)[0]
+    return load_libraries([source], include_dir, machine)[0]
 
 
-def load_libraries(sources: Sequence[str], include_dir: Path) -> list[ctypes.CDLL]:
+def load_libraries(
+    sources: Sequence[str], include_dir: Path, machine: Machine | None = None
+) -> list[ctypes.CDLL]:
     """`load_library` for each source, with the missing ones built in parallel."""
     if not sources:
         return []
-    cxx = compiler.find()
+    machine = machine or host_machine.cpu()
+    host_machine.require(machine)
+    cxx = compiler.find(machine)
     context = cache.key(cxx.identity(), _headers_digest(include_dir))
     names = {source: f"{cache.key(context, source)}.so" for source in sources}
     found = {source: library for source, name in names.items() if (library := _lookup(name))}
@@ -43,7 +47,7 @@ def load_libraries(sources: Sequence[str], include_dir: Path) -> list[ctypes.CDL
             return _lookup(names[source]) or _build(cxx, source, include_dir, names[source])
 
     if len(missing) > 1:
-        with ThreadPoolExecutor(_usable_cores()) as pool:
+        with ThreadPoolExecutor(host_machine.usable_cores()) as pool:
             found.update(zip(missing, pool.map(build, missing)))
     elif missing:
         found[missing[0]] = build(missing[0])
@@ -56,12 +60,6 @@ def _headers_digest(include_dir: Path) -> str:
         if path.is_file() and path.suffix != ".pyc":
             parts += [str(path.relative_to(include_dir)), path.read_bytes()]
     return cache.key(*parts)
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _lookup(name: str) -> ctypes.CDLL | None:

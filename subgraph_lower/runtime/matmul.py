@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
+from .. import host_machine
 from ..errors import SubgraphLowerError
 from ..ir.dtypes import HALVES
 from ..ir.faults import raise_fault
-from . import compiler, library
+from . import library
 
 _PRODUCTS = torch.mm, torch.addmm, torch.bmm, torch.baddbmm
 _TYPES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -50,8 +51,8 @@ def _rules() -> dict[torch.dtype, Rule]:
     if choice == "own":
         return dict.fromkeys(_TYPES, lambda *sizes: all(sizes))
     # The rules were measured on AMD's processors, which alone have SSE4a. MKL is tuned for Intel's.
-    features = compiler.cpu_features()
-    if choice == "aten" or "sse4a" not in features or compiler.vector_lanes() < 8:
+    features = host_machine.processor().features
+    if choice == "aten" or "sse4a" not in features or host_machine.cpu().lanes < 8:
         return {}
     rules: dict[torch.dtype, Rule] = {
         torch.float32: functools.partial(_is_thin, 128),

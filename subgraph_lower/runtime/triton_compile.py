@@ -19,7 +19,7 @@ import torch
 from ..errors import BuildError
 from ..index import Expr, spell
 from ..ir.dtypes import NAMES
-from ..ir.gpu_launch import Config, Launch, Script
+from ..launches import Config, Launch, Script
 from . import cache
 
 # The interpreter replaces parts of `triton.language` while it runs, and the compiler reads them.

@@ -11,7 +11,7 @@ import torch
 
 from ..errors import BuildError
 from ..ir.faults import raise_fault
-from ..ir.gpu_launch import Launch, Script
+from ..launches import Launch, Script
 from . import cache
 from .launch import Launcher
 from .triton_compile import (

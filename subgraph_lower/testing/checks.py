@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from .. import host_machine
 from ..options import TARGETS, Options, choose, names_operator, parse_options
 from ..report.graph import LoweredGraph
 from ..report.runner import Engine, with_evaluator, with_kernels
@@ -43,7 +44,8 @@ def check(
     grad: True differentiates by every floating-point argument, and False by nothing. By default
         `requires_grad` decides.
     targets: any of "cpp", "triton" and "evaluator", which needs no compiler. By default, the
-        target that `torch.compile` would use. The first one's graph is returned.
+        target that `torch.compile` would use, or the evaluator if the option `machine` names a
+        processor whose code cannot run here. The first one's graph is returned.
     rtol, atol: an allowance besides rounding, for ill-conditioned functions.
     """
     __tracebackhide__ = True
@@ -60,7 +62,9 @@ def check(
         graphs.append(graph := LoweredGraph(traced.runner, traced.run))
         if grad and graph.backward is None:
             raise AssertionError("grad=True, but no result has a gradient")
-        engine = with_evaluator() if target == _EVALUATOR else with_kernels
+        is_foreign = parsed.machine != "host" and host_machine.lacks(parsed.machine_for("cpp"))
+        evaluates = target == _EVALUATOR or (not target and is_foreign)
+        engine = with_evaluator() if evaluates else with_kernels
         if problem := judge.problem(traced, engine):
             cause = diagnose(traced.runner, functools.partial(judge.problem, traced))
             raise AssertionError(f"{problem}\n{cause}")

@@ -15,8 +15,8 @@ from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, exact_qu
 from ...ir import Body, Buffer, View, contiguous_strides
 from ...ir.attention import Attention, BlockList, Gradients
 from ...ir.gpu_attention import LEAST_TILE, MOST_SPLITS, Tiling
-from ...ir.gpu_launch import Config, Constant
 from ...ir.gpu_plan import blocks_in, power_of_two
+from ...launches import Config, Constant
 from .attention_mods import leading_parameters, print_mod
 from .function import Function, Module, TritonModule
 from .spelling import type_name

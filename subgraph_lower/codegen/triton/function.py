@@ -12,8 +12,8 @@ import sympy
 
 from ...index import Expr, Ranges, as_expr, bounds, operations, symbols
 from ...ir import Buffer, arguments_of, unique
-from ...ir.gpu_launch import Config, Launch, Script
 from ...ir.printer import Line, as_text
+from ...launches import Config, Launch, Script
 from ..source import KernelSource, Writer
 from .spelling import IndexSpeller
 

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 
 from ...index import ZERO, Expr
 from ...ir import Kernel, Nest, structure_of
-from ...ir.gpu_launch import Config
 from ...ir.gpu_plan import Grid, launch_groups
+from ...launches import Config
 from .function import Function, Module, TritonModule
 from .grid import print_grid
 

@@ -22,7 +22,7 @@ from ...index import (
     symbols,
 )
 from ...ir.dtypes import HALVES, Number, convert, value_dtype
-from ...ir.gpu_launch import Constant
+from ...launches import Constant
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import sympy
 
-from ..index import Expr
-from .buffer import Buffer
+from .index import Expr
+from .ir.buffer import Buffer
 
 
 class Constant(sympy.Symbol):

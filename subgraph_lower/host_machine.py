@@ -1,0 +1,223 @@
+"""The machine that this process runs on. No other module asks the system about it.
+
+Nothing here starts a process, so lowering needs no compiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import os
+import platform
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from . import machine
+from .errors import BuildError
+from .machine import AMX, AVX2, AVX512, BF16_DOT, INT8_DOT, KB, MB, NEON, SSE2, Machine
+
+_KNOWN_FEATURES = AVX512 | AMX | NEON | BF16_DOT | INT8_DOT | {"sse4a"}
+_USUAL_CACHES = 32 * KB, 512 * KB, 256 * MB  # The last is generous: kernels then bypass no cache.
+# Lines of /proc/cpuinfo that decide what "native" means, on x86-64 and aarch64.
+_CPU_FIELDS = {"vendor_id", "cpu family", "model", "model name", "flags"}
+_CPU_FIELDS |= {"CPU implementer", "CPU part", "Features"}
+_MAC_FEATURES = {
+    "asimddp": "hw.optional.arm.FEAT_DotProd",
+    "bf16": "hw.optional.arm.FEAT_BF16",
+    "i8mm": "hw.optional.arm.FEAT_I8MM",
+}
+# A value of -march or -mcpu has the features of every pattern that it matches.
+_FEATURES_OF_TARGETS = {
+    r"x86-64-v3|core-avx2|haswell|broadwell|bdver4|znver\d|\w+lake(-s)?|\w+forest": AVX2,
+    r"x86-64-v4|skylake-avx512|znver[4-9]|kn[lm]|\w+rapids(-d)?": AVX512,
+    r"(cannon|cascade|cooper|ice|rocket|tiger)lake(-\w+)?": AVX512,
+    r"(cascade|cooper|ice|rocket|tiger)lake(-\w+)?|znver[4-9]|\w+rapids(-d)?": {"avx512_vnni"},
+    r"cooperlake|znver[4-9]|\w+rapids(-d)?": {"avx512_bf16"},
+    r"\w+rapids(-d)?": AMX,
+    r"znver\d|bdver\d": {"sse4a"},
+    r".*\+dotprod.*|apple-m\d.*|neoverse-.*": {"asimddp"},
+    r".*\+bf16.*": {"bf16"},
+}
+_ARM_TARGETS = re.compile(r"(armv[89]|apple-|neoverse-|cortex-).*")
+_PORTABLE = re.compile(r"-DSL_PORTABLE_BYTES=(16|32|64)")  # See native.h.
+
+
+class Processor(NamedTuple):
+    name: str
+    features: frozenset[str]
+    caches: tuple[int, int, int]
+    has_tuned_library: bool
+    identity: str  # all that decides what `-march=native` builds
+
+
+def cpu() -> Machine:
+    """This processor, as `SUBGRAPH_LOWER_CXXFLAGS` narrows it, with torch's number of threads."""
+    found = processor()
+    flags = [flag for flag in split_variable("SUBGRAPH_LOWER_CXXFLAGS") if chooses_machine(flag)]
+    targets = [flag.partition("=")[2] for flag in flags if flag.startswith(("-march=", "-mcpu="))]
+    if not targets:
+        flags.insert(0, _native_flag(found))
+    is_native = not targets or targets[-1] == "native"
+    features = found.features if is_native else _features_of(targets[-1], found)
+    features = functools.reduce(_switched, flags, features)  # wherever they stand
+    threads = torch.get_num_threads()
+    host = machine.cpu(
+        "host", features, tuple(flags), found.caches, threads, found.has_tuned_library
+    )
+    widths = [match[1] for flag in flags if (match := _PORTABLE.fullmatch(flag))]
+    return dataclasses.replace(host, lanes=int(widths[-1]) // 4) if widths else host
+
+
+def gpu() -> Machine:
+    """The current GPU. Where no tensor is on one, Triton's kernels are scheduled for an H100."""
+    if not torch.cuda.is_initialized():
+        return machine.MACHINES["h100"]
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    is_amd = bool(torch.version.hip)
+    architecture = card.gcnArchName.split(":")[0] if is_amd else f"sm_{card.major}{card.minor}"
+    # Not every torch tells the clocks, so the rates are a known card's, scaled to this one's size.
+    known = {each.architecture: each for each in machine.MACHINES.values()}
+    like = known.get(architecture) or machine.MACHINES["mi300x" if is_amd else "a100"]
+    share = card.multi_processor_count / like.threads
+    shared = getattr(card, "shared_memory_per_block_optin", 64 * KB)
+    return machine.gpu(
+        card.name,
+        architecture,
+        card.multi_processor_count,
+        (shared, card.L2_cache_size),
+        like.bytes_per_second * share,
+        like.flops * share,
+    )
+
+
+def lacks(wanted: Machine) -> list[str]:
+    """The instruction sets of a CPU that this processor does not have."""
+    return sorted(wanted.features - processor().features)
+
+
+def require(wanted: Machine) -> None:
+    """Raises `BuildError` where running code for the CPU `wanted` would kill the process."""
+    if missing := lacks(wanted):
+        is_host = wanted.name == "host"
+        chosen = "SUBGRAPH_LOWER_CXXFLAGS" if is_host else f"the option machine={wanted.name!r}"
+        raise BuildError(
+            f"This processor ({processor().name}) cannot run kernels for {chosen} "
+            f"({shlex.join(wanted.flags)}): it has no {', '.join(missing)}. They can still be "
+            "lowered, read and evaluated here. To run them, leave that setting out."
+        )
+
+
+def chooses_machine(flag: str) -> bool:
+    """Whether a flag of the C++ compiler says which instructions to use."""
+    is_about_instructions = flag.startswith("-m") and not flag.startswith(("-mllvm", "-mmacos"))
+    return is_about_instructions or bool(_PORTABLE.fullmatch(flag))
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def split_variable(name: str) -> list[str]:
+    text = os.environ.get(name, "")
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BuildError(f"{name}={text!r} cannot be split into words: {error}.") from None
+
+
+@functools.cache
+def processor() -> Processor:
+    with contextlib.suppress(OSError):
+        return _on_macos() if sys.platform == "darwin" else _on_linux()
+    return _as_torch_knows_it()
+
+
+def _native_flag(found: Processor) -> str:
+    if "sse2" in found.features:
+        return "-march=native"
+    if sys.platform == "darwin":  # Apple's clang does not know "native" on every chip.
+        return "-mcpu=apple-m1" + "".join(f"+{f}" for f in ("bf16", "i8mm") if f in found.features)
+    return "-mcpu=native"
+
+
+def _features_of(target: str, found: Processor) -> frozenset[str]:
+    base = NEON if _ARM_TARGETS.fullmatch(target) else found.features & (SSE2 | NEON)
+    matches = (more for name, more in _FEATURES_OF_TARGETS.items() if re.fullmatch(name, target))
+    return base.union(*matches)
+
+
+def _switched(features: frozenset[str], flag: str) -> frozenset[str]:
+    """The effect of a flag such as -mavx2 or -mno-avx512f, which implies others."""
+    named = {f for f in _KNOWN_FEATURES if re.sub("^-m(no)?|-", "", flag) == f.replace("_", "")}
+    if not flag.startswith("-mno-"):
+        implied = {"avx", "avx2", "avx512f"} if flag.startswith("-mavx512") else set()
+        return features | named | implied
+    stem = {"-mno-avx": "avx|fma|f16c", "-mno-avx2": "avx[25_]", "-mno-avx512f": "avx512"}.get(flag)
+    return frozenset(f for f in features - named if not (stem and re.match(stem, f)))
+
+
+def _on_linux() -> Processor:
+    info = {"machine": platform.machine()}
+    with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            field, _, value = (part.strip() for part in line.partition(":"))
+            if not field:
+                break  # The first processor stands for all.
+            if field in _CPU_FIELDS:
+                info[field] = value
+    sizes = {}
+    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, kind, size = ((index / f).read_text().strip() for f in ("level", "type", "size"))
+            if kind != "Instruction":
+                sizes[int(level)] = int(size.removesuffix("K")) * KB
+    l1, l2, l3 = _USUAL_CACHES
+    return Processor(
+        info.get("model name", info["machine"]),
+        _KNOWN_FEATURES.intersection((info.get("flags") or info.get("Features", "")).split()),
+        (sizes.get(1, l1), sizes.get(2, l2), sizes.get(3, 0 if 2 in sizes else l3)),
+        info.get("vendor_id") == "GenuineIntel" and torch.backends.mkl.is_available(),
+        repr(info),
+    )
+
+
+def _on_macos() -> Processor:
+    def number(name: str) -> int:
+        return int.from_bytes(_sysctl(name), "little")
+
+    name = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(errors="replace")
+    if platform.machine() != "arm64":
+        raise OSError("not Apple silicon")
+    features = NEON | {feature for feature, key in _MAC_FEATURES.items() if number(key)}
+    # The fast cores share an L2, which is also the last cache that the system tells of.
+    l1 = number("hw.perflevel0.l1dcachesize") or 128 * KB
+    shared = number("hw.perflevel0.l2cachesize") or 12 * MB
+    caches = l1, shared // (number("hw.perflevel0.cpusperl2") or 4), shared
+    # Accelerate has matrix units that no kernel of ours can reach.
+    return Processor(name, features, caches, True, f"{name} {sorted(features)}")
+
+
+def _sysctl(name: str) -> bytes:
+    """Empty if the system does not know the name."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    read = ctypes.CDLL(None).sysctlbyname
+    failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
+
+
+def _as_torch_knows_it() -> Processor:
+    kind = platform.machine().lower()
+    base = {"x86_64": SSE2, "amd64": SSE2, "aarch64": NEON, "arm64": NEON}.get(kind, frozenset())
+    capability = torch.backends.cpu.get_cpu_capability()
+    features = {"AVX512": AVX512, "AVX2": AVX2}.get(capability, base)
+    # The full features are unknown, so kernels are shared with no other host.
+    return Processor(kind, features, _USUAL_CACHES, False, f"{kind} {platform.node()}")
