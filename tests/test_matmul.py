@@ -73,7 +73,7 @@ def test_a_layer_trains_without_atens_products():
     step = lambda run: torch.autograd.grad(run(x).square().sum(), [x, *layer.parameters()])
     torch.testing.assert_close(step(compiled), step(layer), rtol=1e-4, atol=1e-4)
     ran = operators_run_by(step, compiled)
-    assert "_addmm" in ran and ran.isdisjoint({"aten::mm", "aten::addmm"})
+    assert ran.isdisjoint({"aten::mm", "aten::addmm"})
 
 
 @pytest.mark.parametrize("variable, options", [("aten", {}), ("own", {"fallback_ops": ["mm"]})])
@@ -90,12 +90,13 @@ def test_a_misspelt_choice_is_refused(monkeypatch):
 
 
 def test_results_do_not_depend_on_the_threads():
-    args, before = (torch.randn(200, 900), torch.randn(500, 900)), torch.get_num_threads()
-    results = []
+    args, before = (torch.randn(200, 900), torch.randn(500, 900).T), torch.get_num_threads()
+    results, own = [], matmul.stand_ins({"mm": torch.mm}, INCLUDE_DIR)["mm"]
     try:
         for threads in 1, 3, 7:
             torch.set_num_threads(threads)
-            results.append(torch.compile(F.linear, backend="subgraph_lower")(*args))
+            results.append(torch.empty(200, 500))
+            own(*args, out=results[-1])
     finally:
         torch.set_num_threads(before)
     assert results[0].equal(results[1]) and results[0].equal(results[2])
@@ -115,7 +116,8 @@ def test_edge_values_are_eagers():
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("pixels", [(40,), (6, 7), (2, 4, 5)])
-def test_a_convolution_of_single_pixels_is_a_product(pixels, bias):
+def test_a_convolution_of_single_pixels_is_a_product(pixels, bias, monkeypatch):
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "aten")
     layer = getattr(torch.nn, f"Conv{len(pixels)}d")(5, 9, 1, bias=bias)
     graph = check(lambda x: layer(x).relu_(), torch.randn(3, 5, *pixels, requires_grad=True))
     assert ["bmm" in each.operator for each in graph.fallbacks] == [True]
@@ -131,7 +133,8 @@ def test_a_convolution_keeps_channels_last(last):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_batch_that_shares_its_matrix_is_one_product(dynamic):
+def test_a_batch_that_shares_its_matrix_is_one_product(dynamic, monkeypatch):
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "aten")
     linear = lambda x, weight: F.linear(x.transpose(0, 1), weight).relu_()
     x = torch.randn(4, 30, 20, requires_grad=True)
     graph = check(linear, x, torch.randn(9, 20), dynamic=dynamic)

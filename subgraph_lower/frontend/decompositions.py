@@ -32,9 +32,9 @@ _FROM_TORCH = """
     _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addr
     affine_grid_generator aminmax batch_norm_backward binary_cross_entropy_backward
     binary_cross_entropy_with_logits block_diag count_nonzero detach diag_embed diagonal_backward
-    dist dot empty_like glu glu_backward huber_loss huber_loss_backward im2col lift linalg_cross
+    dist empty_like glu glu_backward huber_loss huber_loss_backward im2col lift linalg_cross
     linspace log_sigmoid_backward logspace mse_loss mse_loss_backward multi_margin_loss
-    multilabel_margin_loss_forward mv nansum new_empty new_full new_ones new_zeros
+    multilabel_margin_loss_forward nansum new_empty new_full new_ones new_zeros
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm pixel_shuffle
     pixel_unshuffle renorm rot90 rrelu_with_noise_backward select_backward slice_backward
     smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward take trace

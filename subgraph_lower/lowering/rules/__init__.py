@@ -14,6 +14,7 @@ from . import (
     normalization,
     padding,
     pooling,
+    products,
     reductions,
     representation,
     resampling,

@@ -13,11 +13,10 @@ from ...index import ONE, ZERO, dot, product
 from ...ir import Combiner, FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten, example
-from ..reasons import missing_rule
 from ..registry import loops
 from ..site import Formula, Position, Site, position_dtype
 from .elementary import power_of_number
-from .validity import require, require_dtype
+from .validity import require
 
 Dims = int | Sequence[int] | None
 _MOST_COMPARED = 32
@@ -205,25 +204,3 @@ def _arg_extremum(largest: bool) -> Callable[..., None]:
 
 loops(aten.argmax.default, aten.max.dim)(_arg_extremum(True))
 loops(aten.argmin.default, aten.min.dim)(_arg_extremum(False))
-
-
-@loops(aten.bmm.default, aten.mm.default)
-def thin_product(site: Site, a: View, b: View) -> None:
-    """A matrix-vector or outer product is bound by memory, so fusing it beats the library."""
-    *batch, rows, columns = site.result.sizes
-    inner, dtype = a.sizes[-1], value_dtype(a.dtype)
-    # One product with a stored matrix, as in a layer's weights, is what the library is tuned for.
-    is_ours = lambda matrix: product(batch) != 1 or matrix.buffer in site.program.looped
-    if not (inner == 1 or (columns == 1 and is_ours(a)) or (rows == 1 and is_ours(b))):
-        raise missing_rule(site.node.target) or Unsupported("a matrix product")
-
-    require_dtype([b], a.dtype)
-    require(a.dtype != torch.bool, "the dtypes of its operands")
-
-    def term(ops: FoldingTracer, at: Position) -> Value:
-        *outer, row, column, k = at
-        return site.read(ops, a, (*outer, row, k)) * site.read(ops, b, (*outer, k, column))
-
-    result = site.result
-    into = View(result.buffer, (*result.sizes, ONE), (*result.strides, ZERO))
-    site.reduce(combiners.total(dtype), (*batch, rows, columns, inner), [result.rank], term, [into])

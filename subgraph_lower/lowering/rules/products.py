@@ -1,0 +1,139 @@
+"""Matrix products, as sums over the product of two loads. A bias or scale follows as a loop."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...errors import SubgraphLowerError
+from ...index import ONE, ZERO, product
+from ...ir import FoldingTracer, Value, View, combiners
+from ...ir.dtypes import value_dtype
+from ..nodes import Unsupported, aten
+from ..reasons import missing_rule
+from ..registry import loops
+from ..site import Formula, Position, Site
+from .validity import require, require_broadcast, require_dtype, require_floats, require_sizes
+
+Rule = Callable[..., None]
+
+PRODUCTS: dict[Any, Rule] = {}  # the rules as they are, which never ask `runs_in_library`
+
+
+def runs_in_library(site: Site, operands: Sequence[Any]) -> str | None:
+    """Why ATen's library should run this product or convolution, if it should."""
+    choice = os.environ.get("SUBGRAPH_LOWER_MATMUL") or "auto"
+    if choice not in ("auto", "own", "aten"):
+        raise SubgraphLowerError(f"SUBGRAPH_LOWER_MATMUL must be auto, own or aten, not {choice!r}")
+    if (choice == "own" and site.result.buffer.device.type == "cpu") or _is_thin(site, operands):
+        return None
+    why = missing_rule(site.node.target)
+    return why.reason if why else None
+
+
+def _is_thin(site: Site, operands: Sequence[Any]) -> bool:
+    """A matrix-vector or outer product is bound by memory, so fusing it beats the library."""
+    if site.node.target in (aten.mv.default, aten.dot.default):
+        return True
+    if site.node.target not in (aten.mm.default, aten.bmm.default):
+        return False
+    (a, b), (*batch, rows, columns) = operands, site.result.sizes
+    # One product with a stored matrix, as in a layer's weights, is what the library is tuned for.
+    is_ours = lambda matrix: product(batch) != 1 or matrix.buffer in site.program.looped
+    return a.sizes[-1] == 1 or (columns == 1 and is_ours(a)) or (rows == 1 and is_ours(b))
+
+
+def sum_of_products(*operators: Any) -> Callable[[Rule], Rule]:
+    """Registers a rule that gives way to the library where `runs_in_library` says so."""
+
+    def register(rule: Rule) -> Rule:
+        @functools.wraps(rule)
+        def unless_in_library(site: Site, *args: Any, **kwargs: Any) -> None:
+            if reason := runs_in_library(site, args):
+                raise Unsupported(reason, expected=True)
+            rule(site, *args, **kwargs)
+
+        PRODUCTS.update(dict.fromkeys(operators, rule))
+        loops(*operators)(unless_in_library)
+        return rule
+
+    return register
+
+
+def contract(site: Site, into: View, summed: Position, left: Formula, right: Formula) -> None:
+    """Fills `into` with sums of `left * right`, whose positions end with axes of sizes `summed`."""
+    rank, extra, dtype = into.rank, len(summed), value_dtype(into.dtype)
+    kept = View(
+        into.buffer, into.sizes + (ONE,) * extra, into.strides + (ZERO,) * extra, into.offset
+    )
+    term = lambda ops, at: ops.cast(left(ops, at), dtype) * ops.cast(right(ops, at), dtype)
+    dims = range(rank, rank + extra)
+    site.reduce(combiners.total(dtype), (*into.sizes, *summed), dims, term, [kept])
+
+
+def _multiply(site: Site, into: View, a: View, b: View) -> None:
+    """`a @ b`, where a vector has no row or column. A batch that `into` lacks is summed over."""
+    depth = a.sizes[-1]
+    require(b.sizes[-min(b.rank, 2)] == depth and a.sizes[:-2] == b.sizes[:-2], "its sizes")
+    require_dtype([b], a.dtype)
+    require(a.dtype != torch.bool, "the dtypes of its operands")
+    if into.rank < a.rank == b.rank == 3:
+        left = lambda ops, at: site.read(ops, a, (at[2], at[0], at[3]))
+        right = lambda ops, at: site.read(ops, b, (at[2], at[3], at[1]))
+        return contract(site, into, (a.sizes[0], depth), left, right)
+    left = lambda ops, at: site.read(ops, a, (*at[: a.rank - 1], at[-1]))
+    right = lambda ops, at: site.read(ops, b, (*at[:-3], at[-1], at[-2]) if b.rank > 1 else at[-1:])
+    contract(site, into, (depth,), left, right)
+
+
+@sum_of_products(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def matmul(site: Site, a: View, b: View) -> None:
+    _multiply(site, site.result, a, b)
+
+
+@sum_of_products(aten._int_mm.default)
+def int_matmul(site: Site, a: View, b: View) -> None:
+    require_dtype([a], torch.int8)
+    _multiply(site, site.result, a, b)
+
+
+@sum_of_products(aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.addbmm.default)
+def add_matmul(site: Site, bias: View, a: View, b: View, *, beta: Any, alpha: Any) -> None:
+    result, dtype = site.result, value_dtype(site.result.dtype)
+    require_dtype([bias, a], result.dtype)
+    require_broadcast(bias.sizes, result.sizes)
+    require(dtype.is_floating_point or type(alpha) is type(beta) is int, "its scales")
+    if alpha == 0:
+        raise Unsupported("only ATen knows whether a scale of zero hides a NaN", expected=True)
+    total = site.temporary_like(result, dtype, "product")
+    _multiply(site, total, a, b)
+
+    def scaled(ops: FoldingTracer, at: Position) -> Value:
+        value = site.read(ops, total, at)
+        if a.numel != 0:
+            value *= site.read(ops, alpha, (), dtype)
+        if beta == 0:
+            return value  # even if the bias is NaN
+        scale = site.read(ops, beta, (), dtype)
+        added = value + site.read(ops, bias, at) * scale
+        return added if scale.constant else ops.where(ops.eq(scale, 0), value, added)
+
+    site.define(result, scaled)
+
+
+@sum_of_products(aten._weight_int8pack_mm.default)
+def int8_weight_matmul(site: Site, x: View, weight: View, scales: View) -> None:
+    result = site.result
+    require_floats(x)
+    require_dtype([scales], x.dtype)
+    require_dtype([weight], torch.int8)
+    require_sizes(weight, (result.sizes[1], x.sizes[1]))
+    require_sizes(scales, result.sizes[1:])
+    total = site.temporary_like(result, value_dtype(result.dtype), "product")
+    left = lambda ops, at: site.read(ops, x, (at[0], at[2]))
+    contract(site, total, x.sizes[1:], left, lambda ops, at: site.read(ops, weight, at))
+    site.define(result, lambda ops, at: site.read(ops, total, at) * site.read(ops, scales, at))
