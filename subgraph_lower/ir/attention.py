@@ -1,10 +1,10 @@
-"""Flex attention, forward or backward, as one step of a program."""
+"""Attention, forward or backward, as one step of a program."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -14,9 +14,6 @@ from .body import Body, Origin
 from .buffer import Buffer, View
 from .loops import Axis, origins_of, unique
 from .printer import Line, body_lines, format_argument, format_body, indented
-
-if TYPE_CHECKING:
-    from .evaluate import Machine
 
 # The position of a score. HEAD counts the heads of the query.
 BATCH, HEAD, QUERY, KEY = POSITION = tuple(map(Variable, ("b", "h", "q_idx", "kv_idx")))
@@ -58,6 +55,29 @@ class Gradients(NamedTuple):
     joint: Body
 
 
+class Tile(NamedTuple):
+    """A tile of scores, and how the loop over such tiles runs."""
+
+    queries: int
+    keys: int
+    vectors: int  # of lanes, that work on it together
+    in_flight: int  # how many tiles' operands are being fetched at once
+
+
+class Tiling(NamedTuple):
+    """How the scores are cut up. Of each list of tiles the first that fits the machine is used."""
+
+    query_block: Expr  # of the block mask; with none, or a longer one, the length
+    key_block: Expr
+    packed_heads: Expr  # how many heads of the query share one tile, and so one read of the keys
+    splits: Expr  # how many workers share the keys of one tile of queries, in the forward pass
+    most_splits: int
+    may_round: bool  # whether products may round float32 operands to fewer bits
+    forward: tuple[Tile, ...] = ()
+    query_gradients: tuple[Tile, ...] = ()
+    key_gradients: tuple[Tile, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention:
     """Passes treat this as opaque: its operands are in memory before it runs.
@@ -84,7 +104,7 @@ class Attention:
     max_score: View | None  # likewise
     origin: Origin
     gradients: Gradients | None = None
-    plan: Any = None  # set by the planning pass of a target that needs one
+    tiling: Tiling | None = None  # None leaves it to the kernel, as it runs
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -161,12 +181,6 @@ class Attention:
         for name, mod in self.named_mods.items():
             yield Line("  " + name + format_body(mod).partition("\n")[0].removeprefix("body"))
             yield from indented(indented(body_lines(mod)))
-
-    def evaluate(self, machine: Machine) -> None:
-        """Fills the results, which the machine has allocated."""
-        from .evaluate_attention import evaluate_attention  # it is built on this class
-
-        evaluate_attention(self, machine)
 
 
 def position_axes(query: View, key: View) -> tuple[Axis, ...]:

@@ -11,6 +11,7 @@ import torch
 from ..index import Expr, substitute
 from .buffer import Buffer, View
 from .control import conform
+from .evaluate_attention import evaluate_attention
 from .evaluate_body import Accumulator, Evaluator
 from .faults import raise_fault
 from .loops import Loop, loops_in
@@ -67,7 +68,7 @@ class Machine:
             if isinstance(part, Loop):
                 self._run_loop(part)
             else:
-                part.evaluate(self)
+                evaluate_attention(part, self)
 
     def _run_loop(self, loop: Loop) -> None:
         axes = [(axis.variable, self.size(axis.size)) for axis in loop.axes]

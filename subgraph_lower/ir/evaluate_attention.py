@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,10 +14,17 @@ from .buffer import Buffer, View
 from .evaluate_body import Evaluator
 from .faults import Fault, raise_fault
 
-if TYPE_CHECKING:
-    from .evaluate import Machine
-
 LN2 = math.log(2)
+
+
+class Run(Protocol):
+    """What a step needs of the evaluator that runs its program."""
+
+    memory: dict[Any, Any]
+    sizes: dict[Any, int]
+
+    def size(self, expr: Expr) -> int: ...
+    def read(self, tree: Any) -> Any: ...
 
 
 def in_listed_blocks(
@@ -80,28 +87,29 @@ class _ModEvaluator(Evaluator):
         self.sums = {b: torch.zeros_like(self.memory[b]).double().flatten() for b in buffers}
 
 
-def evaluate_attention(step: Attention, machine: Machine) -> None:
-    query, key, value = machine.read((step.query, step.key, step.value))
-    axes = [(axis.variable, machine.size(axis.size)) for axis in step.axes]
-    mods = _ModEvaluator(axes, machine.memory, machine.sizes, step.device)
-    mods.matters = visible = _visible(step, machine, mods)
+def evaluate_attention(step: Attention, run: Run) -> None:
+    """Fills the results, which have been allocated."""
+    query, key, value = run.read((step.query, step.key, step.value))
+    axes = [(axis.variable, run.size(axis.size)) for axis in step.axes]
+    mods = _ModEvaluator(axes, run.memory, run.sizes, step.device)
+    mods.matters = visible = _visible(step, run, mods)
     query, key, value = widened(query), per_query_head(key, query), per_query_head(value, query)
     raw = query @ key.mT * step.scale
     (modified,) = step.score.replay(mods, raw, visible)
     weights, logsumexp, top = softmax_rows(torch.where(visible, modified, -math.inf))
     results: list[tuple[View | None, Tensor]]
     if gradients := step.gradients:
-        out = widened(machine.read(step.out))
-        incoming = widened(machine.read(gradients.out)) if gradients.out else torch.zeros_like(out)
+        out = widened(run.read(step.out))
+        incoming = widened(run.read(gradients.out)) if gradients.out else torch.zeros_like(out)
         mean = (incoming * out).sum(-1)
         if gradients.logsumexp:
-            mean = mean - machine.read(gradients.logsumexp).to(mean.dtype) / LN2
+            mean = mean - run.read(gradients.logsumexp).to(mean.dtype) / LN2
         of_modified = weights * (incoming @ value.mT - mean[..., None])
         of_raw = _run_joint(gradients, mods, raw, visible, of_modified) * step.scale
         results = [
             (gradients.query, of_raw @ key),
-            (gradients.key, _sum_groups(of_raw.mT @ query, machine.read(step.key))),
-            (gradients.value, _sum_groups(weights.mT @ incoming, machine.read(step.value))),
+            (gradients.key, _sum_groups(of_raw.mT @ query, run.read(step.key))),
+            (gradients.value, _sum_groups(weights.mT @ incoming, run.read(step.value))),
         ]
     else:
         results = [
@@ -111,20 +119,18 @@ def evaluate_attention(step: Attention, machine: Machine) -> None:
         ]
     for view, tensor in results:
         if view:
-            machine.read(view).copy_(tensor)
+            run.read(view).copy_(tensor)
     if mods.faults:
         raise_fault(mods.faults, step.name)
 
 
-def _visible(step: Attention, machine: Machine, mods: _ModEvaluator) -> Tensor:
+def _visible(step: Attention, run: Run, mods: _ModEvaluator) -> Tensor:
     def listed(blocks: BlockList | None) -> Tensor:
         if not blocks or not step.blocks:
             return mods.constant(False, torch.bool)
-        counts, indices = machine.read(blocks)
+        counts, indices = run.read(blocks)
         rows = torch.arange(mods.shape[2], device=step.device)
-        return in_listed_blocks(
-            counts, indices, machine.read(step.blocks[:2]), (*mods.shape,), rows
-        )
+        return in_listed_blocks(counts, indices, run.read(step.blocks[:2]), (*mods.shape,), rows)
 
     everything = mods.constant(True, torch.bool)
     mods.matters = partial = listed(step.blocks.partial) if step.blocks else everything

@@ -13,8 +13,7 @@ import torch
 
 from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, exact_quotient, expand
 from ...ir import Body, Buffer, View, contiguous_strides
-from ...ir.attention import Attention, BlockList, Gradients
-from ...ir.gpu_attention import LEAST_TILE, MOST_SPLITS, Tiling
+from ...ir.attention import Attention, BlockList, Gradients, Tile
 from ...ir.gpu_plan import blocks_in, power_of_two
 from ...launches import Config, Constant
 from .attention_mods import leading_parameters, print_mod
@@ -23,6 +22,7 @@ from .spelling import type_name
 
 _QUERIES, _KEYS = Constant("QUERIES"), Constant("KEYS")  # the sides of a tile
 _TURNED_COLUMNS, _ROUNDED_TILE = 32, 1024
+_FEWEST_LANES = 16  # that `tl.dot` sums over
 
 _Lists = Sequence[BlockList | None]
 
@@ -31,7 +31,7 @@ def attention_module(step: Attention) -> TritonModule:
     printer = _AttentionPrinter(step)
     if step.gradients:
         printer.backward(step.gradients)
-    elif step.plan.splits == 1:
+    elif printer.plan.splits == 1:
         printer.forward(step.out, step.logsumexp, step.max_score)
     else:
         printer.split_forward()
@@ -69,7 +69,7 @@ class _Kernel(Function):
         numbers = [ZERO if size == 1 else step for size, step in zip(view.sizes, view.strides)]
         if view.rank == 4 and is_tiled:
             width = int(view.sizes[3])
-            numbers += [width, max(power_of_two(width), LEAST_TILE)]
+            numbers += [width, max(power_of_two(width), _FEWEST_LANES)]
         else:
             numbers += [0] * (4 - view.rank) + [1, 1]
         return f"tiles.Tensor({start}, {self.listed(*numbers)})"
@@ -85,7 +85,8 @@ class _Kernel(Function):
 
 class _AttentionPrinter:
     def __init__(self, step: Attention) -> None:
-        self.step, self.plan, self.module = step, step.plan, Module(step)
+        assert step.tiling is not None
+        self.step, self.plan, self.module = step, step.tiling, Module(step)
         self.batches, self.heads, self.queries, self.keys = (size for _, size in step.axes)
         self.dtype = step.score.params[0]
         self.lists: _Lists = step.blocks[2:] if step.blocks else (None, None)
@@ -112,7 +113,10 @@ class _AttentionPrinter:
         kernel, programs = self._kernel(), self._query_tiles * splits
         arguments = {"parts": parts(kernel, True)}
         self._launch(kernel, "forward.forward_part", arguments, programs, self.plan.forward)
-        kernel, most = _Kernel(self.roles), int(splits) if splits.is_Integer else MOST_SPLITS
+        kernel, most = (
+            _Kernel(self.roles),
+            int(splits) if splits.is_Integer else self.plan.most_splits,
+        )
         merged: dict[str, str | _Call] = {
             "heads": kernel.listed(self.heads),
             "queries": kernel.listed(self.queries),
@@ -228,6 +232,13 @@ class _AttentionPrinter:
         scale = self.step.scale
         return (1.0, scale) if self.score is None and 1e-30 < scale < 1e30 else (scale, 1.0)
 
+    @property
+    def _precision(self) -> str | None:
+        """Six products of bfloat16 parts give float32's accuracy. Triton's default is TF32."""
+        if self.step.query.dtype != torch.float32:
+            return "ieee"
+        return None if self.plan.may_round else "bf16x6"
+
     def _kernel(self) -> _Kernel:
         return _Kernel(self.roles, (_QUERIES.name, _KEYS.name))
 
@@ -259,7 +270,7 @@ class _AttentionPrinter:
         function: str,
         arguments: Mapping[str, str | _Call],
         programs: Expr,
-        tilings: Sequence[Tiling],
+        tilings: Sequence[Tile],
         turned: _Lists | None = None,
     ) -> None:
         problem = self._problem(kernel, turned)
@@ -304,7 +315,7 @@ class _AttentionPrinter:
             "score": _use(kernel, self.score),
             **dict(zip(("scale", "unit"), map(_number, self._scale_and_unit))),
             "dtype": type_name(self.dtype),
-            "precision": repr(plan.precision),
+            "precision": repr(self._precision),
             "faults": kernel.fault_word() if checks and turned is None else "None",
         }
         return _Call("tiles.Problem", fields)

@@ -28,7 +28,7 @@ def print_mod(
     Of the stores and checks it keeps the kinds in `effects`. Stores add to the buffers in `sums`.
     """
     printer = _ModPrinter(function, step, sums)
-    if step.plan.packed_heads != 1:  # not in the kernel for the keys, which uses this text too
+    if printer.packs_heads:  # not in the kernel for the keys, which uses this text too
         function.out.line(f"{HEAD} += tl.zeros_like({QUERY})")
     axes = frozenset(printer.lanes)
     parameters = [Operand(name, dtype, axes) for name, dtype in zip(_PARAMETERS, body.params)]
@@ -51,10 +51,11 @@ class _ModPrinter(BodyPrinter):
     def __init__(self, function: Function, step: Attention, sums: Mapping[Buffer, Buffer]) -> None:
         lanes = {QUERY: Lanes("", "q_live"), KEY: Lanes("", "kv_live")}
         super().__init__(function, lanes, ranges_of(step.axes))
-        self._packs_heads, self._sums = step.plan.packed_heads != 1, sums
+        self.packs_heads = step.tiling is not None and step.tiling.packed_heads != 1
+        self._sums = sums
 
     def axes_of(self, index: Expr) -> frozenset[Variable]:
-        follows_queries = self._packs_heads and index.has(HEAD)
+        follows_queries = self.packs_heads and index.has(HEAD)
         return super().axes_of(index).union([QUERY] * follows_queries)
 
     def shape(self, axes: Iterable[Variable]) -> str:

@@ -8,28 +8,29 @@ import torch
 
 from ...index import ONE, Expr, FloorDiv, Max, Min, exact_quotient, stride_of, variables
 from ...ir import Body, Program, unique
-from ...ir.attention import KEY, QUERY, Attention
-from ...ir.gpu_attention import LEAST_TILE, MOST_SPLITS, AttentionPlan, Tiling
+from ...ir.attention import KEY, QUERY, Attention, Tile, Tiling
 from ...ir.gpu_plan import blocks_in
 
 _PROCESSORS = 132
+_LEAST_TILE = 16  # the shortest side that tensor cores take
+_MOST_SPLITS = 64  # one tile must hold all the parts of a query
 _WARP_GROUP_ROWS = 64  # what one matrix instruction of sm_90 covers
 _KEYS_PER_SPLIT, _DECODING_BYTES = 128, 16384
 _USUAL_BLOCK = 128
 
 # By the bytes of an element and the widest padded head: forward, query gradients, key gradients.
 _TILINGS = {
-    (2, 64): (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
-    (2, 128): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
-    (2, 256): (Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2)),
-    (4, 64): (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(16, 64, 4, 2)),
-    (4, 128): (Tiling(64, 16, 4, 2), Tiling(64, 16, 4, 2), Tiling(16, 32, 8, 2)),
-    (8, 64): (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2)),
+    (2, 64): (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    (2, 128): (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+    (2, 256): (Tile(64, 32, 4, 3), Tile(64, 32, 4, 2), Tile(32, 32, 8, 2)),
+    (4, 64): (Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2)),
+    (4, 128): (Tile(64, 16, 4, 2), Tile(64, 16, 4, 2), Tile(16, 32, 8, 2)),
+    (8, 64): (Tile(32, 32, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2)),
 }
-_SMALLEST = (Tiling(LEAST_TILE, LEAST_TILE, 8, 1),) * 3
+_SMALLEST = (Tile(_LEAST_TILE, _LEAST_TILE, 8, 1),) * 3
 
 
-def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionPlan:
+def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
     estimate = program.estimate
     (batches, heads, queries, key_dim), (_, _, keys, value_dim) = step.query.sizes, step.value.sizes
     query_block, key_block = (
@@ -42,27 +43,27 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> AttentionP
     fitting = (t for (size, most), t in _TILINGS.items() if size == itemsize and width <= most)
     forward, by_queries, by_keys = next(fitting, _SMALLEST)
     if any(map(_scatters_addresses, step.mods)):
-        forward = forward._replace(queries=min(forward.queries, 16 * forward.warps))
+        forward = forward._replace(queries=min(forward.queries, 16 * forward.vectors))
         forward, by_queries = (t._replace(keys=min(t.keys, 32)) for t in (forward, by_queries))
         by_keys = by_keys._replace(queries=min(by_keys.queries, 32))
     if estimate(batches * heads * queries) < _PROCESSORS * forward.queries:
         forward = _within(forward, _WARP_GROUP_ROWS, columns)
-    if rows <= LEAST_TILE and 2 * forward.keys * width * itemsize <= _DECODING_BYTES:
+    if rows <= _LEAST_TILE and 2 * forward.keys * width * itemsize <= _DECODING_BYTES:
         forward = forward._replace(keys=2 * forward.keys)  # decoding waits for memory alone
     forward = _within(forward, rows, columns)
-    plan = AttentionPlan(
-        query_block, key_block, packed, ONE, _precision(step), _choices(forward, tunes)
-    )
+    may_round = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    plan = Tiling(query_block, key_block, packed, ONE, _MOST_SPLITS, may_round)
     if step.gradients:
         by_keys = _within(by_keys, _length(query_block, estimate), columns)
         return plan._replace(
-            forward=plan.forward if step.query.dtype == torch.float64 else (),
+            forward=_choices(forward, tunes) if step.query.dtype == torch.float64 else (),
             query_gradients=_choices(_within(by_queries, rows, columns), tunes),
             key_gradients=_choices(by_keys, tunes),
         )
     tiles = blocks_in(queries * packed, forward.queries)
     programs = batches * FloorDiv(heads, packed) * tiles
-    return plan._replace(splits=_splits(programs, queries, keys, estimate))
+    splits = _splits(programs, queries, keys, estimate)
+    return plan._replace(forward=_choices(forward, tunes), splits=splits)
 
 
 def _block(size: Expr, block: Expr | None, estimate: Callable[[Expr], int]) -> Expr:
@@ -88,18 +89,11 @@ def _packed_heads(step: Attention, estimate: Callable[[Expr], int]) -> Expr:
 def _splits(programs: Expr, queries: Expr, keys: Expr, estimate: Callable[[Expr], int]) -> Expr:
     """Decoding has too few tiles of queries to occupy the chip."""
     is_short = 4 * estimate(queries) <= estimate(keys)
-    wanted = Min(FloorDiv(2 * _PROCESSORS, Max(programs, 1)), MOST_SPLITS)
+    wanted = Min(FloorDiv(2 * _PROCESSORS, Max(programs, 1)), _MOST_SPLITS)
     splits = Max(Min(FloorDiv(keys, _KEYS_PER_SPLIT), wanted), 1)
     # A cache of symbolic length grows, so it is not judged by its length now.
     pays = estimate(splits if keys.is_Integer else wanted) > 2
     return splits if is_short and pays else ONE
-
-
-def _precision(step: Attention) -> str | None:
-    """Six products of bfloat16 parts give float32's accuracy on tensor cores."""
-    if step.query.dtype != torch.float32:
-        return "ieee"
-    return None if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
 
 
 def _scatters_addresses(mod: Body) -> bool:
@@ -114,35 +108,35 @@ def _scatters_addresses(mod: Body) -> bool:
     return False
 
 
-def _within(tiling: Tiling, queries: int, keys: int) -> Tiling:
+def _within(tiling: Tile, queries: int, keys: int) -> Tile:
     """A tile stays inside one block of the mask, so a longer one would have idle lanes."""
     queries, keys = _side(tiling.queries, queries), _side(tiling.keys, keys)
-    warps = tiling.warps * queries * keys // (tiling.queries * tiling.keys)
-    return tiling._replace(queries=queries, keys=keys, warps=max(warps, 4))
+    warps = tiling.vectors * queries * keys // (tiling.queries * tiling.keys)
+    return tiling._replace(queries=queries, keys=keys, vectors=max(warps, 4))
 
 
 def _side(side: int, block: int) -> int:
     padded = lambda side: -(-block // side) * side
-    while side > LEAST_TILE and 3 * padded(side) >= 4 * padded(side // 2):
+    while side > _LEAST_TILE and 3 * padded(side) >= 4 * padded(side // 2):
         side //= 2
     return side
 
 
-def _choices(best: Tiling, tunes: bool) -> tuple[Tiling, ...]:
+def _choices(best: Tile, tunes: bool) -> tuple[Tile, ...]:
     smaller = list(_smaller(best))
     if not tunes:
         return unique([best, *smaller])
     others = [
-        best._replace(warps=4 if best.warps == 8 else 8),
+        best._replace(vectors=4 if best.vectors == 8 else 8),
         best._replace(keys=2 * best.keys),
         best._replace(queries=2 * best.queries),
     ]
     return unique([best, *others, *smaller])
 
 
-def _smaller(tiling: Tiling) -> Iterator[Tiling]:
+def _smaller(tiling: Tile) -> Iterator[Tile]:
     """For chips with less shared memory."""
-    yield (tiling := tiling._replace(stages=min(tiling.stages, 2)))
-    while (longest := max(tiling.queries, tiling.keys)) > LEAST_TILE:
+    yield (tiling := tiling._replace(in_flight=min(tiling.in_flight, 2)))
+    while (longest := max(tiling.queries, tiling.keys)) > _LEAST_TILE:
         yield (tiling := _within(tiling, longest // 2, longest // 2))
-    yield tiling._replace(stages=1)
+    yield tiling._replace(in_flight=1)

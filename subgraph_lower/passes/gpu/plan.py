@@ -29,7 +29,7 @@ def plan_for_gpu(program: Program, runs_on: Callable[[torch.device], bool], tune
     planners: dict[int, _Planner] = {}
     for number, step in enumerate(program.steps):
         if isinstance(step, Attention) and runs_on(step.device):
-            steps[number] = dataclasses.replace(step, plan=plan_attention(program, step, tunes))
+            steps[number] = dataclasses.replace(step, tiling=plan_attention(program, step, tunes))
         elif isinstance(step, Nest) and runs_on(step.device):
             if number - 1 in planners and planners[number - 1].absorbs(step):
                 planners[number], steps[number - 1] = planners.pop(number - 1), None
