@@ -1,10 +1,16 @@
 """Products and convolutions as loops, against eager: forward and backward."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from rule_support import assert_like_eager, through_rules
 
+import subgraph_lower
+from subgraph_lower.ir import Loop
+from subgraph_lower.lowering import lower_graph
+from subgraph_lower.options import Options
 from subgraph_lower.testing import check
 
 aten = torch.ops.aten
@@ -100,3 +106,64 @@ def test_only_thin_products_are_loops_by_default(monkeypatch):
     assert_like_eager(thin, torch.randn(5, 5))
     wide = lambda a: (a @ a, torch.addmm(a, a, a))
     assert_like_eager(wide, torch.randn(5, 5), in_aten=["mm.default", "addmm.default"])
+
+
+@pytest.mark.parametrize("columns", [16, 64, 112])
+def test_weights_of_four_bits(columns):
+    bits = torch.randint(16, (columns, 64), dtype=torch.int32)
+    packed = aten._convert_weight_to_int4pack_for_cpu(bits, 1)
+    fn = lambda x, packed, affine: aten._weight_int4pack_mm_for_cpu(x, packed, 32, affine)
+    assert_like_eager(fn, torch.randn(3, 64), packed, torch.randn(2, columns, 2) / 10)
+
+
+def drawn_convolution(seed):
+    choose = random.Random(seed).choice
+    rank, groups, transposed = choose([1, 1, 2, 2, 3]), choose([1, 1, 2, 3]), seed % 2
+    each = lambda *choices: [choose(choices) for _ in range(rank)]
+    taps, stride, dilation = each(1, 2, 3, 5), each(1, 1, 2, 3, 4), each(1, 1, 2, 3)
+    settings = {"stride": stride, "padding": each(0, 1, 3), "dilation": dilation, "groups": groups}
+    pixels = [(n - 1) * apart + choose([1, 2, 5]) for n, apart in zip(taps, dilation)]
+    if transposed:
+        pixels = [n + 2 * border for n, border in zip(each(1, 2, 3), settings["padding"])]
+        settings["output_padding"] = [choose(range(n)) for n in stride]
+    coarse, fine = choose([1, 2]) * groups, choose([1, 3])
+    inputs, outputs = (coarse, fine * groups) if transposed else (fine * groups, coarse)
+    x = torch.randn(choose([1, 2]), *pixels, inputs, dtype=torch.float64).movedim(-1, 1)
+    x = x.contiguous() if rank != 2 or choose([False, True]) else x
+    others = [trainable(*shape, dtype=x.dtype) for shape in ((coarse, fine, *taps), (outputs,))]
+    convolve = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    return lambda *args: convolve(*args, **settings), x.requires_grad_(), *others[: choose([1, 2])]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions_with_drawn_settings(seed):
+    assert_like_eager(*drawn_convolution(seed))
+
+
+def small_network(x, dense, each, up, bias):
+    y = F.conv2d(x, dense, bias, stride=2, padding=1).relu()
+    return F.conv_transpose2d(F.conv2d(y, each, padding=2, groups=4), up, stride=(2, 1))
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_convolutions_are_kernels_alone(dynamic):
+    weights = [trainable(*shape) for shape in ((4, 3, 3, 3), (4, 1, 5, 5), (4, 2, 3, 2), (4,))]
+    weights = list(map(torch.nn.Parameter, weights))  # whose sizes are never symbolic
+    graph = check(lambda x: small_network(x, *weights), trainable(2, 3, 9, 12), dynamic=dynamic)
+    assert not graph.fallbacks and not graph.backward.fallbacks
+
+
+def test_convolutions_of_halves_and_of_no_images():
+    fn = lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1)
+    whole = lambda *shape: torch.randint(-2, 3, shape).bfloat16()
+    assert_like_eager(fn, whole(2, 3, 6, 5), whole(4, 3, 3, 3), whole(4), exact=True)
+    assert_like_eager(fn, trainable(0, 3, 6, 5), trainable(4, 3, 3, 3), trainable(4))
+
+
+def test_a_strided_backward_multiplies_no_inserted_zeros():
+    fn = lambda x, w: F.conv2d(x, w, stride=2, padding=1)
+    graph = subgraph_lower.lower(fn, trainable(1, 2, 40, 40), torch.randn(5, 2, 3, 3))
+    loops = lower_graph(graph.backward.graph, Options()).steps
+    sums = [loop for loop in loops if isinstance(loop, Loop) and loop.body.having("reduce")]
+    assert sum(loop.iterations for loop in sums) == 21 * 21 * 5 * 2 * 3 * 3
+    assert not any(load.args for loop in sums for load in loop.body.having("load"))

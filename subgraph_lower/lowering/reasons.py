@@ -14,7 +14,7 @@ from .nodes import Unsupported, is_plain, is_view
 
 _FAMILIES = {
     "a matrix product, which a library routine runs": (
-        r"_?(int_|scaled_|grouped_|weight_int\dpack_)?b?mm|addb?mm|baddbmm|addmv|_trilinear"
+        r"_?(int_|scaled_|grouped_|weight_int\dpack_)?b?mm(_for_cpu)?|addb?mm|baddbmm|addmv|_trilinear"
     ),
     "a convolution, which ATen's library runs near peak speed": r".*conv(olution|_|\dd).*",
     "a fused library kernel": (

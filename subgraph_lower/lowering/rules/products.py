@@ -17,7 +17,7 @@ from ..nodes import Unsupported, aten
 from ..reasons import missing_rule
 from ..registry import loops
 from ..site import Formula, Position, Site
-from .validity import require, require_broadcast, require_dtype, require_floats, require_sizes
+from .validity import require, require_broadcast, require_dtype
 
 Rule = Callable[..., None]
 
@@ -123,17 +123,3 @@ def add_matmul(site: Site, bias: View, a: View, b: View, *, beta: Any, alpha: An
         return added if scale.constant else ops.where(ops.eq(scale, 0), value, added)
 
     site.define(result, scaled)
-
-
-@sum_of_products(aten._weight_int8pack_mm.default)
-def int8_weight_matmul(site: Site, x: View, weight: View, scales: View) -> None:
-    result = site.result
-    require_floats(x)
-    require_dtype([scales], x.dtype)
-    require_dtype([weight], torch.int8)
-    require_sizes(weight, (result.sizes[1], x.sizes[1]))
-    require_sizes(scales, result.sizes[1:])
-    total = site.temporary_like(result, value_dtype(result.dtype), "product")
-    left = lambda ops, at: site.read(ops, x, (at[0], at[2]))
-    contract(site, total, x.sizes[1:], left, lambda ops, at: site.read(ops, weight, at))
-    site.define(result, lambda ops, at: site.read(ops, total, at) * site.read(ops, scales, at))
