@@ -1,7 +1,15 @@
 """A `torch.compile` backend that lowers scans, flex attention and the graph around them."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+if _sys.platform == "win32":
+    raise ImportError(
+        "subgraph_lower runs on Linux and macOS, and not on Windows itself. Install it under the "
+        "Windows Subsystem for Linux: run `wsl --install`, and see "
+        "https://learn.microsoft.com/windows/wsl/install"
+    )
 
 from . import counters
 from .api import capture, lower

@@ -46,6 +46,7 @@ _FEATURES_OF_TARGETS = {
     r".*\+bf16.*": {"bf16"},
 }
 _ARM_TARGETS = re.compile(r"(armv[89]|apple-|neoverse-|cortex-).*")
+_OPENMP = re.compile(r"/lib(gomp|iomp5|omp)\b[^/]*$")
 _PORTABLE = re.compile(r"-DSL_PORTABLE_BYTES=(16|32|64)")  # See native.h.
 
 
@@ -120,6 +121,21 @@ def chooses_machine(flag: str) -> bool:
     return is_about_instructions or bool(_PORTABLE.fullmatch(flag))
 
 
+def is_macos() -> bool:
+    return sys.platform == "darwin"
+
+
+@functools.cache
+def openmp_library() -> str | None:
+    """The path of the OpenMP runtime that torch has loaded."""
+    paths = [path for path in _loaded_libraries() if _OPENMP.search(path) and os.path.exists(path)]
+    # Other packages bundle runtimes too. Torch's is in its own folder, or in one beside it.
+    torch_folder = os.path.realpath(os.path.dirname(torch.__file__))
+    bundled = [path for path in paths if os.path.realpath(path).startswith(torch_folder)]
+    shared = [path for path in paths if not re.search(r"\.(dy)?libs/", path)]
+    return next(iter(bundled or shared or paths), None)
+
+
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -137,14 +153,14 @@ def split_variable(name: str) -> list[str]:
 @functools.cache
 def processor() -> Processor:
     with contextlib.suppress(OSError):
-        return _on_macos() if sys.platform == "darwin" else _on_linux()
+        return _on_macos() if is_macos() else _on_linux()
     return _as_torch_knows_it()
 
 
 def _native_flag(found: Processor) -> str:
     if "sse2" in found.features:
         return "-march=native"
-    if sys.platform == "darwin":  # Apple's clang does not know "native" on every chip.
+    if is_macos():  # Apple's clang does not know "native" on every chip.
         return "-mcpu=apple-m1" + "".join(f"+{f}" for f in ("bf16", "i8mm") if f in found.features)
     return "-mcpu=native"
 
@@ -212,6 +228,19 @@ def _sysctl(name: str) -> bytes:
     read = ctypes.CDLL(None).sysctlbyname
     failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
     return b"" if failed else value.raw[: size.value]
+
+
+def _loaded_libraries() -> list[str]:
+    if is_macos():
+        system = ctypes.CDLL(None)
+        system._dyld_get_image_name.restype = ctypes.c_char_p
+        names = map(system._dyld_get_image_name, range(system._dyld_image_count()))
+        return [os.fsdecode(name) for name in names if name]
+    try:
+        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    except OSError:
+        return []
+    return re.findall(r" (/.*)$", maps, re.MULTILINE)
 
 
 def _as_torch_knows_it() -> Processor:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from process_support import run
 
+from subgraph_lower import host_machine
 from subgraph_lower.ir.faults import raise_fault
 from subgraph_lower.runtime import compiler, launch, library
 
@@ -170,7 +171,7 @@ class EmulatedAvx512:
 
     def _add_shared_libraries(self):
         users = [self.root / "init", *self.built.values()]
-        needed = {*re.findall(r"(/\S+) \(0x", run("ldd", *users)), compiler._loaded_openmp()}
+        needed = {*re.findall(r"(/\S+) \(0x", run("ldd", *users)), host_machine.openmp_library()}
         for path in map(Path, needed):
             # A library may be wanted at the path that it has here, or by its name alone.
             for folder in self.root / "lib", self.root / path.parent.relative_to("/"):

@@ -68,7 +68,7 @@ def test_warm_cache_starts_no_process_and_cold_starts_one(headers):
         events = []
         sys.addaudithook(lambda event, _: events.append(event))
         host_machine.processor.cache_clear()
-        compiler._loaded_openmp.cache_clear()
+        host_machine.openmp_library.cache_clear()
         host_machine.cpu()
         assert library.load_library(ANSWER, headers).answer() == 42
         assert sum(e in ("subprocess.Popen", "os.system", "os.fork") for e in events) == expected

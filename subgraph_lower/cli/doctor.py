@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from .. import host_machine
 from ..errors import BuildError
 from ..report.text import byte_size
 from ..runtime import cache, compiler
@@ -20,6 +21,7 @@ def doctor() -> int:
     """Returns 1 if something that CPU kernels need is broken."""
     examinations: dict[str, Callable[[], Mapping[str, str]]] = {
         "versions": _versions,
+        "machine": _machine,
         "compiler": compiler.describe,
         "triton": _triton,
         "cache": _cache,
@@ -44,6 +46,15 @@ def _versions() -> dict[str, str]:
         ours = "not installed, so torch.compile will not find it by name"
     threads = f"{torch.__version__}, with {torch.get_num_threads()} threads"
     return {"subgraph_lower": ours, "python": platform.python_version(), "torch": threads}
+
+
+def _machine() -> dict[str, str]:
+    host = host_machine.cpu()
+    caches = ", ".join(map(byte_size, filter(None, (host.l1_bytes, host.l2_bytes, host.l3_bytes))))
+    system = f"{platform.system()} on {platform.machine()}"
+    if host_machine.is_macos():
+        system += ". Kernels were cross-built for it, but subgraph_lower was not tested on a Mac"
+    return {"system": system, "caches": caches}
 
 
 def _triton() -> dict[str, str]:

@@ -5,19 +5,16 @@ Everything that goes into a cache key is found without starting a process.
 
 from __future__ import annotations
 
-import functools
+import ctypes
 import os
 import platform
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
 
 from subgraph_lower import host_machine
 from subgraph_lower.errors import BuildError, InternalError, SubgraphLowerError
@@ -28,10 +25,8 @@ __all__ = ["TRIVIAL_SOURCE", "Compiler", "Rejected", "assembly", "describe", "fi
 
 TRIVIAL_SOURCE = 'extern "C" int probe() { return 0; }\n'
 _OPENMP_BRIDGE = Path(__file__).parent / "include" / "clang_openmp.h"
-_INSTALL_ADVICE = (
-    "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++` or "
-    "`conda install cxx-compiler`), and unset CXX or set it to that compiler's path."
-)
+_OLDEST = {"GCC": 11, "clang": 13}
+_ASK_MACROS = ["-dM", "-E", "-x", "c++", "-"]
 _CODE_FLAGS = (
     "-std=c++17",
     "-O2",
@@ -81,12 +76,26 @@ class Compiler:
         return self._compile(source, include_dir, linking)
 
     def blame(self, source: str, include_dir: Path, failure: Rejected) -> SubgraphLowerError:
-        """The error for a failed build: ours if the compiler can build a trivial library."""
+        """The error for a failed build: ours if the compiler is recent and builds a trivial one."""
         try:
+            self.require_recent()
             self.build(TRIVIAL_SOURCE, include_dir)
         except Rejected as probe_failure:
             return self.broken(str(probe_failure))
         return self.bug(source, str(failure))
+
+    def require_recent(self) -> None:
+        """Asks the preprocessor, since a compiler's name and banner may be another's."""
+        macros = dict(re.findall(r"#define (\w+) (\d+)$", self._run(_ASK_MACROS), re.MULTILINE))
+        family, macro = (
+            ("clang", "__clang_major__") if "__clang__" in macros else ("GCC", "__GNUC__")
+        )
+        if macro in macros and int(macros[macro]) < _OLDEST[family]:
+            oldest = " or ".join(f"{name} {version}" for name, version in _OLDEST.items())
+            raise BuildError(
+                f"The C++ compiler {shlex.join(self.command)} is {family} {macros[macro]}, and "
+                f"subgraph_lower needs at least {oldest}. {_install_advice()}"
+            )
 
     def bug(self, source: str, detail: str) -> InternalError:
         saved = cache.folder() / f"rejected-{cache.key(source)}.cpp"
@@ -102,7 +111,7 @@ class Compiler:
         flags = f" with SUBGRAPH_LOWER_CXXFLAGS={extra!r}" if extra else ""
         return BuildError(
             f"The C++ compiler {shlex.join(self.command)} does not work{flags}. "
-            f"{_INSTALL_ADVICE}\n{detail}"
+            f"{_install_advice()}\n{detail}"
         )
 
     def _compile(self, source: str, include_dir: Path, last_flags: tuple[str, ...]) -> bytes:
@@ -149,15 +158,27 @@ def find(machine: Machine | None = None) -> Compiler:
     # Without the preference, clang splits each vector in two.
     wide = ["-mprefer-vector-width=512"] if "avx512f" in machine.features else []
     flags = [*_CODE_FLAGS, *wide, *machine.flags]
-    if sys.platform == "darwin":
-        flags += ["-Xpreprocessor", "-fopenmp"]
-        return Compiler(command, (*flags, *extra), ("-undefined", "dynamic_lookup"))
+    if host_machine.is_macos():
+        return _for_macos(command, flags, extra)
     # The default libraries are slow to link and include the compiler's own OpenMP runtime, whose
     # threads would compete with torch's. Only g++'s sanitizers need them.
-    link_flags = [_loaded_openmp(), "-lm", "-lc", "-lgcc"]
+    link_flags = [host_machine.openmp_library() or "-lgomp", "-lm", "-lc", "-lgcc"]
     if is_clang or not any(flag.startswith("-fsanitize") for flag in extra):
         link_flags.append("-nodefaultlibs")
     return Compiler(command, (*flags, "-fopenmp", *extra), tuple(link_flags))
+
+
+def _for_macos(command: tuple[str, ...], flags: list[str], extra: list[str]) -> Compiler:
+    """Apple's driver refuses -fopenmp and ships no runtime, but its compiler knows the pragmas.
+
+    Torch's runtime is not named to the linker, since its install name may be a path on the machine
+    that built it. Its functions are looked up when a kernel is loaded.
+    """
+    flags.remove("-fno-semantic-interposition")  # Mach-O has none.
+    if openmp := host_machine.openmp_library():
+        ctypes.CDLL(openmp, os.RTLD_NOLOAD | os.RTLD_GLOBAL)  # lets that lookup see it
+        flags += ["-Xpreprocessor", "-fopenmp"]
+    return Compiler(command, (*flags, *extra), ("-Wl,-undefined,dynamic_lookup",))
 
 
 def assembly(source: str, include_dir: Path, machine: Machine | None = None) -> str:
@@ -174,6 +195,7 @@ def describe() -> dict[str, str]:
     """Facts about the compiler and the CPU, for people. Raises `BuildError` without a compiler."""
     compiler = find()
     try:
+        compiler.require_recent()
         version = compiler._run(["--version"]).partition("\n")[0]
     except Rejected as failure:
         raise compiler.broken(str(failure)) from None
@@ -181,7 +203,7 @@ def describe() -> dict[str, str]:
         "compiler": shlex.join(compiler.command),
         "version": version,
         "flags": shlex.join(compiler.flags),
-        "openmp": _loaded_openmp(),
+        "openmp": host_machine.openmp_library() or "none is loaded",
         "cpu": host_machine.processor().name,
         "cpu features": " ".join(sorted(host_machine.processor().features)),
         "vector lanes": str(host_machine.cpu().lanes),
@@ -191,15 +213,15 @@ def describe() -> dict[str, str]:
 def _find_command() -> tuple[str, ...]:
     named = os.environ.get("CXX", "").strip()
     if not named:
-        for name in ("g++", "clang++", "c++"):
+        for name in ("clang++", "c++") if host_machine.is_macos() else ("g++", "clang++", "c++"):
             if path := shutil.which(name):
                 return (path,)
-        raise BuildError(f"No C++ compiler is on PATH, and CXX is not set. {_INSTALL_ADVICE}")
+        raise BuildError(f"No C++ compiler is on PATH, and CXX is not set. {_install_advice()}")
     # CXX is either one path, which may hold spaces, or a command such as "ccache g++".
     program, *arguments = [named] if shutil.which(named) else host_machine.split_variable("CXX")
     if path := shutil.which(program):
         return (os.path.abspath(path), *arguments)
-    raise BuildError(f"CXX names {named!r}, which is not an executable file. {_INSTALL_ADVICE}")
+    raise BuildError(f"CXX names {named!r}, which is not an executable file. {_install_advice()}")
 
 
 def _file_identity(path: str) -> str:
@@ -207,17 +229,9 @@ def _file_identity(path: str) -> str:
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
 
 
-@functools.cache
-def _loaded_openmp() -> str:
-    """The linker argument for the OpenMP runtime that torch has loaded."""
-    try:
-        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    except OSError:
-        maps = ""
-    paths = re.findall(r" (/.*/lib(?:gomp|iomp5|omp)\b[^/\n]*)$", maps, re.MULTILINE)
-    paths = [path for path in paths if os.path.exists(path)]
-    # Other packages bundle runtimes too. Torch's is in its own folder, or in one beside it.
-    torch_folder = os.path.realpath(os.path.dirname(torch.__file__))
-    bundled = [path for path in paths if path.startswith(torch_folder)]
-    shared = [path for path in paths if ".libs" not in path]
-    return (bundled or shared or paths or ["-lgomp"])[0]
+def _install_advice() -> str:
+    how = "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++` or "
+    how += "`conda install cxx-compiler`)"
+    if host_machine.is_macos():
+        how = "Install Apple's clang (`xcode-select --install`)"
+    return f"{how}, and unset CXX or set it to that compiler's path."
