@@ -39,6 +39,7 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
         "update_inputs": passes.update_inputs,  # after fusion, which settles who reads first
         "reuse": passes.reuse_operands,
         "plan": plan,
+        "freeze": passes.freeze,  # after planning, which adds packed copies of weights
         "bundle": functools.partial(passes.bundle, names={}),
         "release": passes.plan_releases,
     }
@@ -75,7 +76,7 @@ class CompiledGraph:
 
 def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> CompiledGraph:
     _refuse_if_too_large(module, name)
-    program = _verified(lower_graph(module, options, name), "lower")
+    program = _verified(passes.mark_frozen(lower_graph(module, options, name)), "lower")
     stages = {"lower": program}
     for stage, change in _passes(options).items():
         stages[stage] = program = _verified(program.transformed(change), stage)

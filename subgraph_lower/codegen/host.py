@@ -23,7 +23,7 @@ from .source import Writer, comment_text
 
 _HELPERS = """
     _empty _empty_small _empty_large _empty_on _view _conform _checked_input _last_inputs _profiler
-    _labelled
+    _labelled _prepared
 """
 
 
@@ -93,6 +93,9 @@ class _HostPrinter:
         args = [self._value(arg) for arg in call.args]
         args += [self._keyword(name, arg) for name, arg in call.kwargs.items()]
         note = f"  # {comment_text(call.reason.splitlines()[0])}" if call.reason else ""
+        if call.once:
+            self.out.line(f"{self._pattern(call.results)} = _prepared({', '.join(args)})")
+            return
         if call.fills and call.results.device.type == "cpu":
             # Fresh pages would cost ATen's own allocation as much as they cost a kernel's.
             name, function = call.results.name, getattr(torch, call.target.overloadpacket.__name__)

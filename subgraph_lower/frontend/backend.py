@@ -26,6 +26,7 @@ from .direct_call import called_directly, needs_no_wrappers
 from .fallbacks import fallbacks_of, refuse_unexpected
 from .operators.scan_torch import repair
 from .partition import partition
+from .weights import is_inference_tensor, mark_weights
 
 # From an ATen graph and its kind ("forward", "backward" or "inference") to a boxed callable.
 Compile = Callable[[fx.GraphModule, str], Any]
@@ -97,10 +98,16 @@ def split(
         _decline_donations()
         return compile(graph, "forward")
 
+    def compile_inference(graph: fx.GraphModule, _: Any) -> Any:
+        if options.freezing:
+            mark_weights(graph, unversioned, len(example_inputs))
+        return compile(graph, "inference")
+
+    unversioned = [n for n, x in enumerate(example_inputs) if is_inference_tensor(x)]
     compiler = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compile(graph, "backward"),
-        inference_compiler=lambda graph, _: compile(graph, "inference"),
+        inference_compiler=compile_inference,
         decompositions=decompositions(options.forces_fallback),
         partition_fn=partition,
         keep_inference_input_mutations=True,

@@ -52,6 +52,7 @@ class Call:
     aliases: bool = False  # a result may share memory with an argument
     barrier: bool = False  # it asserts or mutates, so no work may move across it
     fills: bool = False  # the host allocates the one result and passes it as `out=`
+    once: bool = False  # the host keeps the results for as long as the arguments stay the same
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -83,6 +84,9 @@ class Program:
     updates: tuple[tuple[Buffer, Buffer], ...] = ()
     hints: Mapping[sympy.Symbol, int] = dataclasses.field(default_factory=dict)
     releases: Mapping[int, tuple[Buffer, ...]] = dataclasses.field(default_factory=dict)  # by step
+    # Weights that seldom change, and results of those alone that are computed once and kept.
+    # A pass that adds a buffer, such as a packed copy, has it kept whatever its size.
+    frozen: frozenset[Buffer] = frozenset()
 
     @property
     def output_buffers(self) -> frozenset[Buffer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,7 +62,9 @@ class GraphLowering(fx.Interpreter):
         outputs = self.run(*map(self.program.value_of, self._inputs, examples))
         for node, args in self._late_copies:
             self.call(node, node.target, args, {}, barrier=True)
-        return self.program.finish(self._inputs, bindings, outputs, self._updates.items())
+        program = self.program.finish(self._inputs, bindings, outputs, self._updates.items())
+        weights = (holder for node, holder in zip(nodes, self._inputs) if node.meta.get("frozen"))
+        return dataclasses.replace(program, frozen=frozenset(weights))
 
     def nested(self, module: fx.GraphModule, name: str) -> Program:
         """A subgraph as a program of its own, which sees this one's sizes."""

@@ -127,6 +127,8 @@ class _Schedule:
                 common[slot] += size
         least = _WORTHWHILE_SHARE * max(traffic.values())
         worthwhile = [slot for slot, size in common.items() if size >= least]
+        is_frozen = lambda each: self.program.frozen.issuperset(each.writes)
+        worthwhile = [s for s in worthwhile if is_frozen(s.content.stages[0]) == is_frozen(loop)]
         ranked = sorted(worthwhile, key=lambda slot: (common[slot], slot in needs, slot.position))
         return ranked[: -_MOST_CANDIDATES - 1 : -1]
 

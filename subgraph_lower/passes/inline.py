@@ -69,6 +69,8 @@ def _choose(program: Program) -> dict[Buffer, _Formula]:
     for step in program.steps:
         era += isinstance(step, Call) and step.barrier
         pinned.update(buffer for buffer in step.reads if era_of.get(buffer, era) != era)
+        if not program.frozen.issuperset(step.writes):
+            pinned.update(program.frozen.intersection(step.reads))  # computed once, not per call
         for buffer in step.writes:
             writers[buffer] += 1
             era_of[buffer] = era

@@ -13,7 +13,7 @@ _WORTHWHILE_BYTES = 8 << 20  # smaller buffers add little to the peak
 
 def reuse_operands(program: Program) -> Program:
     users = program.users()
-    unavailable = {*program.inputs, *program.constants, *program.kept_buffers}
+    unavailable = {*program.inputs, *program.constants, *program.kept_buffers, *program.frozen}
     renames: dict[Buffer, Buffer] = {}
     for nest in program.steps:
         for new in nest.writes if isinstance(nest, Nest) else ():

@@ -14,6 +14,7 @@ import torch
 from ..ir.control import conform
 from ..ir.faults import raise_fault
 from . import cache, memory
+from .frozen import Prepared
 from .inputs import LastInputs, checked_input
 
 Launcher = Callable[..., None]
@@ -50,11 +51,11 @@ def load_host(
     """The host function. Under torch.profiler it hands over to a twin whose kernels have labels."""
     filename = f"<subgraph_lower {entry} {cache.key(text)[:12]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    code = compile(text, filename, "exec")
+    code, prepared = compile(text, filename, "exec"), Prepared()
 
     def define(kernels: Mapping[str, Launcher], labelled: Host | None) -> Host:
         namespace = {**_HELPERS, **objects, **kernels, "_labelled": labelled}
-        namespace["_last_inputs"] = LastInputs()
+        namespace.update(_last_inputs=LastInputs(), _prepared=prepared)
         exec(code, namespace)
         host: Host = namespace[entry]
         return host

@@ -1,0 +1,132 @@
+"""With `freezing`, work on weights alone is done once, and again whenever a weight changes."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import subgraph_lower
+from subgraph_lower.runtime import frozen
+
+
+class Normalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.norm = nn.Parameter(torch.randn(6, 6)), nn.BatchNorm1d(6)
+        self.eval()
+
+    def forward(self, x):
+        return self.norm(x @ F.normalize(self.weight, dim=0)).relu()
+
+
+@pytest.fixture(autouse=True)
+def preparations(monkeypatch):
+    """The first result of each run of a preparing program, held weakly."""
+    runs, call = [], frozen.Prepared.__call__
+
+    def counting(self, prepare, weights):
+        def counted(args):
+            results = prepare(args)
+            runs.append(weakref.ref(results[0]))
+            return results
+
+        return call(self, counted, weights)
+
+    monkeypatch.setattr(frozen.Prepared, "__call__", counting)
+    with torch.no_grad():
+        yield runs
+
+
+def compiled(function, **more):
+    return torch.compile(function, backend="subgraph_lower", options={"freezing": True}, **more)
+
+
+def kept_by(function, *args):
+    program = subgraph_lower.lower(function, *args, freezing=True)._runner.compiled.program
+    return [buffer for step in program.steps if getattr(step, "once", 0) for buffer in step.writes]
+
+
+def recalibrate(model):
+    model.norm.train()(torch.randn(9, 6) * 3)
+    model.eval()
+
+
+CHANGES = {
+    "in_place": lambda model: model.weight.add_(1),
+    "through_a_view": lambda model: model.weight[0].zero_(),
+    "replaced": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(6, 6))),
+    "data_replaced": lambda model: setattr(model.weight, "data", torch.randn(6, 6)),
+    "loaded": lambda model: model.load_state_dict(Normalised().state_dict()),
+    "running_statistics": recalibrate,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_weights_are_prepared_once_and_again_after_a_change(change, preparations):
+    model = Normalised()
+    fast = compiled(model)
+    for count in (1, 2):
+        for x in torch.randn(2, 5, 6):
+            torch.testing.assert_close(fast(x), model(x))
+        assert len(preparations) == count
+        CHANGES[change](model)
+
+
+def test_one_graph_keeps_each_modules_results_until_the_module_goes(preparations):
+    models, fast = [Normalised(), Normalised()], compiled(lambda m, x: m(x), dynamic=True)
+    for rows, number in enumerate((0, 1, 0, 1), 2):
+        x = torch.randn(rows, 6)
+        torch.testing.assert_close(fast(models[number], x), models[number](x))
+    assert len(preparations) == 2
+    models.pop()
+    gc.collect()
+    assert [each() is not None for each in preparations] == [True, False]
+
+
+def test_a_weight_with_no_version_counter_is_read_afresh():
+    with torch.inference_mode():
+        fast, x = compiled(lambda m, x: m(x)), torch.randn(5, 6)
+        with torch.inference_mode(False):
+            ordinary = Normalised()
+        for model in (ordinary, Normalised()):
+            for _ in range(2):
+                torch.testing.assert_close(fast(model, x), model(x))
+                model.weight.add_(1)
+
+
+def test_results_random_numbers_and_updated_buffers_are_never_kept(preparations):
+    model = Normalised()
+
+    def step(x):
+        model.norm.running_mean.add_(1)
+        return model.weight.exp(), x * F.dropout(model.weight).sum() + model.norm.running_mean.exp()
+
+    fast, x = compiled(step), torch.randn(5, 6)
+    first, second = fast(x), fast(x)
+    first[0].zero_()
+    torch.testing.assert_close(second[0], model.weight.exp())
+    assert not preparations and not torch.equal(first[1], second[1])
+
+
+def test_quantized_weights_are_not_kept_unpacked():
+    layer = nn.Module()
+    layer.register_buffer("packed", torch.randint(256, (64, 32), dtype=torch.uint8))
+    layer.register_buffer("scale", torch.rand(64, 1))
+
+    def forward(x):
+        nibbles = torch.cat([layer.packed & 15, layer.packed >> 4], 1)
+        return x @ (nibbles * layer.scale.exp()).T
+
+    kept = kept_by(forward, torch.randn(300, 64))
+    assert 0 < sum(each.span * each.dtype.itemsize for each in kept) <= 1.25 * (64 * 32 + 64 * 4)
+
+
+def test_training_graphs_freeze_nothing(preparations):
+    model, x = Normalised(), torch.randn(5, 6)
+    with torch.enable_grad():
+        (got,) = torch.autograd.grad(compiled(model)(x).sum(), model.weight)
+        torch.testing.assert_close(got, torch.autograd.grad(model(x).sum(), model.weight)[0])
+    assert not preparations
