@@ -32,7 +32,7 @@ from .lowering import PointwiseSubgraphLowering
 from .report.graph import LoweredGraph
 from .report.kernels import Kernel
 from .runtime.memory import release as release_memory
-from .runtime.triton_launch import check_faults
+from .runtime.triton_faults import check_faults
 
 if _typing.TYPE_CHECKING:
     from . import testing

@@ -19,7 +19,7 @@ from .ir import Call, Program
 from .ir.verify import verify
 from .lowering import lower_graph
 from .options import Options
-from .runtime import launch, memory
+from .runtime import cuda_graphs, launch, memory
 from .targets import TARGETS, own_products
 
 _MOST_NODES = 100_000  # more would take many minutes
@@ -69,9 +69,12 @@ class CompiledGraph:
 
     def load(self, launchers: Mapping[str, launch.Launcher] | None = None) -> launch.Host:
         """The graph as a function of a list, which it clears. `launchers` replace its own."""
-        host = self.host
+        host, replays = self.host, self.options.mode == "reduce-overhead" and not launchers
         launchers = {**(launchers or self.launchers), **own_products(host.objects, self.options)}
-        return launch.load_host(host.text, host.entry, host.objects, launchers)
+        function = launch.load_host(host.text, host.entry, host.objects, launchers)
+        if replays and (facts := cuda_graphs.recordable(self.program)):
+            return cuda_graphs.Replayer(function, facts, launchers.values())
+        return function
 
 
 def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> CompiledGraph:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -75,19 +74,14 @@ def _load_triton(
     steps: Sequence[Any], sources: Mapping[str, TritonSource], options: Options
 ) -> dict[str, launch.Launcher]:
     devices = {step.name: step.device for step in steps}
-    if options.mode == "reduce-overhead":
-        warnings.warn(
-            "subgraph_lower does not replay CUDA graphs, so mode='reduce-overhead' is the same as "
-            "the default. Its kernels can be captured: call the function once, and then again "
-            "under torch.cuda.graph.",
-            stacklevel=1,
-        )
-    return {
+    launchers = {
         name: triton_launch.triton_launcher(
             name, sources[name].text, sources[name].script, device, options.autotunes
         )
         for name, device in devices.items()
     }
+    triton_launch.compile_ahead(launchers.values())
+    return launchers
 
 
 TARGETS = {

@@ -11,7 +11,7 @@ from triton_support import DEVICE
 
 import subgraph_lower
 from subgraph_lower.frontend.operators.flex_attention import flex_attention
-from subgraph_lower.runtime import triton_compile, triton_launch
+from subgraph_lower.runtime import triton_compile, triton_launch, triton_variants
 
 TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
 
@@ -74,7 +74,7 @@ def test_dtypes_strides_and_blocks_of_several_tiles(dtype, monkeypatch):
         mod = lambda s, b, h, i, j: s * gain[i] + bias[j]
         return attend(q, k, v.mT, mod, mask, scale=0.3)
 
-    monkeypatch.setattr(triton_compile, "_NARROW_REACH", 0)  # so that indices have 64 bits
+    monkeypatch.setattr(triton_variants, "_NARROW_REACH", 0)  # so that indices have 64 bits
     packed, v = randn(1, 100, 2, 1, 24, dtype=dtype), randn(1, 1, 10, 100, dtype=dtype)
     mask = block_mask(causal, v.mT, v.mT, 48)
     # The bias would wipe out the scores if they were rounded to bfloat16.
@@ -161,11 +161,11 @@ def test_indices_widen_for_a_slice_of_a_cache_whose_size_the_kernel_is_not_given
     variants = []
 
     def spy(*args):
-        variants.append(triton_compile.variant_for(*args))
+        variants.append(triton_variants.variant_for(*args))
         return variants[-1]
 
     monkeypatch.setattr(triton_launch, "variant_for", spy)
-    monkeypatch.setattr(triton_compile, "_NARROW_REACH", cache[:2].numel() - 1)
+    monkeypatch.setattr(triton_variants, "_NARROW_REACH", cache[:2].numel() - 1)
     fn = lambda attend, q, cache: attend(q, cache[:2], cache[:2])
     check(fn, q, cache, run=in_triton(fn, dynamic=True))
     assert variants[0].is_wide

@@ -1,83 +1,35 @@
 """The GPU launch path. A stand-in for Triton's driver takes real binaries and interprets them."""
 
-import ctypes
+import sys
+import threading
 import types
-from unittest import mock
 
 import pytest
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from stand_in_gpu import stand_in
 from triton_support import DEVICE, on_device, randn, recurrence
 
 import subgraph_lower
+from subgraph_lower import host_machine
 from subgraph_lower.errors import BuildError, InternalError
-from subgraph_lower.runtime import cache, triton_launch
+from subgraph_lower.runtime import cache, triton_faults, triton_launch
 from subgraph_lower.runtime.triton_compile import load_module
 from subgraph_lower.runtime.triton_interpreter import interpret
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
-class Driver:
-    """What `CompiledKernel` and the launcher ask of `triton.runtime.driver.active`."""
-
-    def __init__(self):
-        self.device, self.launches, self.loaded, self.timed = 0, [], 0, []
-        self.utils = types.SimpleNamespace(load_binary=self.load_binary)
-
-    def load_binary(self, *_):
-        self.loaded += 1
-        return object(), self.loaded, 0, 0, 1024
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-    def get_current_device(self):
-        return self.device
-
-    def get_device_interface(self):
-        return types.SimpleNamespace(device=lambda index: mock.patch.object(self, "device", index))
-
-    def get_current_stream(self, device):
-        return 100 + device
-
-    def get_benchmarker(self):
-        def bench(run, **_):
-            run()
-            self.timed.append(self.launches[-1])
-            return 0 if len(self.timed) == 2 else 1
-
-        return bench
-
-    def launcher_cls(self, source, metadata):
-        kinds = [kind for kind in source.signature.values() if kind != "constexpr"]
-
-        def run(x, y, z, stream, function, packed, info, on_enter, on_exit, *args):
-            assert x > 0 and (y, z) == (1, 1) and len(args) == len(source.signature)
-            assert all(args[n] % 16 == 0 for (n,) in source.attrs)
-            constants = dict(zip(source.fn.arg_names[len(kinds) :], args[len(kinds) :]))
-            values = [memory_at(a) if k[0] == "*" else a for a, k in zip(args, kinds)]
-            self.launches.append((stream, self.device, x, metadata.num_warps))
-            interpret(source.fn, x, values, kinds, constants)
-
-        return run
-
-
-def memory_at(address):
-    """The launcher passes bare addresses, so the stand-in cannot know where a tensor ends."""
-    return torch.frombuffer((ctypes.c_char * (1 << 24)).from_address(address), dtype=torch.uint8)
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    return stand_in(monkeypatch, tmp_path)
 
 
 @pytest.fixture
-def driver(monkeypatch, tmp_path):
-    fake = Driver()
-    monkeypatch.setenv("SUBGRAPH_LOWER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.runtime.driver, "_active", fake)
-    monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda device: 1 << 16)
-    monkeypatch.setattr(triton_launch, "triton_launcher", triton_launch.GpuLauncher)
-    monkeypatch.setattr(triton_launch, "_fault_words", [])
-    return fake
+def builds(monkeypatch):
+    made, build = [], triton_launch.build
+    monkeypatch.setattr(triton_launch, "build", lambda *args: made.append(args) or build(*args))
+    return made
 
 
 def lower(function, *args, **options):
@@ -93,13 +45,57 @@ def test_launches_go_to_the_tensors_device_and_its_current_stream(driver):
     assert (driver.device, driver.loaded) == (1, 2)
 
 
-def test_binaries_are_specialised_on_alignment_and_reused_across_sizes(driver):
-    x, loaded = randn(100), []
+def test_no_size_compiles_anything_after_loading(driver, builds):
+    x = randn(200)
     graph = lower(torch.neg, x[:32].clone(), dynamic=True)
-    for part in (x[:32], x[:64], x[1:33], x[:33], x[:35]):
+    for part in (x[:32], x[:33], x[:64], x[:199]):
         assert torch.equal(graph(part), -part)
-        loaded.append(driver.loaded)
-    assert loaded == [1, 1, 2, 3, 3]
+        assert len(builds) == 2  # for round sizes, and for any
+    assert driver.loaded == 2
+    assert torch.equal(graph(x[1:33]), -x[1:33])
+    assert len(builds) == 3  # for an address that is not aligned
+
+
+def test_any_number_of_round_rows_takes_one_binary(driver, builds):
+    x = randn(33, 64)
+    torch._dynamo.mark_static(x, 1)
+    graph = lower(lambda x: x.softmax(1), x, dynamic=True)
+    for rows in (33, 16, 7):
+        torch.testing.assert_close(graph(x[:rows].clone()), x[:rows].softmax(1))
+    assert len(builds) == 1
+
+
+def test_kernels_compile_at_the_same_time(driver, monkeypatch):
+    together, compile = threading.Barrier(2, timeout=60), triton.compile
+    monkeypatch.setattr(host_machine, "usable_cores", lambda: 2)
+    monkeypatch.setattr(triton, "compile", lambda *args: (together.wait(), compile(*args))[1])
+    function = lambda x: x.sin().sort().values.cos()
+    torch.testing.assert_close(lower(function, x := randn(40))(x), function(x))
+
+
+def test_a_new_size_costs_no_more_python_than_an_old_one(driver):
+    graph = lower(torch.sum, randn(20000), dynamic=True)
+    graph(randn(20000))
+    driver.recording = []  # so that the interpreter's work is not counted
+
+    def calls(x):
+        events = []
+        sys.setprofile(lambda frame, *_: events.append(frame.f_code.co_filename))
+        graph(x)
+        sys.setprofile(None)
+        return sum("runtime/triton_" in file or file == "<string>" for file in events)
+
+    assert 0 < calls(randn(30000)) == calls(randn(20000))
+
+
+def test_a_fault_in_the_last_call_is_reported_at_exit(driver, monkeypatch, capsys):
+    handlers = []
+    monkeypatch.setattr(triton_faults, "atexit", types.SimpleNamespace(register=handlers.append))
+    table, bad = randn(5), torch.tensor([1, 9])
+    lower(lambda table, i: table[i], table, bad)(table, bad)
+    (at_exit,) = handlers
+    at_exit()
+    assert "index out of range in an earlier run of k0" in capsys.readouterr().err
 
 
 def test_a_fault_is_raised_once_by_the_next_call_or_on_request(driver):
@@ -146,12 +142,6 @@ def test_autotuning_copies_a_tensor_with_its_gaps(driver, monkeypatch):
     whole = torch.zeros(3000, 2)
     lower(lambda x: x.add_(1), whole[:, 1], mode="max-autotune")(whole[:, 1])
     assert driver.timed and whole.sum(0).tolist() == [0, 3000]
-
-
-def test_reduce_overhead_says_that_it_replays_nothing():
-    x = on_device(randn(4))
-    with pytest.warns(UserWarning, match="does not replay CUDA graphs"):
-        assert torch.equal(lower(torch.neg, x, mode="reduce-overhead")(x), -x)
 
 
 def test_the_interpreter_refuses_to_leave_a_tensor_and_restores_the_language():

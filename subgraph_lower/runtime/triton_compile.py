@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -9,40 +10,54 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 import torch
 
 from ..errors import BuildError
-from ..index import Expr, spell
+from ..ir import buffer
 from ..ir.dtypes import NAMES
 from ..launches import Config, Launch, Script
 from . import cache
+from .triton_variants import Variant, variant_for
 
-# The interpreter replaces parts of `triton.language` while it runs, and the compiler reads them.
-LANGUAGE_LOCK = threading.RLock()
 
+class _LanguageLock:
+    """The interpreter replaces parts of `triton.language` as it runs, and compilers read them."""
+
+    def __init__(self) -> None:
+        self._change, self._readers = threading.Condition(), 0
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        with self._change:
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._change:
+                self._readers -= 1
+                self._change.notify_all()
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._change:
+            self._change.wait_for(lambda: not self._readers)
+            yield
+
+
+LANGUAGE_LOCK = _LanguageLock()
 SHARED_KIB = {
     **{"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227},
     **{"sm_100": 227, "sm_103": 227, "sm_120": 99, "gfx90a": 64, "gfx942": 64, "gfx950": 160},
 }
-_NARROW_REACH = 2**31 - 2**24  # the lanes of a last tile pass the end
 _POINTEES = {
     **NAMES,
     **{torch.bool: "u8", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"},
 }
-
-Sizes = Mapping[str, int]
-
-
-class Variant(NamedTuple):
-    """What a binary assumes about its arguments."""
-
-    is_wide: bool
-    multiples: tuple[bool, ...]  # for each buffer's address and each size: is it one of 16?
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +117,7 @@ def load_module(text: str) -> ModuleType:
     require_triton()
     digest = cache.key(text)
     name = f"subgraph_lower_triton_{digest[:24]}"
-    with LANGUAGE_LOCK:
+    with LANGUAGE_LOCK.alone():
         if name not in sys.modules:
             # An import would leave bytecode in the cache, with no checksum and beyond its limit.
             module = ModuleType(name)
@@ -116,29 +131,9 @@ def pointer_type(dtype: torch.dtype) -> str:
     return f"*{_POINTEES[dtype]}"
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _as_code(expr: Expr) -> CodeType:
-    return compile(spell(expr), "<size>", "eval")
-
-
-def value_of(expr: Expr, sizes: Sizes) -> int:
-    """Runs on every call with new sizes, for which sympy would be far too slow."""
-    try:
-        return int(eval(_as_code(expr), {}, sizes))
-    except ZeroDivisionError:  # only a loop with no iterations divides by zero
-        return 0
-
-
 def span_of(tensor: torch.Tensor) -> int:
     """The number of elements from the first to the last, gaps included."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return last + 1 if tensor.numel() else 0
-
-
-def variant_for(launch: Launch, addresses: Sequence[int], sizes: Sizes) -> Variant:
-    is_wide = any(abs(value_of(each, sizes)) >= _NARROW_REACH for each in launch.reach)
-    numbers = [*addresses, *(sizes[size.name] for size in launch.sizes)]
-    return Variant(is_wide, tuple(number % 16 == 0 for number in numbers))
+    return buffer.span_of(tensor.shape, tensor.stride())
 
 
 def constants_for(config: Config, variant: Variant) -> dict[str, Any]:
@@ -165,7 +160,7 @@ def build(module: ModuleType, launch: Launch, config: Config, variant: Variant, 
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice flushes denormals
     signature = dict(zip(function.arg_names, kinds, strict=True))
-    with LANGUAGE_LOCK:
+    with LANGUAGE_LOCK.shared():
         try:
             source = triton.compiler.ASTSource(function, signature, constants, hints)
             return triton.compile(source, target, options)

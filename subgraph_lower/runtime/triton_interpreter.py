@@ -48,7 +48,7 @@ def interpret(
     """`kinds` has Triton's name for the type of each argument."""
     builder = interpreter.interpreter_builder
     values = list(map(_argument, arguments, kinds))
-    with LANGUAGE_LOCK, _applied(_patches()), np.errstate(all="ignore"):
+    with LANGUAGE_LOCK.alone(), _applied(_patches()), np.errstate(all="ignore"):
         _extents[:] = [_extent(each) for each in arguments if isinstance(each, torch.Tensor)]
         run = _rewritten(function.fn)
         builder.set_grid_dim(programs, 1, 1)

@@ -1,0 +1,141 @@
+"""`mode="reduce-overhead"`, on a GPU if there is one and otherwise against the stand-in."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from stand_in_gpu import stand_in
+from triton_support import DEVICE, on_device, randn
+
+from subgraph_lower.runtime import cuda_graphs
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch, tmp_path):
+    """The recording of each replay so far."""
+    if DEVICE.type == "cpu":
+        stand_in(monkeypatch, tmp_path)
+    seen, replay = [], cuda_graphs._Recording.replay
+    spy = lambda recording, inputs: seen.append(recording) or replay(recording, inputs)
+    monkeypatch.setattr(cuda_graphs._Recording, "replay", spy)
+    return seen
+
+
+def compiled(function, **settings):
+    options = {"target": "triton", "mode": "reduce-overhead"}
+    return torch.compile(function, backend="subgraph_lower", options=options, **settings)
+
+
+def batches(count, *shape):
+    return [on_device(randn(*shape) + n) for n in range(count)]
+
+
+def test_results_stay_the_users_and_inputs_may_move(replays):
+    function = lambda x, w: (x @ w).tanh()
+    ours, (w, other), xs = compiled(function), batches(2, 8, 8), batches(6, 4, 8)
+    weights = [w] * 4 + [other] * 2
+    held = [ours(*each) for each in zip(xs, weights)]
+    torch.testing.assert_close(held, [function(*each) for each in zip(xs, weights)])
+    assert len(replays) == 5 and len(set(replays)) == 2  # once more, when the weight moved
+    assert [list(each._places) for each in (replays[0], replays[-1])] == [[0], [0, 1]]
+
+
+def test_an_input_that_stays_is_read_afresh_and_one_that_moves_is_updated(replays):
+    def step(state, gain):
+        state.mul_(gain)
+
+    ours, gain, states = compiled(step), on_device(torch.ones(5)), batches(4, 5, 2)
+    expected = [state.clone() for state in states]
+    for state, want in zip(states, expected):
+        gain += 1
+        ours(state[:, 1], gain)
+        step(want[:, 1], gain)
+    torch.testing.assert_close(states, expected)
+    assert len(replays) == 3
+
+
+def test_results_alias_what_they_do_in_eager(replays):
+    def function(x, row):
+        y = x + row
+        return y, y[1:], x[2:]
+
+    ours = compiled(function)
+    for x, row in zip(batches(3, 4, 3), batches(3, 3)):
+        y, tail, part = got = ours(x, row.expand(4, 3))
+        torch.testing.assert_close(got, function(x, row))
+        assert (tail.data_ptr(), part.data_ptr()) == (y[1:].data_ptr(), x[2:].data_ptr())
+    assert len(replays) == 2
+
+
+def test_training_with_several_forwards_before_a_backward(replays):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+    twin = copy.deepcopy(model.to(DEVICE))
+    for run, module in (compiled(model), model), (twin, twin):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            sum(run(x).square().mean() for x in batches(3, 4, 8)).backward()
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert len(replays) == 2 * 5
+
+
+def test_each_size_has_a_graph_up_to_a_limit(replays, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_MOST_RECORDINGS", 2)
+    ours, x = compiled(torch.neg, dynamic=True), on_device(randn(64))
+    for part in [x[:5].clone(), x[:6].clone(), x[:7].clone()] * 3:
+        assert torch.equal(ours(part), -part)
+    assert len(replays) == 4 and len(set(replays)) == 2
+
+
+def test_each_replay_draws_new_numbers(replays):
+    function, x = lambda x: x + torch.rand_like(x), on_device(randn(9))
+    draws = []
+    for each in compiled(function), function:
+        torch.manual_seed(0)
+        draws.append([each(x) for _ in range(3)])
+    torch.testing.assert_close(*draws)
+    assert len(replays) == 2
+
+
+def test_a_fault_in_a_replay_is_raised_by_a_later_call(replays):
+    ours, table = compiled(lambda table, i: table[i]), on_device(randn(5))
+    good, bad = on_device((torch.tensor([1, 2]), torch.tensor([1, 9])))
+    for index in (good, good, bad):
+        ours(table, index).sum().item()
+    with pytest.raises(IndexError, match="earlier run"):
+        ours(table, good)
+    assert torch.equal(ours(table, good), table[good]) and len(replays) == 3
+
+
+def test_threads_take_turns(replays):
+    ours, xs, got = compiled(torch.neg), batches(6, 7), {}
+    ours(xs[0]), ours(xs[1])
+    work = lambda n: got.update({n: ours(xs[n])})
+    threads = [threading.Thread(target=work, args=(n,)) for n in range(6)]
+    for action in threading.Thread.start, threading.Thread.join:
+        list(map(action, threads))
+    torch.testing.assert_close(got, {n: -x for n, x in enumerate(xs)})
+    assert len(replays) == 7
+
+
+def test_a_graph_that_needs_the_host_says_so_and_launches(replays, caplog):
+    function = lambda x: torch.cond(x.sum() > 0, torch.neg, torch.abs, (x,))
+    ours = compiled(function, fullgraph=True)
+    for x in batches(3, 4):
+        assert torch.equal(ours(x), -x if x.sum() > 0 else x.abs())
+    assert not replays and "not replayed as a CUDA graph" in caplog.text
+
+
+def test_a_failed_recording_leaves_the_function_working(replays, monkeypatch, caplog):
+    def refuse(*_, **__):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(cuda_graphs._cuda, "graph", refuse)
+    ours, x = compiled(lambda x: x.add_(1)), on_device(torch.zeros(3))
+    for _ in range(4):
+        ours(x)
+    assert x.tolist() == [4] * 3 and not replays
+    assert caplog.text.count("could not be recorded") == 1
