@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -16,6 +16,7 @@ from ..ir import (
     Binding,
     Buffer,
     Call,
+    FoldingTracer,
     HostValue,
     Loop,
     Origin,
@@ -33,6 +34,17 @@ from .sizes import Sizes
 # Names that generated code gives to axes, kernels, values and sizes, or calls.
 _TAKEN = re.compile(r"([ijksuv]|size)\d+(_.*)?|min|max")
 
+Store = Callable[[FoldingTracer, tuple[Expr, ...], View], None]
+
+
+class Patch(NamedTuple):
+    """`result` is `base`, but for what `store` writes into it at each position within `sizes`."""
+
+    base: View
+    result: View
+    sizes: tuple[Expr, ...]
+    store: Store
+
 
 class ProgramBuilder:
     def __init__(self, name: str, options: Options, outer: ProgramBuilder | None = None) -> None:
@@ -43,6 +55,9 @@ class ProgramBuilder:
         self.steps: list[Any] = []
         self.constants: dict[Buffer, torch.Tensor] = {}
         self.looped: dict[Buffer, list[Loop]] = {}  # the loops that fill each buffer
+        self.updated: set[Buffer] = set()  # inputs that will be overwritten, and their next values
+        self.versions: dict[Buffer, int] = {}  # how many partial writes led to each buffer
+        self.patches: dict[Buffer, Patch] = {}
         self._numbers: dict[tuple[HostValue | View, torch.device], View] = {}
         self._number_dtypes: dict[HostValue, torch.dtype] = {}
 

@@ -59,6 +59,9 @@ class GraphLowering(fx.Interpreter):
         nodes = self.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in nodes]
         self._inputs, bindings = self.program.holders([node.name for node in nodes], examples)
+        copies = self.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        mutated = {copy.args[0] for copy in copies}
+        self.program.updated.update(x for x, node in zip(self._inputs, nodes) if node in mutated)
         outputs = self.run(*map(self.program.value_of, self._inputs, examples))
         for node, args in self._late_copies:
             self.call(node, node.target, args, {}, barrier=True)

@@ -78,10 +78,17 @@ class Site:
     def copy(self, target: View, source: View) -> None:
         self.define(target, lambda ops, at: self.read(ops, source, at))
 
-    def write(self, ops: FoldingTracer, target: View, at: Sequence[Expr], value: Value) -> None:
+    def write(
+        self,
+        ops: FoldingTracer,
+        target: View,
+        at: Sequence[Expr],
+        value: Value,
+        mask: Value | None = None,
+    ) -> None:
         rounds = target.dtype in HALVES and self.program.options.emulate_precision_casts
         dtype = target.dtype if rounds else value_dtype(target.dtype)
-        ops.store(*target.at(at), ops.cast(value, dtype))
+        ops.store(*target.at(at), ops.cast(value, dtype), mask)
 
     def read(
         self,

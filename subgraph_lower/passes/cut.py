@@ -36,7 +36,7 @@ def cut_at_conditions(program: Program) -> Program:
     updated = {value for _, value in program.updates}
     steps = []
     for step in program.steps:
-        if isinstance(step, Loop) and not step.body.having("reduce", "scan"):
+        if isinstance(step, Loop) and not (step.overwrites or step.body.having("reduce", "scan")):
             # Of an input's new value, pieces that only copy the old one will cost nothing.
             masked = sum(bool(load.args) for load in step.body.having("load"))
             is_large = program.estimate(step.iterations) >= _SMALLEST_LOOP

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
-from ..ir import Buffer, Call, Nest, Program
-from .update import can_share_memory, renamed, renamed_views
+from ..ir import Buffer, Nest, Program
+from .handover import is_made_here
+from .rename import renamed, renamed_views
+from .update import can_share_memory
 
 _WORTHWHILE_BYTES = 8 << 20  # smaller buffers add little to the peak
 
@@ -22,7 +23,7 @@ def reuse_operands(program: Program) -> Program:
                 continue
             for old in nest.reads:
                 maker, last = users[old][0], users[old][-1]
-                is_ours = maker is not nest and (isinstance(maker, Nest) or _is_filled(maker))
+                is_ours = maker is not nest and is_made_here(maker, old)
                 if (
                     is_ours
                     and last is nest
@@ -36,8 +37,3 @@ def reuse_operands(program: Program) -> Program:
     steps = (renamed(step, renames) for step in program.steps)
     outputs = renamed_views(program.outputs, renames)
     return dataclasses.replace(program, steps=tuple(filter(None, steps)), outputs=outputs)
-
-
-def _is_filled(step: Any) -> bool:
-    """Any other call might return memory that someone else holds too."""
-    return isinstance(step, Call) and step.fills

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ..index import ZERO, Expr
+from ..index import ZERO
 from ..ir import (
     Axis,
     Buffer,
     Call,
-    Combiner,
-    Element,
     FoldingTracer,
     Loop,
     Nest,
     Program,
-    Value,
-    View,
     axis_variable,
-    map_leaves,
 )
 from .align import meet_only_within
 from .axes import merge_axes
+from .handover import hand_over
+from .rename import renamed
 
 
 def update_inputs(program: Program) -> Program:
+    program = hand_over(program)
     if not program.updates:
         return program
     users = program.users()
@@ -50,10 +48,12 @@ def can_share_memory(old: Buffer, new: Buffer, steps: Sequence[Any]) -> bool:
     for step in steps:
         if isinstance(step, Call) and step.aliases and old in step.reads:
             return False
+        if written and old in step.writes:
+            return False
         if isinstance(step, Nest):
             if not _nest_can_share(old, new, step, written):
                 return False
-        elif (written and old in step.reads) or (new in step.reads and not isinstance(step, Call)):
+        elif old in step.reads and (written or new in step.writes):
             return False
         written |= new in step.writes
     return True
@@ -82,61 +82,6 @@ def _nest_can_share(old: Buffer, new: Buffer, nest: Nest, written: bool) -> bool
                 return False
         written |= bool(stores)
     return True
-
-
-def renamed_views(tree: Any, renames: Mapping[Buffer, Buffer]) -> Any:
-    def rename(leaf: Any) -> Any:
-        is_renamed = isinstance(leaf, View) and leaf.buffer in renames
-        return dataclasses.replace(leaf, buffer=renames[leaf.buffer]) if is_renamed else leaf
-
-    return map_leaves(rename, tree)
-
-
-def renamed(step: Any, renames: Mapping[Buffer, Buffer]) -> Any:
-    """The step on other buffers, or None if that leaves it nothing to do."""
-    if renames.keys().isdisjoint(step.reads + step.writes):
-        return step
-    if isinstance(step, Call):
-        args, kwargs = renamed_views((step.args, step.kwargs), renames)
-        return dataclasses.replace(step, args=args, kwargs=kwargs)
-    stages = []
-    for stage in step.stages:
-        ops = _InPlace(stage.axes, renames)
-        stage.body.replay(ops)
-        ops.flush()
-        if (body := ops.finish()).writes:
-            stages.append(Loop(stage.axes, body, stage.overwrites))
-    return dataclasses.replace(step, stages=tuple(stages)) if stages else None
-
-
-class _InPlace(FoldingTracer):
-    """Redirects accesses, holds stores back until every load is done, and drops `x[i] = x[i]`."""
-
-    def __init__(self, axes: Iterable[Axis], renames: Mapping[Buffer, Buffer]) -> None:
-        super().__init__(axes)
-        self._renames = renames
-        self._stores: list[tuple[Any, ...]] = []
-
-    def load(self, buffer: Buffer, index: Expr, mask: Value | None = None) -> Value:
-        return super().load(self._renames.get(buffer, buffer), index, mask)
-
-    def store(self, buffer: Buffer, index: Expr, value: Value, mask: Value | None = None) -> None:
-        element = Element(self._renames.get(buffer, buffer), index)
-        if (value.definition.op, *value.definition.attrs) != ("load", element):
-            self._stores.append((self.origin, *element, value, mask))
-
-    def reduce(
-        self, combiner: Combiner, values: Sequence[Value], targets: Sequence[Element | None]
-    ) -> None:
-        redirected = [
-            t and Element(self._renames.get(t.buffer, t.buffer), t.offset) for t in targets
-        ]
-        super().reduce(combiner, values, redirected)
-
-    def flush(self) -> None:
-        for origin, *store in self._stores:
-            self.locate(origin)
-            super().store(*store)
 
 
 def _copy(target: Buffer, value: Buffer) -> Nest:

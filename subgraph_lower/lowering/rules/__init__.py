@@ -23,4 +23,5 @@ from . import (
     sdpa,
     softmax,
     special,
+    windows,
 )

@@ -14,6 +14,7 @@ from ..elementwise import require_fits
 from ..nodes import Unsupported, aten
 from ..registry import loops
 from ..site import Formula, Position, Site, checked_index, position_dtype, replaced
+from .overwrite import count_write, is_better_in_place, overwrite
 from .validity import require, require_broadcast, require_dtype, require_positions, require_sizes
 
 
@@ -106,24 +107,21 @@ def embedding(site: Site, table: View, ids: View, padding: Any, scaled: bool, sp
     site.define(site.result, formula)
 
 
-def _copy_then_overwrite(
+def _put(
     site: Site, x: View, sizes: Sequence[Expr], where: Callable[..., Sequence[Expr]], values: Any
 ) -> None:
-    """When `x` is an input that this updates, a pass drops the copy."""
-    result = _at_least_1d(site.result)
+    def store(ops: FoldingTracer, at: Position, target: View) -> None:
+        value = site.read(ops, values, at, value_dtype(x.dtype))
+        site.write(ops, _at_least_1d(target), where(ops, at), value)
 
-    def overwrite(ops: FoldingTracer, at: Position) -> None:
-        site.write(ops, result, where(ops, at), site.read(ops, values, at, value_dtype(x.dtype)))
-
-    site.copy(result, x)
-    site.loop(sizes, overwrite, overwrites=True)
+    overwrite(site, x, sizes, store)
 
 
 def _add_at(
     site: Site, x: View | None, sizes: Sequence[Expr], where: Callable[..., Any], term: Formula
 ) -> None:
     """Adds terms in order to a copy of `x`, or to zeros."""
-    result = _at_least_1d(site.result)
+    result = site.result
     # A GPU would need atomics, and half precision would round after every term.
     if (
         site.program.options.target_for(result.buffer.device.type) != "cpp"
@@ -131,12 +129,14 @@ def _add_at(
     ):
         raise Unsupported("a scatter that accumulates", expected=True)
 
-    def add(ops: FoldingTracer, at: Position) -> None:
-        place = where(ops, at)
-        site.write(ops, result, place, _added(site.read(ops, result, place), term(ops, at)))
+    def add(ops: FoldingTracer, at: Position, target: View) -> None:
+        target, place = _at_least_1d(target), where(ops, at)
+        site.write(ops, target, place, _added(site.read(ops, target, place), term(ops, at)))
 
-    site.define(result, lambda ops, at: site.read(ops, x or 0, at, value_dtype(result.dtype)))
-    site.loop(sizes, add, overwrites=True)
+    if x is not None:
+        return overwrite(site, x, sizes, add)
+    site.define(result, lambda ops, at: ops.constant(0, result.dtype))
+    site.loop(sizes, lambda ops, at: add(ops, at, result), overwrites=True)
 
 
 def _added(old: Value, new: Value) -> Value:
@@ -159,12 +159,14 @@ def scatter(
         return ops.where(hit, _added(old, new) if accumulate else new, old)
 
     where = lambda ops, at: replaced(at, dim, pick(ops, at))
-    if index.sizes == replaced(x.sizes, dim, ONE):
-        site.define(_at_least_1d(site.result), select)  # one index per row: consumers can inline it
+    is_one_per_row = index.sizes == replaced(x.sizes, dim, ONE)
+    if is_one_per_row and (accumulate or not is_better_in_place(site, x, index.numel)):
+        site.define(_at_least_1d(site.result), select)  # which consumers can inline
+        count_write(site, x)
     elif accumulate:
         _add_at(site, x, index.sizes, where, lambda ops, at: site.read(ops, values, at))
     else:
-        _copy_then_overwrite(site, x, index.sizes, where, values)
+        _put(site, x, index.sizes, where, values)
 
 
 @loops(aten.scatter_add.default)
@@ -184,7 +186,7 @@ def _along(site: Site, x: View, dim: int, index: View, values: Any, wraps: bool)
     sizes = replaced(x.sizes, dim, index.numel)
     if isinstance(values, View) and values.rank:
         require_sizes(values, sizes)
-    _copy_then_overwrite(site, x, sizes, where, values)
+    _put(site, x, sizes, where, values)
 
 
 @loops(aten.index_copy.default)
@@ -253,7 +255,8 @@ def index_put(
             new = _added(old, new) if accumulate else new
             return ops.where(site.read(ops, mask, at[: mask.rank], torch.bool), new, old)
 
-        return site.define(site.result, select)
+        site.define(site.result, select)
+        return count_write(site, x)
     sizes, where = _advanced_indexing(site, x, indices)
     extra = max(values.rank - len(sizes), 0)  # leading ones, which eager allows
     require_broadcast(values.sizes, (*[ONE] * extra, *sizes))
@@ -261,4 +264,4 @@ def index_put(
     if accumulate:
         term = lambda ops, at: site.read(ops, values, at, value_dtype(x.dtype))
         return _add_at(site, x, sizes, where, term)
-    _copy_then_overwrite(site, x, sizes, where, values)
+    _put(site, x, sizes, where, values)
