@@ -25,6 +25,7 @@ from ..ir import (
     axis_variable,
 )
 from .axes import merge_axes, retraced
+from .handover import handovers
 from .join import Group, join
 
 _MOST_CANDIDATES = 4
@@ -72,6 +73,7 @@ class _Schedule:
         self._barrier: tuple[int, ...] = ()
         self._sources: dict[Any, list[_Slot]] = defaultdict(list)  # by buffer or size
         self._groups: dict[Buffer, list[_Slot]] = defaultdict(list)
+        self._takes_over = {each.new: each.old for each in handovers(program)}
         self._reach = _largest_consumers(program)
         self._fewest_tasks = max(4, 2 * torch.get_num_threads())
         for step in program.steps:
@@ -81,7 +83,11 @@ class _Schedule:
     def _add(self, step: Any) -> None:
         inputs = [*step.reads, *step.writes, *getattr(step, "sizes", ())]
         needs = list({slot: None for each in inputs for slot in self._sources[each]})
-        slot = self._join_best(step, needs) if isinstance(step, Loop) else None
+        # A write in place stays apart, and after whatever reads the old value.
+        replaced = [self._takes_over[each] for each in step.writes if each in self._takes_over]
+        needs += [slot for old in replaced for slot in self._groups[old]]
+        may_fuse = isinstance(step, Loop) and not replaced
+        slot = self._join_best(step, needs) if may_fuse else None
         if slot is None:
             content = Group.of(step) if isinstance(step, Loop) else step
             slot = _Slot((next(self._clock),), content, set())
@@ -91,7 +97,7 @@ class _Schedule:
                 need.dependents.append(slot)
         for buffer in {*step.reads, *step.writes} - slot.buffers:
             slot.buffers.add(buffer)
-            self._groups[buffer] += [slot] * isinstance(step, Loop)
+            self._groups[buffer] += [slot] * may_fuse
         bound = [binding.symbol for binding in step.bindings] if isinstance(step, Call) else []
         for made in (*step.writes, *bound):
             self._sources[made].append(slot)

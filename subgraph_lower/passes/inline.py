@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -22,6 +23,7 @@ from ..index import (
 )
 from ..ir import Axis, Buffer, Call, Fault, FoldingTracer, Instruction, Loop, Program, Replay, Value
 from .axes import merge_axes, strides_in
+from .handover import handovers
 
 _CHEAP = 8  # arithmetic that is worth repeating to save a buffer
 _MEMORY_TRIP = 48  # likewise, in all, for a buffer of more elements than the cache holds
@@ -66,7 +68,10 @@ def _choose(program: Program) -> dict[Buffer, _Formula]:
     pinned = {value for _, value in program.updates}  # their formulas read inputs that will change
     era = 0
     era_of: dict[Buffer, int] = {}
-    for step in program.steps:
+    last_read: dict[Buffer, int] = {}
+    overwritten_at = {each.old: each.write for each in handovers(program)}
+    for number, step in enumerate(program.steps):
+        last_read.update(dict.fromkeys(step.reads, number))
         era += isinstance(step, Call) and step.barrier
         pinned.update(buffer for buffer in step.reads if era_of.get(buffer, era) != era)
         if not program.frozen.issuperset(step.writes):
@@ -85,6 +90,8 @@ def _choose(program: Program) -> dict[Buffer, _Formula]:
         if not isinstance(loop, Loop) or loop.body.having("reduce", "scan"):
             continue
         formula = _measure(loop, chosen)
+        expires = min((overwritten_at.get(b, math.inf) for b in formula.sources), default=math.inf)
+        pinned.update(buffer for buffer in loop.writes if last_read.get(buffer, 0) > expires)
         for buffer in loop.writes:
             invertible = writers[buffer] == 1 and _nested_strides(program, buffer, loop) is not None
             if invertible and reads[buffer] and buffer not in pinned:  # noqa: SIM102
