@@ -12,11 +12,33 @@ from torch import fx
 
 from .frontend import backend
 from .options import DUMP_VARIABLE, Options, parse_options
+from .report.breaks import BreakWatcher, GraphBreak, break_after
 from .report.graph import LoweredGraph
 from .report.runner import Runner
 from .tracing import TracedFunction, keeping
 
-_captures: list[list[LoweredGraph]] = []  # one for each `capture()` that is open
+
+class Captured(list[LoweredGraph]):
+    """The graphs of a `capture()` block, in order."""
+
+    def __init__(self) -> None:
+        self._watcher: BreakWatcher | None = BreakWatcher()
+        self._breaks: tuple[GraphBreak, ...] = ()
+
+    @property
+    def breaks(self) -> tuple[GraphBreak, ...]:
+        """Each line at which Dynamo went back to Python, with the reason."""
+        self._look_for_breaks()
+        return self._breaks
+
+    def _look_for_breaks(self, is_last: bool = False) -> None:
+        if self._watcher:
+            self._breaks = self._watcher.update()
+        if is_last:
+            self._watcher = None
+
+
+_captures: list[Captured] = []  # one for each `capture()` that is open
 
 
 def lower(
@@ -37,17 +59,19 @@ def lower(
 
 
 @contextlib.contextmanager
-def capture() -> Iterator[list[LoweredGraph]]:
+def capture() -> Iterator[Captured]:
     """Gives a list of the graphs that `torch.compile` sends to this backend during the block.
 
     Code that was compiled earlier is not compiled again, unless you call `torch.compiler.reset()`.
-    Each graph keeps the inputs of its first call, for `profile` and `save`.
+    Each graph keeps the inputs of its first call, for `profile` and `save`. The list's `breaks`
+    gives the line and the reason of each graph break.
     """
-    graphs: list[LoweredGraph] = []
+    graphs = Captured()
     _captures.append(graphs)
     try:
         yield graphs
     finally:
+        graphs._look_for_breaks(is_last=True)
         _captures[:] = [each for each in _captures if each is not graphs]
 
 
@@ -66,8 +90,10 @@ class _CapturesAndDumps(backend.Inspector):
         for runner in runners:
             runner.keeps_inputs = bool(_captures)
             if not runner.forward:
+                runner.graph_break = break_after(module)
                 for graphs in _captures:
                     graphs.append(LoweredGraph(runner))
+                    graphs._look_for_breaks()  # Dynamo keeps only its latest records.
                 if dumps:
                     from .report.save import dump
 

@@ -13,10 +13,11 @@ from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 from .errors import SubgraphLowerError
 from .frontend.backend import Compile, boxed, counted_compile, split
 from .options import Options
+from .report.breaks import break_at
 from .report.runner import Engine, Runner
 
 _GRAPH_BREAK_ADVICE = (
-    "lower() and check() need one graph. To see the graphs on both sides of a break, call "
+    "lower() and check() need one graph. To list every break, and the graphs between them, call "
     "torch.compile inside `with subgraph_lower.capture() as graphs:`."
 )
 
@@ -56,7 +57,11 @@ class TracedFunction:
         except _Stop:
             self._is_traced = True
         except Unsupported as error:
-            error.args = (f"{error}\n\n{_GRAPH_BREAK_ADVICE}", *error.args[1:])
+            found = break_at(getattr(error, "real_stack", None) or (), str(error))
+            error.args = (
+                f"{error}\n\ngraph break: {found}\n{_GRAPH_BREAK_ADVICE}",
+                *error.args[1:],
+            )
             raise
         else:
             raise ValueError("there is no graph to lower: the function runs no operator on tensors")

@@ -101,7 +101,11 @@ const stage = document.getElementById("stage");
 stage.value = "lower";
 stage.dispatchEvent(new Event("change"));
 seen.lowered = texts("#ir .line");
+press("#views button", "memory");
+seen.memory = document.getElementById("text").innerText;
+seen.flowShown = document.getElementById("flow").checkVisibility();
 press("#graphs button", "backward");
+seen.backwardMemory = document.getElementById("text").innerText;
 seen.backward = texts("#fx .line");
 seen.planted = all("#planted").length;
 document.title = encodeURIComponent(JSON.stringify(seen));
@@ -155,6 +159,8 @@ def test_the_page_links_its_panes_and_keeps_markup_as_text(marked_up, tmp_path):
     assert "call aten.mm" in seen["fromStep"]["ir"] and "@" in seen["fromStep"]["python"]
     assert seen["lowered"] == [line.strip() for line in marked_up.ir(after="lower").splitlines()]
     assert any("tanh_backward" in line for line in seen["backward"])
+    assert "for the backward" in seen["memory"] and MARKUP in seen["memory"]
+    assert "peak of" in seen["backwardMemory"] and not seen["flowShown"]
 
 
 def test_a_notebook_shows_the_same_page(marked_up, tmp_path):

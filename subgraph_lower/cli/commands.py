@@ -76,6 +76,8 @@ def _run(arguments: argparse.Namespace) -> int:
             runpy.run_path(script, run_name="__main__")
         finally:  # what was compiled before a failure or an exit is still of interest
             print(f"\n{script} compiled {counted(len(graphs), 'graph')} with subgraph_lower.")
+            for each in graphs.breaks:
+                print(f"graph break: {each}")
             for graph in graphs:
                 print("\n" + graph.explain())
                 if folder:

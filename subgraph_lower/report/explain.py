@@ -1,11 +1,11 @@
-"""A short account of what was fused, what was not, and what became of each subgraph."""
+"""A short account of what was fused and what was not, of each subgraph, and of memory."""
 
 from __future__ import annotations
 
 import collections
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from ..frontend.fallbacks import fallbacks_of, generic_scan_nodes, nodes_of
 from ..ir import Call, leaves, unique
 from ..lowering.nodes import operator_name, origin_of
 from ..pipeline import CompiledGraph
+from . import memory
 from .kernels import kernels_of, launches, origins_in
+from .runner import Runner
 from .text import byte_size, counted, short_name, table
 
 _FRAME = re.compile(r'^\s*File "(.*)", line \d+, in (.*)$', re.MULTILINE)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_OPERATORS = 8
+_MOST_BUFFERS = 20
 _ROLES = {
     "associative_scan": ("combine_fn",),
     "flex_attention": ("score_mod", "mask_mod"),
@@ -31,21 +34,68 @@ _ROLES = {
 }
 
 
-def explain(compiled: CompiledGraph) -> str:
+def explain(runner: Runner) -> str:
+    return "\n\n".join(filter(None, (explain_fusion(runner), explain_memory(runner))))
+
+
+def explain_fusion(runner: Runner) -> str:
+    compiled = runner.compiled
     kernels, fallbacks = kernels_of(compiled), fallbacks_of(compiled)
     fused = [(k.name, k.nests, byte_size(k.bytes_moved), _listed(k.operators)) for k in kernels]
     unfused = [
         (short_name(each.operator), place(each.source), _why(each.reason, each.expected))
         for each in fallbacks
     ]
+    breaks = [runner.graph_break] if runner.graph_break else []
     sections = [
         _table(("kernel", "nests", "moves", "fused"), fused, right=(1, 2)),
         _table(("not fused", "at", "why"), unfused),
         _table(("subgraph", "at", "became"), _subgraphs(compiled)),
+        _table(("ends at a graph break", "why"), [(each.source, each.reason) for each in breaks]),
     ]
     counts = f"{counted(len(kernels), 'kernel')}, {counted(len(fallbacks), 'fallback')}"
     title = f"{compiled.program.name} graph of {function_name(compiled.module)}: {counts}"
     return "\n\n".join([title, *filter(None, sections)])
+
+
+def explain_memory(runner: Runner) -> str:
+    sections = []
+    if saved := memory.saved_for_backward(runner):
+        own = byte_size(sum(each.nbytes for each in saved if not each.role))
+        sections.append(_buffers(f"saves {own} for the backward, beside inputs", saved))
+    again: dict[str, list[str]] = {}
+    for origin in memory.recomputed(runner) if runner.forward else ():
+        again.setdefault(place(origin.source), []).append(origin.operator)
+    sections.append(_table(("recomputes", "at"), [(_listed(x), at) for at, x in again.items()]))
+    if peak := memory.peak(runner):
+        is_call = isinstance(peak.step, Call)
+        during = short_name(peak.step.origin.operator) if is_call else peak.step.name
+        sections.append(_buffers(f"peak of {byte_size(peak.nbytes)}, in {during}", peak.live))
+    return "\n\n".join(filter(None, sections))
+
+
+def _buffers(title: str, held: Sequence[memory.Held]) -> str:
+    """Buffers that differ only in name, as in repeated layers, share a row. The largest lead."""
+    alike: dict[Any, list[memory.Held]] = {}
+    for each in held:
+        origin = each.origin if each.role != "input" else None
+        made_by = (short_name(origin.operator), origin.source) if origin else ("", "")
+        alike.setdefault((each.shape, each.role, *made_by), []).append(each)
+    total = lambda same: sum(each.nbytes for each in same)
+    groups = sorted(alike.items(), key=lambda item: (item[0][1] == "input", -total(item[1])))
+    rows = [
+        (
+            same[0].name + f" (x{len(same)})" * (len(same) > 1),
+            shape,
+            byte_size(total(same)),
+            role,
+            at,
+        )
+        for (shape, role, _, at), same in groups[:_MOST_BUFFERS]
+    ]
+    if rest := [each for _, same in groups[_MOST_BUFFERS:] for each in same]:
+        rows.append((f"{len(rest)} more", "", byte_size(total(rest)), "", ""))
+    return f"  {title}\n" + _table(("buffer", "shape", "bytes", "", "from"), rows, right=(2,))
 
 
 def function_name(module: fx.GraphModule) -> str:

@@ -80,14 +80,14 @@ class LoweredGraph:
         return self._run(with_evaluator(after), args)
 
     def explain(self) -> str:
-        """Tables of what was fused, what was not and why, and what each subgraph became."""
+        """Tables of what was fused, what was not and why, and what is held in memory."""
         from .explain import explain
 
         runners = filter(None, (self._runner, self._runner.backward))
-        return Text("\n\n".join(explain(runner.compiled) for runner in runners))
+        return Text("\n\n".join(map(explain, runners)))
 
     def profile(self, runs: int = 10) -> Profile:
-        """Each kernel's time and bandwidth, on copies of the inputs that it was lowered for."""
+        """Each kernel's time and what bounds it, on copies of the inputs it was lowered for."""
         from .profile import profile
 
         return profile(self._runner, runs)

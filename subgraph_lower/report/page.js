@@ -5,6 +5,7 @@ const byId = (id) => document.getElementById(id);
 const PANES = ["python", "fx", "ir", "code"];
 
 let graph = data.graphs[0];
+let view = "buffers"; // or one of the graph's texts
 let chosen = new Set(); // the origins that are lit
 const originsOf = new WeakMap(); // of each line and step
 
@@ -212,11 +213,16 @@ function showStage() {
   light(null);
 }
 
+function showView() {
+  byId("text").hidden = view === "buffers";
+  byId("text").textContent = graph.views[view] || "There is nothing to tell of this graph.";
+}
+
 function showGraph(number) {
   graph = data.graphs[number];
   chosen = new Set();
   byId("summary").textContent = graph.summary;
-  byId("explain").textContent = graph.explain;
+  showView();
   const atPlace = [];
   graph.places.forEach((place, origin) => place === null || (atPlace[place] ??= []).push(origin));
   fill("python", graph.python, (place) => atPlace[place]);
@@ -233,4 +239,8 @@ byId("stage").append(...stages.map((stage) => element("option", "", stage)));
 byId("stage").value = stages.at(-1);
 byId("stage").addEventListener("change", showStage);
 switches("graphs", data.graphs.map(({ name }) => name), showGraph);
-switches("views", ["buffers", "explain"], (number) => (byId("explain").hidden = number === 0));
+const views = [view, ...Object.keys(graph.views)];
+switches("views", views, (number) => {
+  view = views[number];
+  showView();
+});

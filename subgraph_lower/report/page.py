@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ..frontend.fallbacks import fallbacks_of
-from ..index import spell
 from ..ir import Buffer, Call, Origin, unique
-from ..ir.dtypes import dtype_name
 from ..ir.printer import Line, program_lines, target_name
-from ..pipeline import CompiledGraph
-from .explain import explain, function_name
+from .explain import explain_fusion, explain_memory, function_name
 from .kernels import Kernel, kernels_of, origins_in
+from .memory import shape_of
 from .runner import Runner
 from .text import byte_size, counted, graph_lines, short_name
 
@@ -27,8 +25,9 @@ _LONGEST_FUNCTION = 80  # of a longer one, only the lines around those that were
 
 
 def page(runner: Runner) -> str:
-    graphs = [each.compiled for each in (runner, runner.backward) if each]
-    data = {"title": function_name(graphs[0].module), "graphs": [_Graph(g).data() for g in graphs]}
+    graphs = [each for each in (runner, runner.backward) if each]
+    title = function_name(runner.compiled.module)
+    data = {"title": title, "graphs": [_Graph(g).data() for g in graphs]}
     # With no "<" left, nothing in the data can end its element.
     encoded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     read = lambda name: (_FOLDER / name).read_text(encoding="utf-8")
@@ -46,8 +45,8 @@ def embedded_page(runner: Runner) -> str:
 class _Graph:
     """Each line carries the number of its origin, and each origin the number of a Python line."""
 
-    def __init__(self, compiled: CompiledGraph) -> None:
-        self._compiled = compiled
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._compiled = runner, runner.compiled
         self._origins: dict[Origin, int] = {}
 
     def data(self) -> dict[str, Any]:
@@ -69,7 +68,10 @@ class _Graph:
         return {
             "name": name,
             "summary": f"{counted(len(kernels), 'kernel')}, {counted(len(fallbacks), 'fallback')}",
-            "explain": explain(compiled),
+            "views": {
+                "explain": explain_fusion(self._runner),
+                "memory": explain_memory(self._runner),
+            },
             "places": [places.get(origin[2:4]) for origin in self._origins],
             "python": list(_python(self._origins, places)),
             **listings,
@@ -92,9 +94,8 @@ class _Graph:
                     buffers.setdefault(buffer, {"reads": [], "writes": []})[use].append(number)
         given, results = {*program.inputs, *program.constants}, program.output_buffers
         for buffer, facts in buffers.items():
-            shape = f"{dtype_name(buffer.dtype)}[{', '.join(map(spell, buffer.sizes))}]"
             kind = "input" if buffer in given else "output" if buffer in results else "temporary"
-            facts.update(name=buffer.name, shape=shape, kind=kind)
+            facts.update(name=buffer.name, shape=shape_of(buffer), kind=kind)
         steps = [self._step(step, kernels) for step in program.steps]
         return {"steps": steps, "buffers": list(buffers.values())}
 

@@ -13,9 +13,12 @@ import torch
 from ..frontend.fallbacks import nodes_of
 from ..lowering.nodes import mutates
 from ..runtime.launch import Launcher
+from . import limits
 from .kernels import kernels_of, launches
 from .runner import Runner, copies
 from .text import byte_size, table
+
+_NEAR_LIMIT = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +29,24 @@ class KernelTime:
     launches: int
     seconds: float
     bytes_moved: int
+    memory_seconds: float  # what a plain copy of that many bytes takes
+    arithmetic_seconds: float  # what its operations take at the machine's peak, roughly
 
     @property
     def gb_per_second(self) -> float:
         return self.bytes_moved / self.seconds / 1e9
+
+    @property
+    def share_of_limit(self) -> float:
+        """Near 1, only moving fewer bytes or computing less can make the kernel faster."""
+        return min(max(self.memory_seconds, self.arithmetic_seconds) / self.seconds, 1)
+
+    @property
+    def bound_by(self) -> str:
+        """The nearer limit, "memory" or "arithmetic", or "latency" if it is far from both."""
+        if self.share_of_limit < _NEAR_LIMIT:
+            return "latency"
+        return "memory" if self.memory_seconds >= self.arithmetic_seconds else "arithmetic"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,21 +58,31 @@ class Profile:
 
     def __repr__(self) -> str:
         rows = [
-            (k.name, k.launches, _ms(k.seconds), byte_size(k.bytes_moved), f"{k.gb_per_second:.1f}")
+            (
+                k.name,
+                k.launches,
+                _ms(k.seconds),
+                byte_size(k.bytes_moved),
+                f"{k.gb_per_second:.1f}",
+                f"{k.share_of_limit:.0%}",
+                k.bound_by,
+            )
             for k in self.kernels
         ]
         rest = max(self.seconds - sum(kernel.seconds for kernel in self.kernels), 0)
         totals = {"ATen and the host": rest, "all": self.seconds}
-        footer = [(name, "", _ms(seconds), "", "") for name, seconds in totals.items()]
-        header = "kernel", "launches", "ms", "moves", "GB/s"
-        return table(header, [*rows, *footer], right=range(1, 5))
+        footer = [(name, "", _ms(seconds), *[""] * 4) for name, seconds in totals.items()]
+        header = "kernel", "launches", "ms", "moves", "GB/s", "of limit", "bound by"
+        return table(header, [*rows, *footer], right=range(1, 6))
 
 
 def profile(runner: Runner, runs: int) -> Profile:
     if runs < 1:
         raise ValueError(f"runs must be at least 1, not {runs}")
     compiled = runner.compiled
-    gpus = list({step.device for step, _ in launches(compiled) if step.device.type == "cuda"})
+    steps = {step.name: (step, program) for step, program in launches(compiled)}
+    operations: dict[str, int] = {}
+    gpus = list({step.device for step, _ in steps.values() if step.device.type == "cuda"})
     history: list[dict[str, list[float]]] = []  # for each run and kernel, each launch's seconds
 
     def now() -> float:
@@ -65,6 +92,8 @@ def profile(runner: Runner, runs: int) -> Profile:
 
     def timed(name: str, launcher: Launcher) -> Launcher:
         def launch(*args: Any) -> None:
+            if name not in operations:
+                operations[name] = limits.operations(*steps[name], args)
             start = now()
             launcher(*args)
             history[-1][name].append(now() - start)
@@ -82,12 +111,15 @@ def profile(runner: Runner, runs: int) -> Profile:
             start = now()
             host(given)
             totals.append(now() - start)
-    moved = {kernel.name: kernel.bytes_moved for kernel in kernels_of(compiled)}
-    median = lambda name: statistics.median(sum(run[name]) for run in history[1:])
-    kernels = [
-        KernelTime(name, len(times), median(name), len(times) * moved[name])
-        for name, times in history[0].items()  # the first run only warms up
-    ]
+    described, copy_rate = {k.name: k for k in kernels_of(compiled)}, limits.copy_rates(now)
+    kernels = []
+    for name, times in history[0].items():  # the first run only warms up
+        kernel, count = described[name], len(times)
+        seconds = statistics.median(sum(run[name]) for run in history[1:])
+        moved, machine = kernel.bytes_moved, compiled.options.machine_for(kernel.target)
+        memory = count * moved / copy_rate(steps[name][0].device, moved)
+        arithmetic = limits.arithmetic_seconds(count * operations[name], machine)
+        kernels.append(KernelTime(name, count, seconds, count * moved, memory, arithmetic))
     return Profile(tuple(kernels), statistics.median(totals[1:]))
 
 

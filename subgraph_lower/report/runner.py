@@ -18,6 +18,7 @@ from ..ir.printer import format_buffer
 from ..lowering.nodes import is_plain
 from ..pipeline import CompiledGraph
 from ..runtime.launch import Host
+from .breaks import GraphBreak
 
 # How to run a graph: from the graph and its flat inputs to its flat outputs.
 Engine = Callable[["Runner", list[Any]], Any]
@@ -47,6 +48,7 @@ class Runner:
         self.engine: Engine = with_kernels
         self.first_inputs: list[Any] | None = None
         self.keeps_inputs = True
+        self.graph_break: GraphBreak | None = None  # that ends it
         if forward:
             forward.backward = self
 

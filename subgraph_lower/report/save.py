@@ -70,7 +70,7 @@ def new_folder(parent: Path, module: fx.GraphModule) -> Path:
 def _save_files(runner: Runner, folder: Path) -> None:
     compiled = runner.compiled
     _save_graph(compiled.module, compiled.options, compiled.program.name, folder)
-    _write(folder / "explain.txt", explain(compiled))
+    _write(folder / "explain.txt", explain(runner))
     for number, (stage, program) in enumerate(compiled.stages.items()):
         _write(folder / "ir" / f"{number:02}_{stage}.txt", format_program(program))
     for source in compiled.sources.values():
