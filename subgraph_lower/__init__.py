@@ -26,6 +26,7 @@ from .frontend.fallbacks import Fallback
 from .frontend.operators.associative_scan import associative_scan
 from .frontend.operators.enable import disable, enable
 from .frontend.operators.flex_attention import flex_attention
+from .frontend.operators.loops.scan import scan
 from .frontend.standalone import InputDescriptor, lower_pointwise_subgraph
 from .ir import Body, OpsHandler, TracingOpsHandler
 from .lowering import PointwiseSubgraphLowering
@@ -63,6 +64,7 @@ __all__ = [
     "lower_pointwise_subgraph",
     "register_pointwise",
     "release_memory",
+    "scan",
     "testing",
 ]
 

@@ -24,6 +24,7 @@ from .composites import replace_composites
 from .decompositions import decompositions
 from .direct_call import called_directly, needs_no_wrappers
 from .fallbacks import fallbacks_of, refuse_unexpected
+from .operators.loops.rewrite import simplify_loops
 from .operators.scan_torch import repair
 from .partition import partition
 from .weights import is_inference_tensor, mark_weights
@@ -146,6 +147,7 @@ def counted_compile(options: Options, graph: fx.GraphModule, kind: str) -> Compi
     """`compile_graph`, counted, logged and held to `strict`."""
     start = time.perf_counter()
     with _as_our_fault(options, graph, kind):
+        simplify_loops(graph, decompositions(options.forces_fallback))
         compiled = compile_graph(graph, options, kind)
     _count(compiled, time.perf_counter() - start)
     if options.strict:

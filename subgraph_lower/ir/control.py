@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 Run = Callable[[list[Any]], Sequence[Any]]
+Row = tuple[Sequence[int], torch.dtype, torch.device]
 
 
 def scalar_on(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -84,6 +85,70 @@ def scan(body: Run, carried: Sequence[Any], xs: Sequence[Any], extra: Sequence[A
 
 def map_rows(body: Run, xs: Sequence[Any], extra: Sequence[Any]) -> Any:
     return scan(body, (), xs, extra)
+
+
+def steps(
+    step: Run,
+    carries: Sequence[Any],
+    xs: Sequence[Any],
+    captures: Sequence[Any],
+    length: int,
+    reverse: bool,
+    chunk: int,
+    rows: Sequence[Row] = (),
+) -> list[Any]:
+    """The operator of that name. `rows` describes one step's outputs, in case there is no step."""
+    count, outputs, kept = len(carries), [], []
+    for trip, t in enumerate(_order(length, reverse)):
+        carries = _contiguous(carries)
+        if chunk and trip % chunk == 0:
+            kept.append(carries)
+        results = step([*carries, *(x[t] for x in xs), *captures])
+        carries = results[:count]
+        outputs.append(results[count:])
+    none_kept = [carry.new_empty(0, *carry.shape) for carry in carries if chunk]
+    return [
+        *_results(carries, outputs[::-1] if reverse else outputs, rows),
+        *(_stack(kept) or none_kept),
+    ]
+
+
+def steps_back(
+    advance: Run,
+    back: Run,
+    kept: Sequence[Any],
+    carries: Sequence[Any],
+    xs: Sequence[Any],
+    captures: Sequence[Any],
+    length: int,
+    reverse: bool,
+    chunk: int,
+    rows: Sequence[Row] = (),
+) -> list[Any]:
+    count, outputs = len(carries), []
+    for start in reversed(range(0, length, chunk)):
+        trips = [[*(x[t] for x in xs), *captures] for t in _order(length, reverse)[start:][:chunk]]
+        states = [_contiguous([each[start // chunk] for each in kept])]
+        for inputs in trips[:-1]:
+            states.append(_contiguous(advance([*states[-1], *inputs])))
+        for inputs in reversed(trips):
+            results = back([*_contiguous(carries), *states.pop(), *inputs])
+            carries = results[:count]
+            outputs.append(results[count:])
+    return _results(carries, outputs if reverse else outputs[::-1], rows)
+
+
+def _order(length: int, reverse: bool) -> range:
+    return range(length)[::-1] if reverse else range(length)
+
+
+def _contiguous(tensors: Sequence[Any]) -> list[Any]:
+    return [tensor.contiguous() for tensor in tensors]
+
+
+def _results(carries: Sequence[Any], outputs: Sequence[Any], rows: Sequence[Row]) -> list[Any]:
+    empty = [torch.empty(0, *sizes, dtype=dtype, device=device) for sizes, dtype, device in rows]
+    return [*_copies(_contiguous(carries)), *(_stack(outputs) or empty)]
 
 
 def sequential_scan(combine: Run, xs: Sequence[Any], extra: Sequence[Any]) -> Any:

@@ -37,7 +37,26 @@ def driven(graph: GraphLowering, node: fx.Node, *args: Any, **kwargs: Any) -> An
     modules = [arg for arg in leaves(args) if isinstance(arg, fx.GraphModule)]
     programs = {module: graph.nested(module, f"{name}_body") for module in modules}
     lowered = map_leaves(lambda x: programs[x] if isinstance(x, fx.GraphModule) else x, args)
-    return graph.call(node, _DRIVERS[name], lowered, {}, barrier=any(map(_has_mutation, modules)))
+    why = None if name in ("cond", "switch") else Unsupported("the loop runs in Python")
+    barrier = any(map(_has_mutation, modules))
+    return graph.call(node, _DRIVERS[name], lowered, {}, why, barrier=barrier)
+
+
+@higher_order("subgraph_lower_steps", "subgraph_lower_steps_back")
+def counted_loop(graph: GraphLowering, node: fx.Node, *args: Any) -> Any:
+    return loop_in_python(graph, node, args, Unsupported("the loop runs in Python"))
+
+
+def loop_in_python(graph: GraphLowering, node: fx.Node, args: Any, why: Unsupported) -> Any:
+    """Runs `steps` or `steps_back` with its subgraphs as programs of their own."""
+    *operands, dims = args
+    modules = [arg for arg in operands if isinstance(arg, fx.GraphModule)]
+    outputs = example(modules[-1].graph.output_node().args[0])
+    ys = outputs[len(outputs) - len(dims) :]
+    rows = [(list(graph.program.sizes.of(y.shape)), y.dtype, y.device) for y in ys]
+    programs = [graph.nested(module, "step") for module in modules]
+    driver = control.steps if len(modules) == 1 else control.steps_back
+    return graph.call(node, driver, (*programs, *operands[len(modules) :], rows), {}, why)
 
 
 def _keep_carries(site: Site, carries: Sequence[View]) -> None:

@@ -31,7 +31,7 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 from .scan_combiner import PointwiseCombiner
 
-__all__ = ["pointwise_scan"]
+__all__ = ["pointwise_scan", "snapshot"]
 
 _Entry = tuple[int, int]  # (i, j): how much of leaf j's total flows back into leaf i's.
 
@@ -68,7 +68,7 @@ class _Scan(torch.autograd.Function):
         ctx.plan = plan
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in inputs]
         tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-        ctx.save_for_backward(*map(_snapshot, ys), *tensors)
+        ctx.save_for_backward(*map(snapshot, ys), *tensors)
         ctx.mark_non_differentiable(*[y for y, flag in zip(ys, plan.differentiable) if not flag])
         ctx.set_materialize_grads(False)  # An unused result must not add 0 * inf.
         return tuple(ys)
@@ -84,7 +84,7 @@ class _Scan(torch.autograd.Function):
             return None, *_input_grads(ctx.plan, ys, xs, captures, totals, ctx.needs_input_grad[1:])
 
 
-def _snapshot(y: Tensor) -> Tensor:
+def snapshot(y: Tensor) -> Tensor:
     """The value that `y` has now, even if the user goes on to change it in place. It is no copy."""
     if not isinstance(y, FunctionalTensor):
         return y

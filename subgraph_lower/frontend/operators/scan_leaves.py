@@ -13,7 +13,16 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-__all__ = ["align", "check_arguments", "check_shapes", "common_shape", "flatten_result", "widen"]
+__all__ = [
+    "align",
+    "check_arguments",
+    "check_shapes",
+    "common_shape",
+    "flatten_result",
+    "named_leaves",
+    "shape_text",
+    "widen",
+]
 
 
 def check_arguments(combine_fn: Any, xs: Any, dim: Any, reverse: Any, combine_mode: Any) -> None:
@@ -122,8 +131,8 @@ def check_shapes(xs: Any, results: list[Tensor], operands: Sequence[Tensor]) -> 
     for i, operand in enumerate(operands):
         if results[i].shape != operand.shape:
             raise _error(
-                f"one step of {_named_leaves(xs, xs)[i][0]} has shape {_text(operand.shape)}, but "
-                f"combine_fn returned shape {_text(results[i].shape)} for it"
+                f"one step of {_named_leaves(xs, xs)[i][0]} has shape {shape_text(operand.shape)}"
+                f", but combine_fn returned shape {shape_text(results[i].shape)} for it"
             )
     return results
 
@@ -150,35 +159,47 @@ def _expand_axis(leaf: Tensor, dim: int, length: int) -> Tensor:
     return leaf.expand([length if axis == dim else -1 for axis in range(leaf.dim())])
 
 
-def _named_leaves(template: Any, tree: Any, name: str = "xs") -> list[tuple[str, Any]]:
+def _named_leaves(template: Any, tree: Any) -> list[tuple[str, Any]]:
+    return named_leaves(template, tree, "xs", "combine_fn", _error)
+
+
+def named_leaves(
+    template: Any, tree: Any, name: str, function: str, error: Callable[[str], Exception]
+) -> list[tuple[str, Any]]:
     """What `tree` holds at each leaf of `template`. Lists match tuples; keys go in any order."""
-    if isinstance(template, Tensor):
+    if template is None or isinstance(template, Tensor):
         return [(name, tree)]
     if isinstance(template, dict):
         if not isinstance(tree, dict) or set(tree) != set(template):
             keys = ", ".join([str(key) for key in template])
-            raise _error(f"{name} is a dict of {keys}, but combine_fn did not return those keys")
+            raise error(f"{name} is a dict of {keys}, but {function} did not return those keys")
         parts = [(f"{name}[{key!r}]", template[key], tree[key]) for key in template]
     elif isinstance(template, (tuple, list)):
         if not isinstance(tree, (tuple, list)) or len(tree) != len(template):
             found = len(tree) if isinstance(tree, (tuple, list)) else f"a {type(tree).__name__}"
-            raise _error(f"{name} has {len(template)} items, but combine_fn returned {found}")
+            raise error(f"{name} has {len(template)} items, but {function} returned {found}")
         parts = [(f"{name}[{i}]", template[i], tree[i]) for i in range(len(template))]
     else:
         leaves, spec = pytree.tree_flatten(tree)
         if spec != pytree.tree_flatten(template)[1]:
-            raise _error(f"combine_fn did not return a {type(template).__name__} like {name}")
+            raise error(f"{function} did not return a {type(template).__name__} like {name}")
         if len(leaves) == 1:
             return [(name, leaves[0])]
         return [(f"leaf {i} of {name}", leaf) for i, leaf in enumerate(leaves)]
-    return [leaf for path, part, value in parts for leaf in _named_leaves(part, value, path)]
+    return [
+        leaf
+        for path, part, value in parts
+        for leaf in named_leaves(part, value, path, function, error)
+    ]
 
 
 def _describe(xs: Any) -> str:
-    return ", ".join([f"{name} of shape {_text(x.shape)}" for name, x in _named_leaves(xs, xs)])
+    return ", ".join(
+        [f"{name} of shape {shape_text(x.shape)}" for name, x in _named_leaves(xs, xs)]
+    )
 
 
-def _text(shape: Sequence[int]) -> str:
+def shape_text(shape: Sequence[int]) -> str:
     return "[" + ", ".join([f"{int(size)}" for size in shape]) + "]"
 
 

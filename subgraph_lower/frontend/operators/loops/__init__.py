@@ -1,0 +1,1 @@
+"""Loops over a step function: the public `scan`, its operators, their gradient and rewrites."""

@@ -1,0 +1,207 @@
+"""The ATen graph of one step: tracing it, asking what depends on what, and running a part of it.
+
+No graph is edited. A new step is a Python function that runs parts of an old one, traced afresh, so
+its sizes and strides are always those that torch infers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.effects import with_effects
+from torch._subclasses.functional_tensor import disable_functional_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from ....ir import leaves
+from ....lowering.nodes import aten, example, is_view, packet_of
+from ...decompositions import decompositions
+
+__all__ = ["Layout", "StepGraph", "elements", "is_alias", "is_product", "is_random", "trace"]
+
+Table = Mapping[Any, Callable[..., Any]]
+
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+_NEED_STRIDES = {aten.view.default, aten._unsafe_view.default}
+
+
+class Layout:
+    """Describes an input of a step without touching a tensor, which an open trace would record."""
+
+    def __init__(self, like: Tensor, shape: Sequence[Any], strides: Sequence[Any] | None) -> None:
+        self.like, self.shape, self.strides = like, shape, strides
+
+    @staticmethod
+    def of(carries: Iterable[Tensor], xs: Iterable[Tensor], captures: Iterable[Any]) -> list[Any]:
+        return [
+            *[Layout(carry, carry.shape, None) for carry in carries],
+            *[Layout(x, x.shape[1:], x.stride()[1:]) for x in xs],
+            *[Layout(x, x.shape, x.stride()) if isinstance(x, Tensor) else x for x in captures],
+        ]
+
+    def empty(self) -> Tensor:
+        kind: dict[str, Any] = {"dtype": self.like.dtype, "device": self.like.device}
+        if self.strides is None:
+            return torch.empty(self.shape, **kind)
+        return torch.empty_strided(self.shape, self.strides, **kind)
+
+
+def trace(
+    function: Callable[..., Any], inputs: Sequence[Any], table: Table | None = None
+) -> fx.GraphModule:
+    """The decomposed graph of `function`. A trace that is under way records none of this."""
+    fake_mode = detect_fake_mode([x.like if isinstance(x, Layout) else x for x in inputs])
+    assert fake_mode is not None
+    with _apart(), fake_mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
+        examples = [x.empty() if isinstance(x, Layout) else x for x in inputs]
+        table = decompositions() if table is None else table
+        return make_fx(lambda *args: tuple(function(*args)), table)(*examples)
+
+
+@contextlib.contextmanager
+def _apart() -> Iterator[None]:
+    with (
+        suspend_functionalization(),
+        disable_functional_mode(),
+        disable_proxy_modes_tracing(),
+        _disable_current_modes(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+class StepGraph:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.nodes: list[fx.Node] = [node for node in module.graph.nodes if node.op != "output"]
+        self.inputs = [node for node in self.nodes if node.op == "placeholder"]
+        self.outputs: list[Any] = list(map(_original, leaves(module.graph.output_node().args[0])))
+        self.effects = list(filter(_has_effect, self.nodes))
+        # A size depends on no tensor's values, even if it was read from a tensor.
+        given = free_symbols([x for x in example(self.inputs) if x is not None])
+        self._sizes = {
+            node
+            for node in self.nodes
+            if isinstance(size := example(node), torch.SymInt) and free_symbols(size) <= given
+        }
+
+    def sources(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes whose values this one needs, sizes aside."""
+        return [source for source in node.all_input_nodes if source not in self._sizes]
+
+    def ancestors(self, wanted: Iterable[fx.Node], known: Container[fx.Node] = ()) -> list[fx.Node]:
+        """`wanted` and all that they need, in order, going no further back than what is `known`."""
+        found = set(wanted)
+        for node in reversed(self.nodes):
+            if node in found and node not in known and node not in self._sizes:
+                found.update(self.sources(node))
+        return [node for node in self.nodes if node in found]
+
+    def descendants(self, roots: Iterable[fx.Node]) -> set[fx.Node]:
+        found = set(roots)
+        for node in self.nodes:
+            if node not in self._sizes and not found.isdisjoint(self.sources(node)):
+                found.add(node)
+        return found
+
+    def evaluate(self, known: Mapping[fx.Node, Any], wanted: Sequence[fx.Node]) -> list[Any]:
+        """Runs the nodes that lead from `known`, which may have any strides, to `wanted`."""
+        interpreter = _Interpreter(self.module, garbage_collect_values=False)
+        interpreter.env = values = dict(known)
+        sizes = _sizes_of(known)
+        for node in self.ancestors(wanted, known):
+            if node not in known:
+                for size in self._sizes.intersection([node, *node.all_input_nodes]):
+                    values[size] = _size(example(size).node.expr, sizes)
+                if node not in self._sizes:
+                    values[node] = interpreter.run_node(node)
+        return [values[node] for node in wanted]
+
+    def shape_of(self, node: fx.Node, known: Mapping[fx.Node, Any]) -> list[Any]:
+        """In terms of the sizes of what is `known`, which an open trace can follow."""
+        sizes = _sizes_of(known)
+        return [n if isinstance(n, int) else _size(n.node.expr, sizes) for n in example(node).shape]
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        results = self.evaluate(dict(zip(self.inputs, inputs)), self.outputs + self.effects)
+        return results[: len(self.outputs)]
+
+
+class _Interpreter(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is with_effects:  # Nodes keep their order, so no token is needed.
+            return None, *leaves(self.call_function(args[1], args[2:], kwargs))
+        return (aten.reshape.default if target in _NEED_STRIDES else target)(*args, **kwargs)
+
+
+def _original(output: fx.Node) -> fx.Node:
+    """torch's own loops make users clone an output that is also the carry."""
+    is_copy = output.target is aten.clone.default
+    return _original(output.all_input_nodes[0]) if is_copy else output
+
+
+def _sizes_of(known: Mapping[fx.Node, Any]) -> dict[Any, Any]:
+    """For each symbolic size of these nodes, what it is now."""
+    found: dict[Any, Any] = {}
+    for node, value in known.items():
+        traced = example(node)
+        pairs = zip(traced.shape, value.shape) if isinstance(traced, Tensor) else [(traced, value)]
+        found.update({old.node.expr: new for old, new in pairs if isinstance(old, torch.SymInt)})
+    return found
+
+
+def _size(formula: Any, sizes: Mapping[Any, Any]) -> Any:
+    if formula in sizes:
+        return sizes[formula]
+    return sympy_interp(PythonReferenceAnalysis, dict(sizes), formula)
+
+
+def _has_effect(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    only_checks = schema is not None and not schema.returns
+    is_metadata = node.target is aten._assert_tensor_metadata.default
+    return node.target is with_effects or (only_checks and not is_metadata) or is_random(node)
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether it draws numbers, itself or in a subgraph."""
+    if node.op == "call_function" and isinstance(node.target, torch._ops.HigherOrderOperator):
+        root: Any = node.graph.owning_module
+        named = [operator.attrgetter(x.target)(root) for x in node.all_input_nodes if _is_named(x)]
+        graphs = [each.graph for each in named if isinstance(each, fx.GraphModule)]
+        return any(is_random(inner) for graph in graphs for inner in graph.nodes)
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _is_named(node: Any) -> bool:
+    return bool(node.op == "get_attr")
+
+
+def is_product(node: fx.Node) -> bool:
+    return packet_of(node) in _PRODUCTS
+
+
+def is_alias(node: fx.Node) -> bool:
+    """A view, or one of the views that a `split` returns."""
+    source: Any = node.args[0] if node.target is operator.getitem else node
+    return is_view(source.target)
+
+
+def elements(value: Any) -> int:
+    """Of a node or tensor, with typical values for symbolic sizes, which sets no guard."""
+    tensors = [each for each in leaves(example(value)) if isinstance(each, Tensor)]
+    typical = lambda size: size if isinstance(size, int) else size.node.hint or 8
+    return sum(math.prod(map(typical, each.shape)) for each in tensors)

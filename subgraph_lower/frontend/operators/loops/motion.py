@@ -1,0 +1,157 @@
+"""Decides which of a step's work stays in the loop. The rest is done before it or after it.
+
+Outside the loop, work is done for all steps at once, so that many small products with one matrix
+are one large product. Only small values are ever stacked for that.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ....lowering.nodes import aten, example, packet_of
+from .graph import StepGraph, elements, is_alias, is_product
+from .saving import is_costly, stacking_limit
+
+__all__ = ["Motion"]
+
+
+class Motion:
+    """One step's graph, with the values that it is given from outside."""
+
+    def __init__(
+        self, graph: StepGraph, carried: int, xs: Sequence[Tensor], captures: Sequence[Any]
+    ) -> None:
+        self.graph, self.carries = graph, graph.inputs[:carried]
+        # For a node that varies, this holds its values at all steps.
+        self.known: dict[fx.Node, Any] = dict(zip(graph.inputs[carried:], [*xs, *captures]))
+        rows = graph.inputs[carried : carried + len(xs)]
+        self.sizes = {node: x for node, x in self.known.items() if not _is_tensor(node)}
+        self._pinned = graph.descendants([*graph.effects, *filter(_is_pinned, graph.nodes)])
+        self.varying = graph.descendants([*self.carries, *rows]) | self._pinned
+        self._rows = rows
+        self._before: set[fx.Node] = set()  # what can be computed before the loop
+        self._given: set[fx.Node] = set()  # what the step is given and does not compute
+        self._after: set[fx.Node] = set()
+        self._stacked: dict[fx.Node, None] = {}
+
+    def hoist(self, outputs: Sequence[fx.Node]) -> None:
+        """Moves out all that is the same at every step, and what is costly and needs no carry."""
+        graph = self.graph
+        self._limit = stacking_limit(graph, self.carries, [*self._rows, *outputs])
+        constants = [x for x in graph.nodes if x.op == "get_attr" and _is_tensor(x)]
+        captured = graph.descendants([*filter(_is_tensor, self.known), *constants]) - self.varying
+        self._before = {*self._rows, *[node for node in graph.nodes if node not in self.varying]}
+        for node in graph.nodes:
+            if self._is_movable(node) and self._before.issuperset(graph.sources(node)):
+                self._before.add(node)
+        costly = [x for x in self._before & self.varying if x.op != "placeholder" and is_costly(x)]
+        parts = [user for node in costly if not _is_tensor(node) for user in node.users]
+        # Constants made from nothing cost less in the step than in memory.
+        self._given = set(filter(_is_tensor, [*captured, *self._rows, *costly, *parts]))
+
+    def sink(self, nexts: Sequence[fx.Node]) -> None:
+        """Moves out each product with a fixed matrix that no carry needs, and what follows it."""
+        graph = self.graph
+        needed = set(graph.ancestors([*nexts, *graph.effects], self._given))
+        for node in graph.nodes:
+            sources = [source for source in graph.sources(node) if source in self.varying]
+            if node in needed or node in self._before or not self._is_movable(node):
+                continue
+            has_weight = is_product(node) and not self.varying.issuperset(node.args[-2:])
+            follows = not self._after.isdisjoint(sources)
+            if (has_weight or follows) and all(map(self.can_stack, sources)):
+                self._after.add(node)
+
+    def can_stack(self, node: fx.Node) -> bool:
+        node = _base(node)
+        return node in self._after or (_is_tensor(node) and elements(node) <= self._limit)
+
+    def is_at_hand(self, node: fx.Node) -> bool:
+        """Whether its values at all steps are in memory anyway."""
+        return any(x in self._stacked or x in self._rows for x in (node, _base(node)))
+
+    def stack(self, node: fx.Node, or_its_base: bool = False) -> None:
+        """Makes sure that `at_all_steps` can give this node after the loop."""
+        if or_its_base and node not in self._stacked:
+            node = _base(node)
+        if node in self._after:
+            for source in self.graph.sources(node):
+                self.stack(source, or_its_base=True)
+        elif node not in self._before:
+            self._stacked[node] = None
+
+    @property
+    def stacked(self) -> list[fx.Node]:
+        """What the loop has to output."""
+        return list(self._stacked)
+
+    def operands(self, wanted: Sequence[fx.Node]) -> dict[fx.Node, Any]:
+        """Computes what a step needs from outside to give these nodes."""
+        nodes = [x for x in self.graph.ancestors(wanted, self._given) if x in self._given]
+        self._compute([node for node in nodes if node not in self.varying])
+        self.at_all_steps([node for node in nodes if node in self.varying])
+        return {node: self.known[node] for node in [*nodes, *self.sizes]}
+
+    def once(self, node: fx.Node) -> Any:
+        self._compute([node])
+        return self.known[node]
+
+    def at_all_steps(self, nodes: Sequence[fx.Node]) -> list[Tensor]:
+        """The values of nodes that vary, stacked."""
+        if missing := [node for node in nodes if node not in self.known]:
+            involved = self.graph.ancestors(missing, self.known)
+            self._compute([x for x in involved if x not in self.varying and _is_tensor(x)])
+            stacks = [node for node in involved if node in self.known and node in self.varying]
+            fixed = {node: x for node, x in self.known.items() if node not in self.varying}
+            step: Callable[..., Any] = lambda *rows: self.graph.evaluate(
+                fixed | dict(zip(stacks, rows)), missing
+            )
+            self.known.update(zip(missing, torch.vmap(step)(*[self.known[x] for x in stacks])))
+        return [self.known[node] for node in nodes]
+
+    def _compute(self, nodes: Sequence[fx.Node]) -> None:
+        fixed = {node: x for node, x in self.known.items() if node not in self.varying}
+        self.known.update(zip(nodes, self.graph.evaluate(fixed, nodes)))
+
+    def _is_movable(self, node: fx.Node) -> bool:
+        if node.op != "call_function" or node in self._pinned or not _can_batch(node):
+            return False
+        return is_alias(node) or elements(node) <= self._limit
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(example(node), Tensor)
+
+
+def _is_pinned(node: fx.Node) -> bool:
+    """Inner loops and branches, and whatever reads a number or a size out of data."""
+    tags = getattr(node.target, "tags", ())
+    reads_data = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+    is_lookup = node.target is aten.index.Tensor and not node.meta.get("unbacked_bindings")
+    return isinstance(node.target, torch._ops.HigherOrderOperator) or (reads_data and not is_lookup)
+
+
+def _can_batch(node: fx.Node) -> bool:
+    """Without a rule, `vmap` would unroll the loop."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.target is operator.getitem
+    if packet_of(node) in (aten.as_strided, aten.as_strided_scatter):
+        return False
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition"
+    return any(has_kernel(node.target.name(), key) for key in keys)
+
+
+def _base(node: fx.Node) -> fx.Node:
+    """What the node only rearranges or repeats. Stacking that is never more work."""
+    source = node
+    while is_alias(source) and _can_batch(source):
+        source = source.all_input_nodes[0]
+        if _is_tensor(source) and elements(source) <= elements(node):
+            node = source
+    return node

@@ -1,0 +1,117 @@
+"""The two operators that every counted loop becomes. Neither is differentiable itself.
+
+    steps(step, carries, xs, captures, length, reverse, chunk, dims)
+        -> (*last_carries, *ys, *kept)
+
+runs `step(*carries, *x_t, *captures) -> (*next_carries, *y_t)` for the `length` rows of each of
+`xs`, from the last row if `reverse`. Row t of each of `ys` belongs to row t of `xs` either way. If
+`chunk` is not 0, `kept` has a tensor for each carry, whose row c is that carry before trip
+`c * chunk`. Trips count from 0 in the order in which they run.
+
+    steps_back(advance, back, kept, carries, xs, captures, length, reverse, chunk, dims)
+        -> (*last_carries, *ys)
+
+retraces such a loop, given its `length`, `reverse` and `chunk`. For each chunk from the last to
+the first, `advance(*states, *x_t, *captures) -> next_states` computes the states before each of its
+trips, starting from that row of `kept`. Then `back(*carries, *states, *x_t, *captures) ->
+(*next_carries, *y_t)` runs over those trips from the last to the first.
+
+- `length` may be symbolic, and may be 0. Any of the lists may be empty. Captures are tensors and
+  SymInts. Operands have any strides, and may alias each other. Results alias nothing.
+- The subgraphs are functional. Their outputs are tensors with any strides, and may be their inputs
+  or each other. Their carries and states are contiguous, and their other inputs are laid out as
+  the rows of `xs` and the captures are.
+- The last carries and `kept` are contiguous, and so is `ys[i].movedim(0, dims[i])`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor, fx
+from torch._C import DispatchKey
+from torch._higher_order_ops.utils import autograd_not_implemented, redirect_to_mode
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, track_tensor_tree
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+from ....ir import control
+from ....lowering.nodes import example
+from .graph import StepGraph
+
+__all__ = ["empty_stack", "steps", "steps_back"]
+
+
+class _LoopOperator(HigherOrderOperator):
+    def __init__(self, name: str, driver: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        super().__init__(name, cacheable=True)
+        self._driver, self._fake = driver, fake
+        self.py_impl(DispatchKey.CompositeExplicitAutograd)(self._run)
+        self.py_impl(DispatchKey.Autograd)(autograd_not_implemented(self, deferred_error=True))
+        self.py_impl(FakeTensorMode)(self._run_fake)
+        self.py_impl(ProxyTorchDispatchMode)(self._record)
+        self.py_functionalize_impl(self._functionalize)
+        for checkpointing in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):
+            redirect_to_mode(self, checkpointing)
+
+    def __call__(self, *args: Any) -> Any:
+        return super().__call__(*args)
+
+    def _run(self, *args: Any) -> Any:
+        runnable = [StepGraph(x).run if isinstance(x, fx.GraphModule) else x for x in args[:-1]]
+        return tuple(self._driver(*runnable))
+
+    def _run_fake(self, mode: FakeTensorMode, *args: Any) -> Any:
+        with mode:
+            return self._fake(*args)
+
+    def _record(self, mode: Any, *args: Any) -> Any:
+        tracer = mode.tracer
+        for module in (arg for arg in args if isinstance(arg, fx.GraphModule)):
+            tracer.root.register_module(tracer.get_fresh_qualname("step"), module)
+        proxies = pytree.tree_map(tracer.unwrap_proxy, args)
+        proxy = tracer.create_proxy("call_function", self, proxies, {}, name="steps")
+        return track_tensor_tree(self(*args), proxy, constant=None, tracer=tracer)
+
+    def _functionalize(self, context: Any, *args: Any) -> Any:
+        unwrapped = context.unwrap_tensors(args)
+        with context.redispatch_to_next():
+            return context.wrap_tensors(self(*unwrapped))
+
+
+def empty_stack(row: Tensor, length: Any, dim: int = 0) -> Tensor:
+    """Room for `length` such rows, which is contiguous once axis 0 has moved to `dim`."""
+    shape = [*row.shape[:dim], length, *row.shape[dim:]]
+    return torch.empty(shape, dtype=row.dtype, device=row.device).movedim(dim, 0)
+
+
+def _fake_steps(
+    step: fx.GraphModule,
+    carries: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    captures: Sequence[Any],
+    length: Any,
+    reverse: bool,
+    chunk: int,
+    dims: Sequence[int],
+) -> tuple[Tensor, ...]:
+    rows = example(step.graph.output_node().args[0])[len(carries) :]
+    stacks = [empty_stack(row, length, dim) for row, dim in zip(rows, dims, strict=True)]
+    ys = [y.new_empty_strided(y.shape, y.stride()) for y in stacks]  # which are not views
+    kept = [empty_stack(carry, (length + chunk - 1) // chunk) for carry in carries if chunk]
+    return *[each.new_empty(each.shape) for each in carries], *ys, *map(torch.empty_like, kept)
+
+
+def _fake_steps_back(
+    advance: fx.GraphModule, back: fx.GraphModule, kept: Sequence[Tensor], *rest: Any
+) -> tuple[Tensor, ...]:
+    carries, xs, captures, length, reverse, _, dims = rest
+    return _fake_steps(back, carries, xs, captures, length, reverse, 0, dims)
+
+
+steps = _LoopOperator("subgraph_lower_steps", control.steps, _fake_steps)
+steps_back = _LoopOperator("subgraph_lower_steps_back", control.steps_back, _fake_steps_back)

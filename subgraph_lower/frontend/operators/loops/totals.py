@@ -1,0 +1,155 @@
+"""Carries that only add up a term, as the gradient of a captured tensor does.
+
+A sum over the steps commutes with whatever is linear. So a weight's gradient is one product after
+the loop, and a sum over the batch waits until then too, which keeps the batch's rows independent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ....lowering.nodes import aten, by_schema, example, packet_of
+from .graph import elements, is_alias
+from .motion import Motion
+
+__all__ = ["Totals", "term_added_to"]
+
+Later = Callable[[], Tensor]  # A value that can be computed once the loop has run.
+
+_LINEAR = {aten.clone, aten.neg, aten._to_copy}
+
+
+def term_added_to(carry: fx.Node, following: fx.Node) -> fx.Node | None:
+    """The term, if the step does nothing else with this carry."""
+    is_alone = list(carry.users) == [following] and len(following.users) == 1
+    if not (is_alone and _is_plain_sum(following)):
+        return None
+    terms = [term for term in following.all_input_nodes if term is not carry]
+    return terms[0] if terms and example(carry).dtype in (torch.float32, torch.float64) else None
+
+
+def _is_plain_sum(node: fx.Node) -> bool:
+    kind = lambda x: (str(getattr(x, "shape", "")), getattr(x, "dtype", None))
+    alike = all(kind(operand) == kind(example(node)) for operand in example(node.args))
+    return node.target is aten.add.Tensor and not node.kwargs and alike
+
+
+class Totals:
+    def __init__(self, motion: Motion) -> None:
+        self._motion, self._graph = motion, motion.graph
+        # New carries: each adds up a node, which is first summed over some axes.
+        self.running: list[tuple[fx.Node, list[int]]] = []
+        self.results: list[Tensor] = []  # their last values, once the loop has run
+
+    def gains(self, term: fx.Node) -> bool:
+        """Whether adding up this term after the loop saves work."""
+        if term not in self._motion.varying:
+            return False
+        if _is_plain_sum(term) or self._is_linear(term):
+            return any(map(self.gains, self._graph.sources(term)))
+        return self._is_sum(term) or self._is_outer(term) or self._is_scatter(term)
+
+    def of(self, node: fx.Node) -> Later:
+        """The sum of a node over all steps."""
+        motion = self._motion
+        if node in motion.varying and motion.is_at_hand(node):
+            motion.stack(node, or_its_base=True)
+            return lambda: motion.at_all_steps([node])[0].sum(0, dtype=_wide(node))
+        if not self.gains(node):
+            return self._carried(node, [])
+        if self._is_outer(node) or self._is_scatter(node):
+            for source in self._graph.sources(node):
+                motion.stack(source, or_its_base=True)
+            return lambda: self._product(node) if self._is_outer(node) else self._scatter(node)
+        sources = self._graph.sources(node)
+        if self._is_sum(node) and not (motion.is_at_hand(sources[0]) or self.gains(sources[0])):
+            totals = [self._carried(sources[0], _inner_axes(node))]
+        else:
+            totals = list(map(self.of, sources))
+        return lambda: self._apply(node, dict(zip(sources, [total() for total in totals])))
+
+    def _carried(self, node: fx.Node, axes: list[int]) -> Later:
+        position = len(self.running)
+        self.running.append((node, axes))
+        return lambda: self.results[position]
+
+    def _apply(self, node: fx.Node, totals: dict[fx.Node, Tensor]) -> Tensor:
+        if packet_of(node) is aten._to_copy:
+            return next(iter(totals.values())).to(_wide(node))
+        if self._is_sum(node):  # Some of its axes may have one element by now.
+            (total,) = totals.values()
+            return aten.sum(total, *node.args[1:])
+        return self._graph.evaluate(self._motion.sizes | totals, [node])[0]
+
+    def _product(self, node: fx.Node) -> Tensor:
+        """The steps become part of the axis that the product sums over."""
+        a, b = self._motion.at_all_steps(self._graph.sources(node))
+        larger, axis = (a, -1) if elements(a) >= elements(b) else (b, -2)
+        hint = lambda stride: stride if isinstance(stride, int) else stride.node.hint or 1
+        inside = hint(larger.stride(0)) < hint(
+            larger.stride(axis)
+        )  # so that `larger` is not copied
+        a = a.movedim(0, -1 if inside else -2).flatten(-2)
+        return a @ b.movedim(0, -2 if inside else -3).flatten(-3, -2)
+
+    def _scatter(self, node: fx.Node) -> Tensor:
+        """The steps become one more axis of the indices."""
+        table, indices, values = self._scatter_operands(node)
+        stacks = self._motion.at_all_steps([*indices, values])
+        rank = max(index.dim() for index in stacks[:-1])
+        ranks = [rank] * len(indices) + [rank + example(table).dim() - len(indices)]
+        *at, terms = [x[(slice(None), *[None] * (n - x.dim()))] for x, n in zip(stacks, ranks)]
+        return torch.index_put(self._motion.once(table), at, terms, accumulate=True)
+
+    def _scatter_operands(self, node: fx.Node) -> tuple[Any, Any, Any]:
+        return node.args[0], node.args[1], node.args[2]
+
+    def _is_scatter(self, node: fx.Node) -> bool:
+        """The gradient of a lookup, which would otherwise cost the whole table at each step."""
+        if node.target is not aten.index_put.default or node.args[3:] != (True,):
+            return False
+        table, indices, values = self._scatter_operands(node)
+        is_zero = packet_of(table) is aten.zeros or (
+            packet_of(table) is aten.full and table.args[1] == 0
+        )
+        are_numbers = all(x is not None and example(x).dtype != torch.bool for x in indices)
+        return is_zero and are_numbers and self._can_stack([*indices, values])
+
+    def _is_outer(self, node: fx.Node) -> bool:
+        """A product of two small things that vary."""
+        sources = self._graph.sources(node)
+        is_product = node.target in (aten.mm.default, aten.bmm.default)
+        return is_product and len(sources) == 2 and self._can_stack(sources)
+
+    def _can_stack(self, nodes: list[fx.Node]) -> bool:
+        return all(node in self._motion.varying and self._motion.can_stack(node) for node in nodes)
+
+    def _is_sum(self, node: fx.Node) -> bool:
+        is_sum = node.target in (aten.sum.dim_IntList, aten.sum.default)
+        return is_sum and example(node.args[0]).is_floating_point()
+
+    def _is_linear(self, node: fx.Node) -> bool:
+        sources = self._graph.sources(node)
+        is_view = is_alias(node) and packet_of(node) is not aten.as_strided
+        if not (is_view or packet_of(node) in _LINEAR) or len(sources) != 1:
+            return False
+        both = example([node, sources[0]])
+        are_real = all(isinstance(x, Tensor) and x.is_floating_point() for x in both)
+        return are_real and both[0].device == both[1].device
+
+
+def _inner_axes(total: fx.Node) -> list[int]:
+    """The summed axes after the first that is kept. Those before it are taken for the batch."""
+    rank = example(total.args[0]).dim()
+    named = by_schema(total.target, total.args, total.kwargs).get("dim") or range(rank)
+    summed = {axis % max(rank, 1) for axis in named}
+    first_kept = min(set(range(rank)) - summed, default=rank)
+    return sorted(axis for axis in summed if axis > first_kept)
+
+
+def _wide(node: fx.Node) -> torch.dtype:
+    return torch.promote_types(example(node).dtype, torch.float32)
