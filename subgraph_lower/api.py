@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from .frontend import backend
+from .frontend import overlap, splitting
 from .options import DUMP_VARIABLE, Options, parse_options
 from .report.breaks import BreakWatcher, GraphBreak, break_after
 from .report.graph import LoweredGraph
@@ -75,7 +75,7 @@ def capture() -> Iterator[Captured]:
         _captures[:] = [each for each in _captures if each is not graphs]
 
 
-class _CapturesAndDumps(backend.Inspector):
+class _CapturesAndDumps(splitting.Inspector):
     """`report.save` is imported on demand, to keep the first call short."""
 
     def compile(
@@ -85,8 +85,8 @@ class _CapturesAndDumps(backend.Inspector):
         if not _captures and not dumps:
             return None
         runners: list[Runner] = []
-        keep = functools.partial(backend.or_raise_later, keeping(runners, options))
-        compiled = backend.split(module, inputs, options, keep, backward_now=True)
+        keep = functools.partial(splitting.or_raise_later, keeping(runners, options))
+        compiled, aliasing = splitting.split(module, inputs, options, keep, backward_now=True)
         for runner in runners:
             runner.keeps_inputs = bool(_captures)
             if not runner.forward:
@@ -98,7 +98,7 @@ class _CapturesAndDumps(backend.Inspector):
                     from .report.save import dump
 
                     dump(runner)
-        return compiled
+        return overlap.guarded(compiled, aliasing, overlap.eagerly(module))
 
     def on_failure(self, graph: fx.GraphModule, options: Options, kind: str, trace: str) -> str:
         from .report.save import dump_failure
@@ -106,4 +106,4 @@ class _CapturesAndDumps(backend.Inspector):
         return dump_failure(graph, options, kind, trace)
 
 
-backend.inspector = _CapturesAndDumps()
+splitting.inspector = _CapturesAndDumps()

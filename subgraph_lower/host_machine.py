@@ -47,6 +47,11 @@ _FEATURES_OF_TARGETS = {
 }
 _ARM_TARGETS = re.compile(r"(armv[89]|apple-|neoverse-|cortex-).*")
 _OPENMP = re.compile(r"/lib(gomp|iomp5|omp)\b[^/]*$")
+_EXTENSIONS = re.compile(
+    r"(avx|sse|fma|bmi|apx|asimd|sve|sme|flagm|i?lrcpc)\w*|ssse3|pni|abm|popcnt|movbe|gfni|xop|tbm"
+    r"|atomics|fphp|fcma|frint|sha3"
+)
+_GENERIC_TARGET = re.compile(r"-march=(x86-64(-v[34])?|armv8-a)")
 _PORTABLE = re.compile(r"-DSL_PORTABLE_BYTES=(16|32|64)")  # See native.h.
 
 
@@ -56,6 +61,7 @@ class Processor(NamedTuple):
     caches: tuple[int, int, int]
     has_tuned_library: bool
     identity: str  # all that decides what `-march=native` builds
+    extensions: frozenset[str] = frozenset()  # more instructions, which such a build may use
 
 
 def cpu() -> Machine:
@@ -101,6 +107,12 @@ def gpu() -> Machine:
 def lacks(wanted: Machine) -> list[str]:
     """The instruction sets of a CPU that this processor does not have."""
     return sorted(wanted.features - processor().features)
+
+
+def instructions_of(built_for: Machine) -> frozenset[str]:
+    """What a processor must have, to run kernels that were built here for that CPU."""
+    is_generic = built_for.name != "host" or all(map(_GENERIC_TARGET.fullmatch, built_for.flags))
+    return built_for.features if is_generic else built_for.features | processor().extensions
 
 
 def require(wanted: Machine) -> None:
@@ -197,12 +209,14 @@ def _on_linux() -> Processor:
             if kind != "Instruction":
                 sizes[int(level)] = int(size.removesuffix("K")) * KB
     l1, l2, l3 = _USUAL_CACHES
+    flags = (info.get("flags") or info.get("Features", "")).split()
     return Processor(
         info.get("model name", info["machine"]),
-        _KNOWN_FEATURES.intersection((info.get("flags") or info.get("Features", "")).split()),
+        _KNOWN_FEATURES.intersection(flags),
         (sizes.get(1, l1), sizes.get(2, l2), sizes.get(3, 0 if 2 in sizes else l3)),
         info.get("vendor_id") == "GenuineIntel" and torch.backends.mkl.is_available(),
         repr(info),
+        frozenset(filter(_EXTENSIONS.fullmatch, flags)),
     )
 
 

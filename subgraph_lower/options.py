@@ -32,7 +32,9 @@ class Options:
 
     @property
     def autotunes(self) -> bool:
-        return self.mode.startswith("max-autotune")
+        """Timings could choose another tile, and so another order of summation, in each run."""
+        is_wanted = self.mode.startswith("max-autotune")
+        return is_wanted and not torch.are_deterministic_algorithms_enabled()
 
     def target_for(self, device_type: str) -> str | None:
         """The back end that runs kernels on this kind of device, if any does."""

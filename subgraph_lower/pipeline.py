@@ -61,20 +61,32 @@ class CompiledGraph:
 
     @functools.cached_property
     def launchers(self) -> dict[str, launch.Launcher]:
-        launchers: dict[str, launch.Launcher] = {}
+        return self._for_each_kernel("load")
+
+    def built_kernels(self) -> dict[str, dict[str, Any]]:
+        return self._for_each_kernel("build")
+
+    def _for_each_kernel(self, action: str) -> dict[str, Any]:
+        found: dict[str, Any] = {}
         for target, steps in _kernels_by_target(self.program, self.options).items():
             sources = {step.name: self.sources[step.name] for step in steps}
-            launchers.update(TARGETS[target].load(steps, sources, self.options))
-        return launchers
+            found.update(getattr(TARGETS[target], action)(steps, sources, self.options))
+        return found
 
     def load(self, launchers: Mapping[str, launch.Launcher] | None = None) -> launch.Host:
         """The graph as a function of a list, which it clears. `launchers` replace its own."""
         host, replays = self.host, self.options.mode == "reduce-overhead" and not launchers
         launchers = {**(launchers or self.launchers), **own_products(host.objects, self.options)}
-        function = launch.load_host(host.text, host.entry, host.objects, launchers)
+        function = launch.load_host(
+            host.text, host.entry, host.objects, launchers, _in_aten(self.module)
+        )
         if replays and (facts := cuda_graphs.recordable(self.program)):
             return cuda_graphs.Replayer(function, facts, launchers.values())
         return function
+
+
+def _in_aten(module: fx.GraphModule) -> launch.Host:
+    return lambda inputs: module.forward(*inputs)
 
 
 def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> CompiledGraph:

@@ -1,4 +1,4 @@
-"""Each back end as three functions: plan the nests, print the kernels, and load them."""
+"""Each back end as functions: plan the nests, print the kernels, and load or save them."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ _MOST_UNITS = 8
 class Target(NamedTuple):
     """Each function sees only what runs on this target, and each kernel once.
 
-    Loading alone needs a compiler.
+    Only the last two need a compiler. `build` gives what a saved program holds of each kernel.
     """
 
     plan: Callable[[Program, Options], Program]
     emit: Callable[[Sequence[Any]], Mapping[str, KernelSource]]
     load: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, launch.Launcher]]
+    build: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, dict[str, Any]]]
 
 
 def _plan_cpp(program: Program, options: Options) -> Program:
@@ -39,7 +40,7 @@ def _plan_cpp(program: Program, options: Options) -> Program:
 def _load_cpp(
     steps: Sequence[Any], sources: Mapping[str, cpp.CppSource], options: Options
 ) -> dict[str, launch.Launcher]:
-    units = cpp.translation_units(sources.values(), min(usable_cores(), _MOST_UNITS))
+    units = _units(sources)
     built = library.load_libraries([*units.values()], cpp.INCLUDE_DIR, options.machine_for("cpp"))
     libraries = dict(zip(units, built))
     launchers = {}
@@ -47,6 +48,27 @@ def _load_cpp(
         entry = libraries[step.name][sources[step.name].entry]
         launchers[step.name] = launch.cpu_launcher(entry, step.name, *map(len, arguments_of(step)))
     return launchers
+
+
+def _build_cpp(
+    steps: Sequence[Any], sources: Mapping[str, cpp.CppSource], options: Options
+) -> dict[str, dict[str, Any]]:
+    units = _units(sources)
+    built = library.build_libraries([*units.values()], cpp.INCLUDE_DIR, options.machine_for("cpp"))
+    binaries = dict(zip(units, built))
+    return {
+        step.name: {
+            "target": "cpp",
+            "library": binaries[step.name],
+            "entry": sources[step.name].entry,
+            **dict(zip(("buffers", "sizes"), map(len, arguments_of(step)))),
+        }
+        for step in steps
+    }
+
+
+def _units(sources: Mapping[str, cpp.CppSource]) -> Mapping[str, str]:
+    return cpp.translation_units(sources.values(), min(usable_cores(), _MOST_UNITS))
 
 
 def own_products(objects: Mapping[str, Any], options: Options) -> dict[str, launch.Launcher]:
@@ -84,7 +106,22 @@ def _load_triton(
     return launchers
 
 
+def _build_triton(
+    steps: Sequence[Any], sources: Mapping[str, TritonSource], options: Options
+) -> dict[str, dict[str, Any]]:
+    return {
+        step.name: {
+            "target": "triton",
+            "text": sources[step.name].text,
+            "script": sources[step.name].script,
+            "device": str(step.device),
+            "tunes": options.autotunes,
+        }
+        for step in steps
+    }
+
+
 TARGETS = {
-    "cpp": Target(_plan_cpp, cpp.emit_cpp, _load_cpp),
-    "triton": Target(_plan_triton, _emit_triton, _load_triton),
+    "cpp": Target(_plan_cpp, cpp.emit_cpp, _load_cpp, _build_cpp),
+    "triton": Target(_plan_triton, _emit_triton, _load_triton, _build_triton),
 }

@@ -11,7 +11,8 @@ from torch import fx
 from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 
 from .errors import SubgraphLowerError
-from .frontend.backend import Compile, boxed, counted_compile, split
+from .frontend import overlap
+from .frontend.splitting import Compile, boxed, counted_compile, split
 from .options import Options
 from .report.breaks import break_at
 from .report.runner import Engine, Runner
@@ -97,7 +98,8 @@ class TracedFunction:
             )
         self._runners.clear()  # Dynamo may start over
         keep = keeping(self._runners, self._options)
-        compiled = split(module, inputs, self._options, keep, backward_now=True)
+        function, aliasing = split(module, inputs, self._options, keep, backward_now=True)
+        compiled = overlap.guarded(function, aliasing, _refuse_overlap)
         self.runner.engine = _stop
 
         def call(*inputs: Any) -> Any:
@@ -112,6 +114,10 @@ class TracedFunction:
 
 class _Misfit(ValueError):
     pass
+
+
+def _refuse_overlap(*args: Any) -> Any:
+    raise _Misfit(f"these arguments need another graph: {overlap.REASON}")
 
 
 def _stop(runner: Runner, inputs: list[Any]) -> Any:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from subgraph_lower.frontend import backend as dynamo_backend
+from subgraph_lower.frontend import compilation as dynamo_backend
 
 
 @pytest.fixture

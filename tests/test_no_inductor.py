@@ -52,8 +52,10 @@ def test_a_call_would_be_noticed():
     assert calls_into_inductor(lambda: ir.FlexibleLayout.contiguous_strides([2, 3]))
 
 
-def test_the_source_never_names_it():
+def test_one_module_alone_names_it():
     for path in Path(subgraph_lower.__file__).parent.rglob("*.py"):
+        if path.name == "inductor_interfaces.py":
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             names = [getattr(node, field, None) for field in ("module", "name", "attr")]
             assert not any("_inductor" in name for name in names if isinstance(name, str)), path

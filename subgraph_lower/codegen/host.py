@@ -22,8 +22,8 @@ from ..ir.printer import Line, as_text, target_name
 from .source import Writer, comment_text
 
 _HELPERS = """
-    _empty _empty_small _empty_large _empty_on _view _conform _checked_input _last_inputs _profiler
-    _labelled _prepared
+    _empty _empty_small _empty_large _empty_on _view _conform _gate _forward_ad _profiler _labelled
+    _prepared
 """
 
 
@@ -47,7 +47,7 @@ def emit_host(program: Program, large_bytes: int) -> HostSource:
 
 class _HostPrinter:
     def __init__(self, large_bytes: int) -> None:
-        self.out = Writer("#", "    ", [*_HELPERS.split(), "_args"])
+        self.out = Writer("#", "    ", [*_HELPERS.split(), "_args", "_done"])
         self.large_bytes = large_bytes
         self.objects: dict[str, Any] = {}
         self._object_names: dict[Any, str] = {}
@@ -61,9 +61,14 @@ class _HostPrinter:
                 out.line("if _profiler._is_profiler_enabled and _labelled: return _labelled(_args)")
             if program.inputs:
                 out.line(f"{', '.join(each.name for each in program.inputs)}, = _args")
-            out.line("_args.clear()")
             self._bind(program.bindings)
-            self._check_inputs(program, is_outermost)
+            written = {buffer for step in program.steps for buffer in step.writes}
+            if is_outermost:
+                self._gate(program, written)
+            else:
+                for buffer in _used_inputs(program):  # A driver may slice or stack them.
+                    self._if_strides_differ(buffer, self._checked(buffer, buffer in written))
+            out.line("_args.clear()")
             self._steps(program)
             out.origin = None
             out.line(f"return {self._value(program.outputs)}")
@@ -103,10 +108,12 @@ class _HostPrinter:
             self.out.line(f"{self._object(function)}({', '.join(args)}, out={name}){note}")
             return
         # An overload's `_op` is what its Python wrapper would call.
-        is_overload = type(call.target) is torch._ops.OpOverload
-        function = self._object(call.target._op if is_overload else call.target, call.target)
+        function = self._object(call.target) + "._op" * (type(call.target) is torch._ops.OpOverload)
+        value = f"{function}({', '.join(args)})"
+        if isinstance(call.results, Mapping):  # as from a user's Triton kernel
+            value = f"[_done[_] for _done in [{value}] for _ in {list(call.results)!r}]"
         receiver = "" if call.results is None else f"{self._pattern(call.results)} = "
-        self.out.line(f"{receiver}{function}({', '.join(args)}){note}")
+        self.out.line(f"{receiver}{value}{note}")
         if any(result is None for result in leaves(call.results)) and receiver:
             self.out.line("del _")
         self._bind(call.bindings)
@@ -117,37 +124,53 @@ class _HostPrinter:
     def _check_result(self, buffer: Buffer, call: Call) -> None:
         """Kernels would run past the end of a tensor whose layout is not the one they expect."""
         name, layout = buffer.name, self._layout(buffer)
-        if getattr(call.target, "namespace", None) != "aten":
-            self.out.line(f"{name} = _conform({name}, {layout})")
+        if buffer.numel == 0:  # An effect's token is traced as such a tensor, and is None.
             return
         dtypes = {each.dtype for each in call.reads + call.writes}
-        if buffer.dtype.is_floating_point and torch.float32 in dtypes and dtypes & set(HALVES):
+        is_aten = getattr(call.target, "namespace", None) == "aten"
+        is_mixed = torch.float32 in dtypes and dtypes & set(HALVES)
+        if is_aten and is_mixed and buffer.dtype.is_floating_point:
             # With mixed precision, tracing sometimes promises the wrong one.
             self.out.line(f"{name} = {name}.to({self._value(buffer.dtype)})")
-        self._if_strides_differ(buffer, f"{name} = _conform({name}, {layout})")
+        fix = f"{name} = _conform({name}, {layout})"
+        if is_aten and not _may_give_zero_tensor(call):
+            self._if_strides_differ(buffer, fix)
+        else:
+            self.out.line(fix)
 
-    def _check_inputs(self, program: Program, is_outermost: bool) -> None:
-        """Symbolic sizes were just read from the inputs, and a nested program's come checked."""
-        written = {buffer for step in program.steps for buffer in step.writes}
-        used = written.union(*(step.reads for step in program.steps), program.output_buffers)
-        addressed = _addressed(program) if is_outermost else set()
-        in_full = {}
-        for buffer in (x for x in program.inputs if isinstance(x, Buffer) and x in used):
-            facts = f"{self._layout(buffer)}, {self._value(buffer.device)}"
-            facts += ", is_updated=True" * (buffer in written)
-            check = f"{buffer.name} = _checked_input({buffer.name}, {facts})"
-            if buffer in addressed and all(n.is_Integer for n in buffer.sizes + buffer.strides):
-                in_full[buffer.name] = check
-            else:
-                self._if_strides_differ(buffer, check)
-        if names := ", ".join(in_full):
-            with self.out.block(f"if not _last_inputs.match({names}):"):
-                for line in *in_full.values(), f"_last_inputs.remember({names})":
-                    self.out.line(line)
+    def _gate(self, program: Program, written: set[Buffer]) -> None:
+        """Lets an ordinary call through with one quick test, and looks closely at any other."""
+        addressed = _addressed(program)
+        inputs = [x for x in _used_inputs(program) if x in addressed or x.numel != 0]
+        if not inputs:
+            return
+        fixed = [x for x in inputs if x in addressed and _is_static(x)]
+        others = [x for x in inputs if x not in addressed or not _is_static(x)]
+        names = ", ".join(buffer.name for buffer in fixed + others)
+        tests = [f"not _gate.match({names})", "_forward_ad._current_level >= 0"]
+        tests += [_strides_differ(buffer) for buffer in others if buffer.sizes]
+        if sizes := [f"{x.name}.shape != {_tuple(x.sizes)}" for x in others if x in addressed]:
+            tests.append(f"(_gate.checks_sizes and ({' or '.join(sizes)}))")
+        calls_aten = any(isinstance(step, Call) for step in program.steps)
+        with self.out.block(f"if {' or '.join(tests)}:"):
+            detour = f"_gate.detour({program.name}, _args, calls_aten={calls_aten})"
+            self.out.line(f"if _done := {detour}: return _done[0]")
+            for buffer in inputs:
+                check = self._checked(buffer, buffer in written)
+                if buffer not in addressed and buffer.dtype == torch.uint8:
+                    self._if_strides_differ(buffer, check)  # a workspace, whose size ATen chooses
+                else:
+                    self.out.line(check)
+            self.out.line(f"_gate.remember({names}, fixed={len(fixed)})")
+
+    def _checked(self, buffer: Buffer, is_updated: bool) -> str:
+        facts = f"{self._layout(buffer)}, {self._value(buffer.device)}"
+        facts += ", is_updated=True" * is_updated
+        return f"{buffer.name} = _gate.checked({buffer.name}, {facts})"
 
     def _if_strides_differ(self, buffer: Buffer, fix: str) -> None:
         if buffer.sizes:
-            self.out.line(f"if {buffer.name}.stride() != {_tuple(buffer.strides)}: {fix}")
+            self.out.line(f"if {_strides_differ(buffer)}: {fix}")
 
     def _layout(self, buffer: Buffer) -> str:
         return f"{_tuple(buffer.sizes)}, {_tuple(buffer.strides)}, {self._value(buffer.dtype)}"
@@ -166,6 +189,8 @@ class _HostPrinter:
         return f"{'_empty_large' if nbytes.is_Integer else '_empty'}({layout}, {spell(nbytes)})"
 
     def _pattern(self, results: Any) -> str:
+        if isinstance(results, Mapping):
+            return self._pattern(list(results.values()))
         if isinstance(results, (list, tuple)):
             return f"[{', '.join(map(self._pattern, results))}]"
         return "_" if results is None else str(results.name)
@@ -201,17 +226,36 @@ class _HostPrinter:
         )
         return repr(value) if value is None or is_literal else self._object(value)
 
-    def _object(self, value: Any, named_after: Any = None) -> str:
+    def _object(self, value: Any) -> str:
         is_plain = isinstance(value, (torch.dtype, torch.device, torch.layout, torch.memory_format))
         key = value if is_plain else id(value)
         if key not in self._object_names:
-            words = str(value) if is_plain else target_name(named_after or value)
+            words = str(value) if is_plain else target_name(value)
             words = words.removeprefix("torch.").removesuffix(".default")
             name = self.out.fresh(
                 "_" + (re.sub(r"\W+", "_", words, flags=re.ASCII).strip("_") or "object")
             )
             self._object_names[key], self.objects[name] = name, value
         return self._object_names[key]
+
+
+def _used_inputs(program: Program) -> list[Buffer]:
+    used = program.output_buffers.union(*(step.reads + step.writes for step in program.steps))
+    return [each for each in program.inputs if isinstance(each, Buffer) and each in used]
+
+
+def _may_give_zero_tensor(call: Call) -> bool:
+    """Tracing does not always know. Plain operands give plain results."""
+    operands = leaves((call.args, call.kwargs))
+    return "zerotensor" in str(call.target) or any(isinstance(x, HostValue) for x in operands)
+
+
+def _is_static(buffer: Buffer) -> bool:
+    return all(each.is_Integer for each in buffer.sizes + buffer.strides)
+
+
+def _strides_differ(buffer: Buffer) -> str:
+    return f"{buffer.name}.stride() != {_tuple(buffer.strides)}"
 
 
 def _addressed(program: Program) -> set[Buffer]:

@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..ir import Call, View, leaves
 from ..pipeline import CompiledGraph
 from ..runtime.launch import Host
+from .aten_graph import metadata
 
 
-def called_directly(host: Host) -> Callable[..., Any]:
-    """Of what the wrappers do, it only tells autograd which inputs change."""
-    changed = tuple(_metadata().mutated_graph_handled_indices_seen_by_autograd)
+def called_directly(host: Host, changed: Sequence[int]) -> Callable[..., Any]:
+    """Of what the wrappers do, it only tells autograd which inputs are `changed`."""
     if not changed:
         return lambda *args: host(list(args))
 
@@ -30,11 +29,6 @@ def called_directly(host: Host) -> Callable[..., Any]:
         return host(list(args))
 
     return call
-
-
-def _metadata() -> Any:
-    """What AOTAutograd found out about the graph that it is compiling, if it still is."""
-    return getattr(TracingContext.try_get(), "fw_metadata", None)
 
 
 def needs_no_wrappers(
@@ -50,8 +44,8 @@ def needs_no_wrappers(
     outputs, written = list(program.outputs), {b for step in program.steps for b in step.writes}
     returned = list(leaves(traced.graph.output_node().args))
     return (
-        (metadata := _metadata()) is not None
-        and metadata.num_outputs_aliased == metadata.num_mutated_inp_runtime_indices == 0
+        (facts := metadata()) is not None
+        and facts.num_outputs_aliased == facts.num_mutated_inp_runtime_indices == 0
         and all(type(each) is FakeTensor for each in examples)
         and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
         and len(inputs) == len(program.inputs)

@@ -17,6 +17,7 @@ from ..ir.dtypes import NAMES
 from ..lowering.nodes import aten, example, is_view, mutates
 from ..lowering.reasons import missing_rule
 from ..lowering.registry import LOOPS, POINTWISE
+from .aten_graph import base_of
 from .tied_embeddings import add_rows_directly
 
 # Rules that are as cheap as a pointwise one. The others pass over a row, or more, per element.
@@ -55,12 +56,35 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwa
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         elif _is_better_recomputed(node, forward):
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    _save_what_reads_old_values(joint.graph, forward)
     with compat.functorch_settings(_SETTINGS):
         halves = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **kwargs
         )
+    _drop_stray_draws(halves[0], "backward")
+    _drop_stray_draws(halves[1], "forward")
     add_rows_directly(halves[1])
     return halves
+
+
+def _save_what_reads_old_values(joint: fx.Graph, forward: set[fx.Node]) -> None:
+    """Recomputing from an input that the forward overwrites would take a copy of all of it."""
+    for node in joint.nodes:
+        if mutates(node.target) and not _tag(node).endswith("backward"):
+            for reader in _consumers(node.args[0]) & forward:
+                reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _drop_stray_draws(half: fx.GraphModule, other: str) -> None:
+    """Random operators count as effects, so torch leaves each in both halves if it can."""
+    stays = lambda node: node.is_impure(impure_random=not _tag(node).endswith(other))
+    if half.graph.eliminate_dead_code(stays):
+        half.recompile()
+
+
+def _tag(node: fx.Node) -> str:
+    """Such as "is_forward" or "must_be_in_backward"."""
+    return str(node.meta.get("partitioner_tag", ""))
 
 
 def _ancestors(outputs: list[Any]) -> set[fx.Node]:
@@ -111,7 +135,7 @@ def _is_better_recomputed(node: fx.Node, forward: set[fx.Node]) -> bool:
     # A clone is how torch keeps the old value of an input that the function changes.
     if node.target not in POINTWISE or node.target is aten.clone.default:
         return False
-    operands = {_base(each) for each in node.all_input_nodes}
+    operands = {base_of(each) for each in node.all_input_nodes}
     return all(map(_stays_in_memory, operands)) and sum(map(_bytes, operands)) <= 1.1 * _bytes(node)
 
 
@@ -119,10 +143,6 @@ def _is_returned(node: fx.Node) -> bool:
     return any(
         user.op == "output" or (is_view(user.target) and _is_returned(user)) for user in node.users
     )
-
-
-def _base(node: fx.Node) -> fx.Node:
-    return _base(node.all_input_nodes[0]) if is_view(node.target) else node
 
 
 def _stays_in_memory(node: fx.Node) -> bool:

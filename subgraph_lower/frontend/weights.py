@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
 
 from ..lowering.nodes import is_plain
+from .aten_graph import metadata
 
 
 def mark_weights(graph: fx.GraphModule, unversioned: Collection[int], count: int) -> None:
@@ -17,12 +17,11 @@ def mark_weights(graph: fx.GraphModule, unversioned: Collection[int], count: int
 
     `unversioned` are those of Dynamo's `count` inputs whose changes could not be noticed.
     """
-    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
-    if metadata is None:
+    if (facts := metadata()) is None:
         return
-    tokens, static = len(metadata.tokens), set(metadata.static_input_indices)
+    tokens, static = len(facts.tokens), set(facts.static_input_indices)
     nodes = graph.graph.find_nodes(op="placeholder")[tokens:]
-    for number, (node, use) in enumerate(zip(nodes, metadata.input_info)):
+    for number, (node, use) in enumerate(zip(nodes, facts.input_info)):
         changes = use.mutates_data or use.mutates_metadata
         is_unversioned = len(nodes) == count and number in unversioned
         if tokens + number in static and not (changes or is_unversioned):

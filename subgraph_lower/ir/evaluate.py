@@ -54,7 +54,7 @@ class Machine:
         self.memory.update(received)
         self.bind(bindings)
         for holder, value in received.items():
-            if isinstance(holder, Buffer):
+            if isinstance(holder, Buffer) and value is not None:  # an effect's token is None
                 self.memory[holder] = conform(value.detach(), *self.layout(holder), holder.dtype)
 
     def run(self, step: Any) -> None:
@@ -95,6 +95,8 @@ class Machine:
 
 
 def _pair_up(holders: Any, values: Any) -> dict[Any, Any]:
+    if isinstance(holders, Mapping):
+        return _pair_up(list(holders.values()), [values[key] for key in holders])
     if isinstance(holders, (list, tuple)):
         return {k: v for pair in zip(holders, values) for k, v in _pair_up(*pair).items()}
     return {} if holders is None else {holders: values}

@@ -29,7 +29,7 @@ from ..ir import (
 from ..ir.control import scalar_on
 from ..options import Options
 from .nodes import is_plain
-from .sizes import Sizes
+from .sizes import Sizes, is_size
 
 # Names that generated code gives to axes, kernels, values and sizes, or calls.
 _TAKEN = re.compile(r"([ijksuv]|size)\d+(_.*)?|min|max")
@@ -124,7 +124,7 @@ class ProgramBuilder:
         """What later nodes see of a holder."""
         if isinstance(holder, Buffer):
             return holder.whole
-        return self.sizes(example) if isinstance(example, torch.SymInt) else holder
+        return self.sizes(example) if is_size(example) else holder
 
     def call(
         self,

@@ -127,7 +127,7 @@ class GraphLowering(fx.Interpreter):
 
     def _lower_call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target, result = node.target, example(node)
-        if target is operator.getitem and isinstance(args[0], (list, tuple)):
+        if target is operator.getitem and isinstance(args[0], (list, tuple, dict)):
             return args[0][args[1]]
         if target in _NO_OPS:
             return None

@@ -118,8 +118,20 @@ class Sizes:
         source = f"lambda {', '.join(map(str, params))}: int({PythonPrinter().doprint(expr)})"
         symbol = sympy.Symbol(f"size{len(self.hints)}", integer=True)
         self.hints[symbol] = 1024
-        self._compute(eval(source, {"math": math, "torch": torch}), args, symbol)
+        self._compute(formula(source), args, symbol)
         return symbol
+
+
+def formula(source: str) -> Callable[..., int]:
+    """A function of sizes. A saved program holds its `source`."""
+    function = eval(source, {"math": math, "torch": torch})
+    function.source = source
+    return function  # type: ignore[no-any-return]
+
+
+def is_size(example: Any) -> bool:
+    """The ragged size of a jagged tensor is a `SymInt` too, but stands for no number."""
+    return isinstance(example, torch.SymInt) and not example.node.is_nested_int()
 
 
 def _raw(size: int | torch.SymInt) -> Expr:
@@ -131,7 +143,7 @@ def _is_compound(entry: tuple[Any, ...]) -> bool:
 
 
 def _sizes_of(example: Any) -> Iterator[tuple[torch.SymInt, str, tuple[int, ...]]]:
-    if isinstance(example, torch.SymInt):
+    if is_size(example):
         yield example, "", ()
     elif isinstance(example, torch.Tensor) and not example.is_nested:
         strides = example.stride() if example.layout == torch.strided else ()

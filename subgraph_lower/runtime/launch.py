@@ -11,14 +11,12 @@ from typing import Any
 
 import torch
 
-from ..ir.control import conform
 from ..ir.faults import raise_fault
 from . import cache, memory
 from .frozen import Prepared
-from .inputs import LastInputs, checked_input
+from .inputs import Gate, Host, conform
 
 Launcher = Callable[..., None]
-Host = Callable[[list[Any]], Any]
 
 
 def cpu_launcher(entry: Any, name: str, buffers: int, sizes: int) -> Launcher:
@@ -46,21 +44,35 @@ def factory(entry, pack, name):
 
 
 def load_host(
-    text: str, entry: str, objects: Mapping[str, Any], launchers: Mapping[str, Launcher]
+    text: str,
+    entry: str,
+    objects: Mapping[str, Any],
+    launchers: Mapping[str, Launcher],
+    in_aten: Host | None = None,
+    is_guarded: bool = True,
 ) -> Host:
-    """The host function. Under torch.profiler it hands over to a twin whose kernels have labels."""
+    """The host function. Under torch.profiler it hands over to a twin whose kernels have labels.
+
+    `in_aten` runs the graph on inputs that no kernel can read. Dynamo vouches for the sizes of a
+    forward graph that `is_guarded`.
+    """
     filename = f"<subgraph_lower {entry} {cache.key(text)[:12]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    code, prepared = compile(text, filename, "exec"), Prepared()
+    code = compile(text, filename, "exec")
+    gate = Gate(entry, in_aten or _refuse, is_guarded and entry != "backward")
+    state = {"_gate": gate, "_prepared": Prepared()}
 
     def define(kernels: Mapping[str, Launcher], labelled: Host | None) -> Host:
-        namespace = {**_HELPERS, **objects, **kernels, "_labelled": labelled}
-        namespace.update(_last_inputs=LastInputs(), _prepared=prepared)
+        namespace = {**_HELPERS, **objects, **kernels, **state, "_labelled": labelled}
         exec(code, namespace)
         host: Host = namespace[entry]
         return host
 
     return define(launchers, define({n: _labelled(n, each) for n, each in launchers.items()}, None))
+
+
+def _refuse(inputs: list[Any]) -> Any:
+    raise RuntimeError("this graph was saved without its operators, so it takes only plain tensors")
 
 
 def _labelled(name: str, launcher: Launcher) -> Launcher:
@@ -77,6 +89,7 @@ def _empty_on(
     return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
 
+# Saved programs use these names, and the methods of `Gate` that host functions call.
 _HELPERS = {
     "_empty": memory.empty,
     "_empty_small": memory.empty_small,
@@ -84,6 +97,6 @@ _HELPERS = {
     "_empty_on": _empty_on,
     "_view": memory.view,
     "_conform": conform,
-    "_checked_input": checked_input,
+    "_forward_ad": torch.autograd.forward_ad,
     "_profiler": torch.autograd.profiler,
 }

@@ -1,0 +1,192 @@
+"""The cache key of a Dynamo graph: all that can change what AOTAutograd and we make of it.
+
+Whatever is not known to be described in full is `Uncacheable`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import _config as shape_config
+
+from ... import host_machine
+from ...ir import leaves
+from ...lowering.nodes import is_plain, origin_of
+from ...lowering.registry import POINTWISE
+from ...options import Options
+from ...runtime import cache
+from .fingerprint import Uncacheable, describe, describe_code
+
+_PACKAGE = Path(__file__).parents[2]
+_STEER_NOTHING = re.compile(r"SUBGRAPH_LOWER_(CACHE_\w+|POOL_MB|DUMP)")
+# Torch takes these from the state of the process when it traces. Not every version has them all.
+_TORCH_SETTINGS = """
+    is_grad_enabled is_inference_mode_enabled get_default_dtype _get_default_device
+    _get_deterministic_algorithms _get_deterministic_algorithms_warn_only _get_cpu_capability
+    _get_deterministic_fill_uninitialized_memory is_autocast_cache_enabled _is_fwd_grad_enabled
+    _get_mkldnn_enabled _get_nnpack_enabled _get_cudnn_enabled _get_cudnn_deterministic
+    _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled _get_math_sdp_enabled
+    _get_cudnn_sdp_enabled _get_overrideable_sdp_enabled _get_sdp_priority_order
+    _get_math_sdp_allow_fp16_bf16_reduction _get_cublas_allow_fp16_reduced_precision_reduction
+    _get_cublas_allow_bf16_reduced_precision_reduction _is_view_replay_enabled is_anomaly_enabled
+"""
+_PRECISIONS = [(b, op) for b in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+# `aot_compile` sets these, and they decide only how AOTAutograd caches.
+_ABOUT_CACHING = "autograd_cache", "force_non_lazy_backward_lowering"
+
+
+def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
+    if TracingContext.try_get() is None or torch._C._are_functorch_transforms_active():
+        raise Uncacheable("it is not an ordinary call from Dynamo")
+    if next(module.parameters(), None) is not None or next(module.buffers(), None) is not None:
+        raise Uncacheable("the graph owns tensors")
+    examples = [
+        node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")
+    ]
+    graphs = [(name, each) for name, each in module.named_modules()]
+    parts = [
+        _package_digest(),
+        describe(_settings(options)),
+        *_inputs(inputs, examples),
+        *(text for name, graph in graphs for text in (name, *_nodes(graph))),
+        *_custom_operators([graph for _, graph in graphs], examples),
+    ]
+    return "subgraph_lower-" + cache.key("\n".join(parts))
+
+
+@functools.cache
+def _package_digest() -> str:
+    """A version number would miss the changes between two releases."""
+    paths = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".h"))
+    return cache.key(*(path.read_bytes() for path in paths))
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    machines = [options.machine_for(target) for target in ("cpp", "triton")]
+    names = _TORCH_SETTINGS.split()
+    read = {name: getter() for name in names if (getter := getattr(torch._C, name, None))}
+    precision = getattr(torch._C, "_get_fp32_precision_getter", lambda *_: None)
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    functorch = functorch_config.get_config_copy().items()
+    shapes = TracingContext.get().fake_mode.shape_env
+    if machines[0].name != "host":  # It is for another processor, so this one does not matter.
+        read.pop("_get_cpu_capability", None)
+    return {
+        "versions": (str(torch.__version__), torch.version.git_version, sys.version_info[:2]),
+        "options": dataclasses.asdict(options),
+        "machines": [dataclasses.asdict(machine) for machine in machines],
+        "processor": machines[0].name == "host" and host_machine.processor().identity,
+        "environment": sorted(
+            (name, value)
+            for name, value in os.environ.items()
+            if name.startswith("SUBGRAPH_LOWER_") and not _STEER_NOTHING.fullmatch(name) and value
+        ),
+        "torch": read,
+        "precisions": [precision(*each) for each in _PRECISIONS],
+        "autocast": {device: torch.get_autocast_dtype(device) for device in devices},
+        "tag": torch.compiler.config.cache_key_tag,
+        "functorch": {k: v for k, v in functorch if not any(w in k for w in _ABOUT_CACHING)},
+        "shapes": (shape_config.get_config_copy(), dataclasses.asdict(shapes.settings)),
+        "assumed": other_guards(),
+    }
+
+
+def other_guards() -> list[str]:
+    """Those on floats, say. Guards on integer sizes are stored with an entry, and checked."""
+    guards = TracingContext.get().fake_mode.shape_env.guards
+    is_of_sizes = lambda guard: all(symbol.is_integer for symbol in guard.expr.free_symbols)
+    return [str(guard.expr) for guard in guards if not is_of_sizes(guard)]
+
+
+def _inputs(inputs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:
+    storages: dict[int, int] = {}
+    for given, example in zip(inputs, examples, strict=True):
+        if type(given) in (torch.Tensor, torch.nn.Parameter) and is_plain(given):
+            if type(example) is not FakeTensor:
+                raise Uncacheable("an input has no stand-in")
+            shares = storages.setdefault(torch._C._storage_id(given), len(storages))  # type: ignore[attr-defined]
+            kind = type(given).__name__, given.is_leaf, given._is_view(), given.is_inference()
+            gradient = given.is_leaf and getattr(given, "grad_dtype", None)
+            yield f"{_layout(example)} {kind} {shares} {gradient}"
+            sizes = (*example.shape, *example.stride(), example.storage_offset())
+        elif isinstance(given, (torch.SymInt, int)):
+            yield str(given)
+            sizes = (given,)
+        else:
+            raise Uncacheable(f"an input is a {type(given).__name__}, or is not plain memory")
+        if any(isinstance(n, torch.SymInt) and not isinstance(n.node.hint, int) for n in sizes):
+            raise Uncacheable("the size of an input is unbacked")
+
+
+def _layout(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return str(value)
+    strides = (value.stride(), value.storage_offset()) if is_plain(value) else value.layout
+    return f"{value.dtype} {value.device} {value.shape} {strides} {value.requires_grad}"
+
+
+def _nodes(module: torch.nn.Module) -> Iterator[str]:
+    if not isinstance(module, fx.GraphModule):
+        raise Uncacheable(f"the graph calls a {type(module).__name__}")
+    if context := module.meta.get("_checkpoint_context_fn"):
+        yield describe_code(context)
+    numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
+    for node in module.graph.nodes:
+        target = None if node.op == "placeholder" else node.target
+        if node.op == "get_attr":
+            value = functools.reduce(getattr, node.target.split("."), module)
+            target = node.target if isinstance(value, fx.GraphModule) else value
+        is_weight = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        notes = [node.meta.get(name) for name in ("custom", "recompute", "autograd_backward")]
+        facts = target, node.args, node.kwargs, notes, is_weight
+        yield f"{node.op} {describe(facts, numbers)} {origin_of(node).function}"
+
+
+def _custom_operators(graphs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:
+    """Their names stay the same while their authors edit what tracing runs."""
+    nodes = [node for module in graphs for node in module.graph.nodes if _is_custom(node.target)]
+    if not nodes:
+        return
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
+    for node in nodes:
+        yield from map(_layout, leaves(node.meta.get("example_value")))
+    for target in dict.fromkeys(node.target for node in nodes):
+        is_packet = isinstance(target, torch._ops.OpOverloadPacket)
+        for op in [getattr(target, name) for name in target.overloads()] if is_packet else [target]:
+            yield f"{op._schema} {op.tags} {_derivative(op) if trains else ''}"
+            if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+                raise Uncacheable(f"tracing runs the body of {op}")
+            if torch._subclasses.functional_tensor.FunctionalTensorMode in _dispatch_rules(op):
+                raise Uncacheable(f"tracing runs the body of {op}")
+    rules = {str(op): rule for op, rule in POINTWISE.items() if _is_custom(op)}
+    for name, rule in sorted(rules.items()):  # A backward may call any of them.
+        yield f"{name} {rule.promote} {describe_code(rule.formula)}"
+
+
+def _is_custom(target: Any) -> bool:
+    is_operator = isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return is_operator and str(target).partition(".")[0] not in ("aten", "prims")
+
+
+def _derivative(op: Any) -> str:
+    definition = torch._library.custom_ops._maybe_get_opdef(op)
+    if definition is None:
+        raise Uncacheable(f"the derivative of {op} is known only to the dispatcher")
+    return describe_code((definition._backward_fn, definition._setup_context_fn))
+
+
+def _dispatch_rules(op: Any) -> Any:
+    entry = torch._library.simple_registry.singleton.find(op._name)
+    return entry.torch_dispatch_rules._data

@@ -1,0 +1,100 @@
+"""AOTAutograd's record of how to call a forward and a backward, which a hit need not trace again.
+
+Torch makes that record only for its own cache. That cache bypasses scans and custom functions,
+does not know the backend, and has no checksum and no size bound. So we ask for the record, and
+keep it ourselves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import aot_autograd_result as results
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+from ... import compat
+from ...runtime.launch import Host
+from ..inductor_interfaces import OutputCode, without_torchs_key
+from .references import Unsavable, pickled, unpickled
+
+_SETTINGS = {
+    "enable_autograd_cache": True,
+    "enable_remote_autograd_cache": False,
+    "force_autograd_cache": True,
+    "bundled_autograd_cache": True,
+    "bypass_autograd_cache_key": True,  # torch then looks under a random key, and misses
+    "autograd_cache_normalize_inputs": False,
+    "strict_autograd_cache": False,
+    "force_non_lazy_backward_lowering": True,
+}
+_GRAPH_TEXTS = "aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str"
+
+
+class Slot(OutputCode):  # type: ignore[misc]
+    """Stands for the graph of that kind in torch's record."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def prepare_for_serialization(self) -> None:
+        raise BypassAOTAutogradCache("subgraph_lower keeps this entry in its own cache")
+
+
+def is_compiling_ahead() -> bool:
+    """Whether the backend is being called by `aot_compile`."""
+    names = "force_autograd_cache", "bypass_autograd_cache_key"
+    return all(getattr(functorch_config, name, False) for name in names)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """AOTAutograd's result then has a record, if each compiled graph was given to `in_slot`."""
+    with (
+        compat.functorch_settings(_SETTINGS),
+        torch.compiler.config.patch(force_disable_caches=False),
+        without_torchs_key(),
+    ):
+        yield
+
+
+def in_slot(host: Any, kind: str) -> Any:
+    host.__wrapped__ = Slot(kind)  # Torch unwraps it, and so no call goes through the slot.
+    return host
+
+
+def save_wrappers(function: Any) -> dict[str, Any]:
+    serialize = getattr(function, "serialize", None)
+    if (record := serialize and serialize()) is None:
+        raise Unsavable(
+            "AOTAutograd gave no record of the graph to save. Is its cache turned off, by "
+            "TORCHINDUCTOR_AUTOGRAD_CACHE or TORCH_COMPILE_FORCE_DISABLE_CACHES?"
+        )
+    # Only compiled autograd reads the backward's module, and unpickling it means tracing it.
+    module, saved_module = record.serialized_bw_module, None
+    with contextlib.suppress(Unsavable):
+        saved_module = module and pickled(module)
+    record = dataclasses.replace(record, serialized_bw_module=None, **dict.fromkeys(_GRAPH_TEXTS))
+    slot_name = lambda value: value.kind if isinstance(value, Slot) else None
+    return {"record": pickled(record, slot_name), "backward_module": saved_module}
+
+
+def load_wrappers(saved: dict[str, Any], hosts: Mapping[str, Host]) -> Callable[..., Any]:
+    record = unpickled(saved["record"], {kind: _as_output(host) for kind, host in hosts.items()})
+    if module := saved["backward_module"]:
+        deserialize = lambda: unpickled(module).deserialize()
+        record.serialized_bw_module = types.SimpleNamespace(deserialize=deserialize)
+    function: Callable[..., Any] = results.deserialize_bundled_cache_entry(record)
+    return function
+
+
+def _as_output(host: Any) -> Any:
+    """A function, which torch's deep copy of the record leaves alone."""
+    function: Any = host if isinstance(host, types.FunctionType) else lambda inputs: host(inputs)
+    function._boxed_call, function.post_compile = True, lambda *args: None
+    return function
