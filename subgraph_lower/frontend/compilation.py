@@ -13,7 +13,6 @@ from torch import fx
 from torch._guards import TracingContext, tracing
 
 from .. import counters
-from ..errors import SubgraphLowerError
 from ..options import Options
 from . import overlap
 from .aten_graph import metadata
@@ -35,8 +34,8 @@ def compile_function(module: fx.GraphModule, inputs: Sequence[Any], options: Opt
     for data, contents in store.candidates(key, inputs) if key else ():
         try:
             function = functions.load(contents, overlap.eagerly(module), is_guarded=True)
-        except SubgraphLowerError as error:
-            _log.info("skipped a cached graph: %s", error)
+        except Exception as error:  # Compiling afresh either works, or says what is wrong.
+            _log.warning("subgraph_lower could not load a cached graph: %r", error)
             continue
         store.adopt(key, data, contents, inputs)
         counters.add("graph_cache_hits")

@@ -17,6 +17,7 @@ import torch
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import aot_autograd_result as results
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ... import compat
 from ...runtime.launch import Host
@@ -80,12 +81,18 @@ def save_wrappers(function: Any) -> dict[str, Any]:
     with contextlib.suppress(Unsavable):
         saved_module = module and pickled(module)
     record = dataclasses.replace(record, serialized_bw_module=None, **dict.fromkeys(_GRAPH_TEXTS))
-    slot_name = lambda value: value.kind if isinstance(value, Slot) else None
-    return {"record": pickled(record, slot_name), "backward_module": saved_module}
+    return {"record": pickled(record, _placeholder), "backward_module": saved_module}
+
+
+def _placeholder(value: Any) -> str | None:
+    if isinstance(value, FunctionalTensor):  # Effects' tokens are left over from tracing.
+        return "token"
+    return value.kind if isinstance(value, Slot) else None
 
 
 def load_wrappers(saved: dict[str, Any], hosts: Mapping[str, Host]) -> Callable[..., Any]:
-    record = unpickled(saved["record"], {kind: _as_output(host) for kind, host in hosts.items()})
+    outputs = {kind: _as_output(host) for kind, host in hosts.items()}
+    record = unpickled(saved["record"], {**outputs, "token": None})
     if module := saved["backward_module"]:
         deserialize = lambda: unpickled(module).deserialize()
         record.serialized_bw_module = types.SimpleNamespace(deserialize=deserialize)
