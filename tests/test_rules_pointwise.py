@@ -54,6 +54,8 @@ def arguments_for(op, dtype):
     if op.overloadpacket.__name__.endswith("backward"):
         # Eager's vector and scalar loops disagree with each other on the other values.
         values = [value for value in values if math.isfinite(value)]
+    if op is aten.logit_backward.default:  # and on the sign of the infinity at -0.0
+        values = [value for value in values if str(value) != "-0.0"]
     tensors = [each.name for each in op._schema.arguments if "Tensor" in str(each.type)]
     grids = torch.meshgrid([torch.tensor(values)] * len(tensors), indexing="ij") if tensors else ()
     given = {name: grid.to(dtype).contiguous() for name, grid in zip(tensors, grids)}
@@ -79,6 +81,12 @@ def one_node(op, given, result):
     return fx.GraphModule({}, graph), [given[name] for name in inputs]
 
 
+def by_scalar_loop(op, given):
+    """Eager's answer without its vector code and oneDNN, whose edge cases vary by processor."""
+    spread = lambda x: torch.stack([x, x], -1)[..., 0]
+    return op(**pytree.tree_map_only(torch.Tensor, spread, given))
+
+
 def takes_a_grid(op):
     return (
         op.namespace == "aten" and op is not aten.fill.Tensor and op is not aten.masked_fill.Tensor
@@ -91,7 +99,7 @@ def test_rule_matches_eager(op):
     for dtype in [*DTYPES, torch.bool]:
         given, left_to_aten = arguments_for(op, dtype), set()
         try:
-            want = op(**given)
+            want = by_scalar_loop(op, given)
         except RuntimeError:
             continue  # eager does not take this dtype
         module, inputs = one_node(op, given, want)

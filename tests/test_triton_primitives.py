@@ -104,6 +104,9 @@ def test_basic_primitives_are_exact(dtype):
         defined = torch.ones_like(a, dtype=torch.bool)
         if name in ("truncdiv", "floordiv"):
             defined = b != 0
+        elif name == "sqrt":  # torch's comes from MKL, which rounds wrongly on some processors
+            roots = [math.sqrt(x) if x >= 0 else math.nan for x in a.tolist()]
+            expected = torch.tensor(roots, dtype=torch.float64).to(dtype)
         elif name == "gcd":
             defined = (a.abs() >= 0) & (b.abs() >= 0)
         assert_close(name, got[defined], expected[defined], 1e-6 * (name == "fma"))
