@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,12 +12,14 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = [
     "angle_sees_negative_zero",
     "aten_operators",
     "block_sizes",
+    "flash_logarithms_are_natural",
     "functorch_settings",
     "group_norm_is_traced_contiguous",
 ]
@@ -37,6 +40,12 @@ def functorch_settings(settings: Mapping[str, Any]) -> AbstractContextManager[An
 def block_sizes(block_mask: Sequence[Any]) -> tuple[Any, Any]:
     """Of queries and of keys, from `BlockMask.as_tuple()`, which has grown in the middle."""
     return block_mask[-3], block_mask[-2]
+
+
+def flash_logarithms_are_natural() -> bool:
+    """Whether `flex_attention` converts from base 2 only for back ends other than FLASH."""
+    inner = (x for x in flex_attention.__code__.co_consts if isinstance(x, types.CodeType))
+    return any("stats_are_log2" in code.co_varnames for code in inner)
 
 
 @functools.cache

@@ -89,6 +89,15 @@ class OnEveryTarget:
             self.compiled(fn)(q, k, v, bias), fn(q, k, v, bias), equal_nan=True
         )
 
+    @pytest.mark.parametrize("low", [-1e9, torch.finfo().min])
+    def test_the_gradient_of_a_row_that_is_filled_with_a_low_score(self, low):
+        def fn(attend, q, k, v):
+            mod = lambda s, b, h, i, j: torch.where((i % 20 == 7) | (j > i), floor, s)
+            return attend(q, k, v, mod)
+
+        floor = torch.tensor(low)
+        check(fn, *qkv(1, 1, 40, 8), run=self.compiled(fn))
+
     def test_a_bad_index_faults_only_where_the_score_exists(self):
         def fn(q, table, mask):
             return flex_attention(q, q, q, lambda s, b, h, i, j: s + table[i - j], mask)

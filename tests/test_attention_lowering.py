@@ -6,7 +6,9 @@ from attention_support import block_mask, causal, check, dense, qkv, randn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import flex_attention as torch_flex_attention
 
+from subgraph_lower import FallbackError
 from subgraph_lower.frontend.decompositions import decompositions
 from subgraph_lower.frontend.operators.flex_attention import flex_attention
 from subgraph_lower.ir import Call
@@ -73,6 +75,42 @@ def test_float64_keeps_its_precision_through_the_logsumexp():
     check(fn, *qkv(1, 2, 9, 4, dtype=torch.float64), run=evaluated(fn, []))
 
 
+@pytest.mark.parametrize("attend", [flex_attention, torch_flex_attention])
+def test_the_logsumexp_does_not_depend_on_kernel_options(attend):
+    q = randn(1, 2, 9, 4, grad=False)
+    fn = lambda q: attend(q, q, q, return_lse=True, kernel_options={"BACKEND": "FLASH"})
+    torch.testing.assert_close(evaluated(fn, [])(q), dense(q, q, q, return_lse=True))
+
+
+ON_ROWS = [
+    lambda s, a, b, w: s - (a - b).square().sum(-1),
+    lambda s, a, b, w: s * ((a - b) * w).norm(dim=-1) + (a * b).amax(-1) - a.mean(-1) * w.sum(),
+    lambda s, a, b, w: torch.where((a > b).all(-1), s, (a[..., :2] * b[..., 1:]).sum(-1)),
+    lambda s, a, b, w: s + torch.stack([a[..., 0], s], -1).tanh().sum(-1) + b.flip(-1)[..., 0],
+]
+
+
+@pytest.mark.parametrize("formula", ON_ROWS)
+def test_a_mod_computes_on_short_rows_of_captures(formula):
+    def fn(attend, q, k, v, place, other, weight):
+        return attend(q, k, v, lambda s, b, h, i, j: formula(s, place[i], other[j], weight))
+
+    steps = []
+    check(fn, *qkv(1, 2, 10, 4), randn(10, 3), randn(10, 3), randn(3), run=evaluated(fn, steps))
+    assert not reasons(steps)
+
+
+def test_a_mask_reduces_over_a_row():
+    q, near, steps = randn(1, 1, 12, 4), torch.randint(12, (12, 3)), []
+    ends = torch.tensor([0, 11])
+    mask = block_mask(
+        lambda b, h, i, j: (near[i] == j[..., None]).any(-1) | (j == ends[0]), q, q, 4
+    )
+    fn = lambda attend, q: attend(q, q, q, None, mask)
+    check(fn, q, run=evaluated(fn, steps))
+    assert not reasons(steps)
+
+
 def test_a_mod_that_is_not_pointwise_runs_unfused_with_its_reason():
     q, k, v = qkv(1, 2, 10, 4)
     mask = block_mask(lambda b, h, i, j: i > j, q, k, 4)
@@ -82,9 +120,27 @@ def test_a_mod_that_is_not_pointwise_runs_unfused_with_its_reason():
         return attend(q, k, v, mod, mask, return_lse=True)
 
     steps = []
-    check(fn, q, k, v, randn(10, 3), randn(), run=evaluated(fn, steps))
+    check(fn, q, k, v, randn(10, 33), randn(), run=evaluated(fn, steps))
     assert len(reasons(steps)) == 2
     assert all("score_mod" in why and "aten.sub" in why for why in reasons(steps))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("attend", [flex_attention, torch_flex_attention])
+def test_a_mod_that_dynamo_cannot_trace_is_reported(attend):
+    q, w = randn(1, 2, 8, 4, grad=False), torch.randn(3, 2)
+    fn = lambda q: attend(q, q, q, lambda s, b, h, i, j: s + w[:, h].sum())
+    with pytest.raises(FallbackError, match="flex_attention: Dynamo could not trace"):
+        torch.compile(fn, backend="subgraph_lower", options={"strict": True})(q)
+
+
+def test_the_advice_for_such_a_mod_is_fused():
+    def fn(attend, q, w):
+        return attend(q, q, q, lambda s, b, h, i, j: s * w.T[h].sum(-1))
+
+    steps = []
+    check(fn, randn(1, 2, 8, 4), randn(3, 2), run=evaluated(fn, steps))
+    assert not reasons(steps)
 
 
 def test_the_printed_step_shows_blocks_and_mods():

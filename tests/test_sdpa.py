@@ -1,10 +1,10 @@
-"""`scaled_dot_product_attention`, which runs on the kernels of flex attention when it is large."""
+"""`scaled_dot_product_attention`, which runs on the kernels of flex attention where they win."""
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from subgraph_lower import capture
+from subgraph_lower import capture, lower
 from subgraph_lower.testing import check
 
 
@@ -52,9 +52,30 @@ def test_a_small_one_stays_in_aten():
     check(lambda q, k, v: sdpa(q, k, v), *qkv(20, 20, grad=False), fallbacks=1, kernels=0)
 
 
-def test_training_under_a_mask_stays_in_aten():
-    mask = torch.zeros(200, 200).index_fill(0, torch.tensor(3), -1e9)
-    compiled = torch.compile(lambda *args: sdpa(*args), backend="subgraph_lower")
-    args = qkv(200, 200)
-    got, want = (torch.autograd.grad(f(*args, mask).sum(), args) for f in (compiled, sdpa))
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
+@pytest.mark.parametrize("hidden", [-1e9, -torch.inf])
+def test_training_under_a_mask_gives_what_aten_gives(hidden):
+    mask = torch.randn(200, 200).index_fill(0, torch.tensor(3), hidden)
+    check(lambda q, k, v, mask: sdpa(q, k, v, mask), *qkv(200, 200), mask, fallbacks=0)
+
+
+def test_bfloat16_with_padding():
+    keep = torch.arange(150) < torch.tensor([150, 40]).view(2, 1, 1, 1)
+    args = [x.detach().bfloat16().requires_grad_() for x in qkv(150, 150)]
+    run = torch.compile(lambda *xs: sdpa(*xs), backend="subgraph_lower")
+    got, want = run(*args, keep), sdpa(*args, keep)
+    got, want = ([x, *torch.autograd.grad(x, args, want.detach())] for x in (got, want))
+    torch.testing.assert_close(got, want, rtol=3e-2, atol=3e-2)
+
+
+@pytest.mark.parametrize("machine, stays", [("zen4", False), ("sapphire-rapids", True)])
+def test_bfloat16_stays_with_the_matrix_units(machine, stays):
+    args = [x.bfloat16() for x in qkv(200, 200, grad=False)]
+    assert bool(lower(lambda *xs: sdpa(*xs), *args, machine=machine).fallbacks) == stays
+
+
+def test_a_long_mask_becomes_lists_of_blocks():
+    gap = torch.arange(300)[:, None] * 7 - torch.arange(2100)
+    keep = (gap >= 0) & (gap < 200) & (torch.arange(300)[:, None] < 250)
+    args = qkv(300, 2100, heads=1, key_heads=1, batch=1)
+    check(lambda q, k, v, keep: sdpa(q, k, v, keep), *args, keep, fallbacks=0)
+    assert "blocks 128 x 128" in str(lower(lambda *xs: sdpa(*xs), *args, keep).ir())

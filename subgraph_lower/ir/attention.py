@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from .printer import Line, body_lines, format_argument, format_body, indented
 
 # The position of a score. HEAD counts the heads of the query.
 BATCH, HEAD, QUERY, KEY = POSITION = tuple(map(Variable, ("b", "h", "q_idx", "kv_idx")))
+LOG2E = 1 / math.log(2)
 
 
 class BlockList(NamedTuple):
@@ -44,6 +46,9 @@ class Gradients(NamedTuple):
     `joint(score, visible, gradient)` yields the modified score, which does not depend on
     `gradient`, and then the gradient of `score` given that of the modified score. Its stores go to
     the `captured` buffers and *add*, over all positions; the step zeroes those buffers first.
+
+    A logsumexp of -1e9 has no bits left for the size of the sum. With `recounts`, rows whose saved
+    one is too coarse get theirs from a first sweep over the scores.
     """
 
     out: View | None
@@ -53,6 +58,7 @@ class Gradients(NamedTuple):
     value: View
     captured: tuple[Buffer, ...]  # contiguous
     joint: Body
+    recounts: bool
 
 
 class Tile(NamedTuple):
@@ -86,9 +92,11 @@ class Attention:
     yields a bool. `score(score, visible)` yields the modified score, in float64 for float64 inputs
     and else in float32; `visible` says whether the score exists, and only such scores can fault.
 
+    `factor()` yields what a weight is multiplied by after the softmax, as in dropout.
+
     A forward step writes `out`, `logsumexp` and `max_score`; a backward step reads the first two.
-    The last two are written in the dtype of the scores, but always read as float32. The gradient of
-    the logsumexp may have either dtype.
+    The last two are written in the dtype of the scores. The logsumexp that is read, and its
+    gradient, may also be float32.
     """
 
     name: str
@@ -100,10 +108,13 @@ class Attention:
     mask: Body | None  # None keeps every score
     score: Body
     out: View
-    logsumexp: View | None  # [batches, heads, queries], to base 2; None if unused
+    logsumexp: View | None  # [batches, heads, queries]; None if unused
     max_score: View | None  # likewise
     origin: Origin
     gradients: Gradients | None = None
+    factor: Body | None = None
+    log_unit: float = 1.0  # `logsumexp` and `max_score` are natural logarithms times this
+    empty_weight: float = 0.0  # in a row whose scores are all hidden or minus infinity: 0 or NaN
     tiling: Tiling | None = None  # None leaves it to the kernel, as it runs
 
     @property
@@ -133,6 +144,7 @@ class Attention:
         mods = {
             "mask": self.mask,
             "score": self.score,
+            "factor": self.factor,
             "joint": self.gradients and self.gradients.joint,
         }
         return {name: mod for name, mod in mods.items() if mod}
@@ -168,7 +180,10 @@ class Attention:
     def lines(self) -> Iterator[Line]:
         kind = "attention_backward" if self.gradients else "attention"
         operands = self.operands[: len(self.operands) - 2 * len(self.block_lists)]
-        arguments = ", ".join([*map(format_argument, operands), f"scale={self.scale!r}"])
+        settings = [f"scale={self.scale!r}"]
+        settings += [f"log_unit={self.log_unit!r}"] * (self.log_unit != 1 and bool(self.logsumexp))
+        settings += [f"empty_weight={self.empty_weight!r}"] * (self.empty_weight != 0)
+        arguments = ", ".join([*map(format_argument, operands), *settings])
         yield Line(
             f"{format_argument(self.results)} = {kind} {self.name}({arguments})", self.origin
         )

@@ -14,8 +14,6 @@ from .buffer import Buffer, View
 from .evaluate_body import Evaluator
 from .faults import Fault, raise_fault
 
-LN2 = math.log(2)
-
 
 class Run(Protocol):
     """What a step needs of the evaluator that runs its program."""
@@ -60,13 +58,13 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def softmax_rows(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Weights, logsumexp and maximum. A row of minus infinity has zero weights and gradients."""
+def softmax_rows(scores: Tensor, empty_weight: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+    """Weights, logsumexp and maximum. A row of minus infinity has `empty_weight` throughout."""
     top = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1)
     empty = (top == -math.inf)[..., None]
     scores = torch.where(empty, 0.0, scores)
     logsumexp = torch.where(empty[..., 0], -math.inf, scores.logsumexp(-1))
-    return torch.where(empty, 0.0, scores.softmax(-1)), logsumexp, top
+    return torch.where(empty, empty_weight, scores.softmax(-1)), logsumexp, top
 
 
 class _ModEvaluator(Evaluator):
@@ -96,26 +94,31 @@ def evaluate_attention(step: Attention, run: Run) -> None:
     query, key, value = widened(query), per_query_head(key, query), per_query_head(value, query)
     raw = query @ key.mT * step.scale
     (modified,) = step.score.replay(mods, raw, visible)
-    weights, logsumexp, top = softmax_rows(torch.where(visible, modified, -math.inf))
+    modified = torch.where(visible, modified, -math.inf)
+    weights, logsumexp, top = softmax_rows(modified, step.empty_weight)
+    factor = step.factor.replay(mods)[0] if step.factor else 1
     results: list[tuple[View | None, Tensor]]
     if gradients := step.gradients:
         out = widened(run.read(step.out))
         incoming = widened(run.read(gradients.out)) if gradients.out else torch.zeros_like(out)
         mean = (incoming * out).sum(-1)
         if gradients.logsumexp:
-            mean = mean - run.read(gradients.logsumexp).to(mean.dtype) / LN2
-        of_modified = weights * (incoming @ value.mT - mean[..., None])
+            mean = mean - run.read(gradients.logsumexp).to(mean.dtype) * step.log_unit
+        if not gradients.recounts:
+            saved = run.read(step.logsumexp)[..., None] / step.log_unit
+            weights = torch.where(saved == -math.inf, step.empty_weight, (modified - saved).exp())
+        of_modified = weights * (incoming @ value.mT * factor - mean[..., None])
         of_raw = _run_joint(gradients, mods, raw, visible, of_modified) * step.scale
         results = [
             (gradients.query, of_raw @ key),
             (gradients.key, _sum_groups(of_raw.mT @ query, run.read(step.key))),
-            (gradients.value, _sum_groups(weights.mT @ incoming, run.read(step.value))),
+            (gradients.value, _sum_groups((weights * factor).mT @ incoming, run.read(step.value))),
         ]
     else:
         results = [
-            (step.out, weights @ value),
-            (step.logsumexp, logsumexp / LN2),
-            (step.max_score, top / LN2),
+            (step.out, (weights * factor) @ value),
+            (step.logsumexp, logsumexp * step.log_unit),
+            (step.max_score, top * step.log_unit),
         ]
     for view, tensor in results:
         if view:

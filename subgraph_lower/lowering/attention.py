@@ -20,6 +20,7 @@ from .attention_unfused import (
     check_shapes,
     flex_attention_backward_unfused,
     flex_attention_unfused,
+    log_unit,
 )
 from .graph import GraphLowering
 from .nodes import Unsupported, aten, example, origin_of
@@ -75,7 +76,7 @@ def _forward(
     )
     name, origin = program.fresh_name("attention"), origin_of(node)
     inputs = query, key, value, float(scale), blocks, mask, score
-    program.add([Attention(name, *inputs, out, logsumexp, top, origin)])
+    program.add([Attention(name, *inputs, out, logsumexp, top, origin, log_unit=log_unit(options))])
     return [out, _as_declared(graph, node, 1, logsumexp), _as_declared(graph, node, 2, top)]
 
 
@@ -113,10 +114,19 @@ def _backward(
     if of_logsumexp and _converts(node.args[6], torch.float64, torch.float32):
         of_logsumexp = graph.env[node.args[6].args[0]]  # type: ignore[union-attr, index, assignment]
     captured = tuple(targets.values())
-    gradients = Gradients(of_out, of_logsumexp, of_query, of_key, of_value, captured, joint)
+    recounts = bool(score.instructions) or query.dtype == torch.float64
+    gradients = Gradients(
+        of_out, of_logsumexp, of_query, of_key, of_value, captured, joint, recounts
+    )
     name, origin = program.fresh_name("attention_backward"), origin_of(node)
     inputs = query, key, value, float(scale), blocks, mask, score
-    program.add([Attention(name, *inputs, out, logsumexp, None, origin, gradients)])
+    program.add(
+        [
+            Attention(
+                name, *inputs, out, logsumexp, None, origin, gradients, log_unit=log_unit(options)
+            )
+        ]
+    )
     views = [targets[n].whole if n in targets else None for n in range(len(of_captures))]
     return [of_query, of_key, of_value, views]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import fx
 from ..index import ZERO, Expr, FloorDiv, Mod, as_expr, dot, simplify
 from ..ir import Axis, Body, Buffer, Element, Fault, FoldingTracer, Value, contiguous_strides
 from ..ir.dtypes import Number, value_dtype
+from .attention_places import permutation
+from .attention_rows import Row, RowLowering, is_short, positions
 from .builder import ProgramBuilder
 from .nodes import Unsupported, aten, example, packet_of
 from .site import Position, checked_index
-from .subgraph import PointwiseSubgraphLowering
 
 Entry = tuple[Position, Value]
 
@@ -101,7 +103,7 @@ class Mods:
         captures: Sequence[Any],
     ) -> Value:
         role = f"the {name} of flex_attention"
-        lowering = PointwiseSubgraphLowering(graph, ops, role=role, program=self.program)
+        lowering = RowLowering(graph, ops, role=role, program=self.program)
         (result,) = lowering.run(*leading, *self._position(ops), *captures)
         return result
 
@@ -116,13 +118,15 @@ class _Sparse:
     entries: tuple[Entry, ...] = ()
 
 
-def _entries(tensor: _Sparse | Value | None) -> tuple[Entry, ...]:
+def _entries(tensor: _Sparse | Row | Value | None) -> tuple[Entry, ...]:
+    if isinstance(tensor, Row):
+        return tuple((tuple(map(as_expr, at)), x) for at, x in tensor.elements.items())
     if isinstance(tensor, Value):
         return (((), tensor),)
     return tensor.entries if tensor else ()
 
 
-class _JointLowering(PointwiseSubgraphLowering):
+class _JointLowering(RowLowering):
     """Also follows the operators that undo indexing and views, keeping their results sparse."""
 
     def lower_call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -138,14 +142,16 @@ class _JointLowering(PointwiseSubgraphLowering):
             dim, index = args[2] % result.dim(), as_expr(args[3])
             index += self.program.sizes(result.size(dim)) if index.is_negative else 0
             return self._moved(args[1], lambda at: (*at[:dim], index, *at[dim:]))
-        if not any(isinstance(arg, _Sparse) for arg in args):
-            return super().lower_call(node, args, kwargs)
-        return self._on_sparse(node, args, kwargs)
+        if any(isinstance(arg, _Sparse) for arg in args):
+            if (sparse := self._on_sparse(node, args, kwargs)) is not None:
+                return sparse
+            args = list(map(self._spelt_out, args, example(node.args)))
+        return super().lower_call(node, args, kwargs)
 
     def element(self, operand: Any) -> Any:
         return operand if isinstance(operand, _Sparse) else super().element(operand)
 
-    def _on_sparse(self, node: fx.Node, args: Any, kwargs: Any) -> _Sparse:
+    def _on_sparse(self, node: fx.Node, args: Any, kwargs: Any) -> _Sparse | None:
         target, sizes = node.target, self.program.sizes.of(node.meta["val"].shape)
         packet = packet_of(node)
         if packet in (aten._to_copy, aten.alias, aten.detach, aten.clone):
@@ -153,18 +159,36 @@ class _JointLowering(PointwiseSubgraphLowering):
         if target is aten.add.Tensor and not kwargs and all(isinstance(x, _Sparse) for x in args):
             return _Sparse(args[0].entries + args[1].entries)
         if packet in (aten.permute, aten.t, aten.transpose):
-            order = _permutation(len(sizes), *args[1:])
+            order = permutation(len(sizes), *args[1:])
             return self._moved(args[0], lambda at: tuple(at[dim] for dim in order))
         if packet in (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze):
             before = self.program.sizes.of(example(node.args[0]).shape)
             return self._moved(args[0], lambda at: _reshaped(at, before, sizes))
-        raise Unsupported("it works on the gradient of a whole captured tensor")
+        return None
+
+    def _spelt_out(self, operand: Any, tensor: Any) -> Any:
+        if not isinstance(operand, _Sparse):
+            return operand
+        if not is_short(tensor):
+            raise Unsupported("it works on the gradient of a whole captured tensor")
+        ops, dtype = self.ops, value_dtype(tensor.dtype)
+
+        def element(place: Sequence[int]) -> Value:
+            total = ops.constant(0, dtype)
+            for at, addend in operand.entries:
+                is_here = [ops.within(i, n, as_expr(n + 1)) for i, n in zip(at, place)]
+                total += ops.where(functools.reduce(ops.and_, is_here), ops.cast(addend, dtype), 0)
+            return total
+
+        return Row(tensor.shape, list(map(element, positions(tensor.shape))))
 
     def _indexed(self, node: fx.Node, indices: Sequence[Any], source: Any) -> _Sparse | Value:
         """`source` at `indices` of a tensor of zeros. An index of None takes a whole dimension."""
         sizes = self.program.sizes.of(node.meta["val"].shape)
         if not sizes:
             return source
+        if any(isinstance(index, Row) for index in indices):
+            raise Unsupported("it indexes by a row")
         indices = [*indices, *[None] * (len(sizes) - len(indices))]
         chosen = [
             None if index is None else checked_index(self.ops, self.element(index), size, True)
@@ -186,15 +210,6 @@ def _is_zeros(node: fx.Node) -> bool:
     if packet in (aten.full, aten.full_like):
         return example(node.args[1]) == 0
     return packet in (aten.zeros, aten.zeros_like, aten.new_zeros)
-
-
-def _permutation(rank: int, *args: Any) -> list[int]:
-    """The order of dimensions after `permute`, `transpose` or `t` with these arguments."""
-    if len(args) == 1:
-        return list(args[0])
-    order, (one, other) = list(range(rank)), args or (0, -1)
-    order[one], order[other] = order[other], order[one]
-    return order
 
 
 def _reshaped(at: Position, before: Sequence[Expr], after: Sequence[Expr]) -> Position:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import compat
-from ..ir.evaluate_attention import LN2, in_listed_blocks, per_query_head, softmax_rows, widened
+from ..ir.attention import LOG2E
+from ..ir.evaluate_attention import in_listed_blocks, per_query_head, softmax_rows, widened
 
 Mod = Callable[..., Tensor]
 NO_BLOCKS = 1 << 30  # torch's block size for "there is no block mask"
 _SCORES_AT_ONCE = 1 << 22
+
+
+def log_unit(options: Mapping[str, Any]) -> float:
+    """What torch's wrapper takes the operator's logarithms to be multiplied by."""
+    is_natural = options.get("BACKEND") == "FLASH" and compat.flash_logarithms_are_natural()
+    return 1.0 if is_natural else LOG2E
 
 
 def check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
@@ -138,7 +145,7 @@ def flex_attention_unfused(
     mask = (*mask[:-1], _with_captures(mask[-1], mask_captures))
     score_mod = _with_captures(score_graph, score_captures)
     out, logsumexp, top = attend(query, key, value, score_mod, mask, scale)
-    return out, (logsumexp / LN2).float(), (top / LN2).float()
+    return out, (logsumexp * log_unit(options)).float(), (top * log_unit(options)).float()
 
 
 def flex_attention_backward_unfused(
@@ -175,7 +182,7 @@ def flex_attention_backward_unfused(
             _with_captures(score_graph, captures),
         )
         part, natural, _ = _attend_rows(q, k, v, mod, mask, scale, rows)
-        pairs = (part, out_gradient), (natural / LN2, logsumexp_gradient)
+        pairs = (part, out_gradient), (natural * log_unit(options), logsumexp_gradient)
         return sum(((x * g[:, :, rows]).sum() for x, g in pairs if g is not None), part.sum() * 0)
 
     for rows in _row_ranges(query, key):

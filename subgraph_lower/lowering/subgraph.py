@@ -26,6 +26,7 @@ from .sizes import Unbound
 _SAME_TENSOR = {
     aten.alias.default,
     aten.detach.default,
+    aten.detach_.default,  # of a constant index
     aten.clone.default,
     aten.lift_fresh_copy.default,
 }
@@ -105,10 +106,10 @@ class PointwiseSubgraphLowering(fx.Interpreter):
             return args[0][args[1]]
         if target is aten._assert_tensor_metadata.default:
             return None
-        if mutates(target):
-            self.refuse(node, "mutates a tensor", "Use the form that returns a new value.")
         if target in _SAME_TENSOR:
             return args[0]
+        if mutates(target):
+            self.refuse(node, "mutates a tensor", "Use the form that returns a new value.")
         if target is aten._local_scalar_dense.default:
             return self.element(args[0])
         if isinstance(result, torch.SymInt) and not any(isinstance(x, Value) for x in args):

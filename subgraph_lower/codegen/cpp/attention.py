@@ -54,6 +54,9 @@ class _ModPrinter(BodyPrinter):
     ) -> None:
         assert mask is not None
         start, index = self.address(Element(buffer, index))
+        if self._lane_stride(index) == 1:
+            arguments = f"{self._at(start, index)}, n, {self.vector(value)}, {mask.text}"
+            return self.out.line(f"at::accumulate_along({arguments});")
         offset = self._by_lane(index)[0] if self._varies(index) else f"i64({self.spell(index)})"
         self.out.line(f"at::accumulate({start}, {offset}, {self.vector(value)}, {mask.text});")
 
@@ -83,6 +86,8 @@ class _AttentionPrinter:
             self._problem()
             self._mask()
             self._score()
+            self._factor()
+            out.line("const at::Mods mods{mask, score, factor};")
             self._backward(step.gradients) if step.gradients else self._forward()
         return out.lines
 
@@ -91,8 +96,10 @@ class _AttentionPrinter:
         batches, heads, queries, _ = step.query.sizes
         key_batches, key_heads, keys, _ = step.key.sizes
         sizes = self._list([batches, heads, key_batches, key_heads, queries, keys])
+        numbers = step.scale, step.log_unit, step.empty_weight
         fields = [
-            f"args[0], {sizes}, {literal(step.scale, torch.float64)}",
+            f"args[0], {sizes}",
+            ", ".join(literal(number, torch.float64) for number in numbers),
             *map(self._tensor, (step.query, step.key, step.value)),
             self._blocks(),
         ]
@@ -119,9 +126,7 @@ class _AttentionPrinter:
         results = map(self._tensor, (step.out, step.logsumexp, step.max_score))
         self._aggregate(f"at::ForwardResults<{self.storage}> results", list(results))
         operands = "DirectOperands" if self._has_few_rows() else "TileOperands"
-        self.out.line(
-            f"return at::forward<at::{operands}, {self.dims}>(problem, results, mask, score);"
-        )
+        self.out.line(f"return at::forward<at::{operands}, {self.dims}>(problem, results, mods);")
 
     def _has_few_rows(self) -> bool:
         query, key, value = self.step.query, self.step.key, self.step.value
@@ -134,19 +139,21 @@ class _AttentionPrinter:
     def _backward(self, gradients: Gradients) -> None:
         step, out = self.step, self.out
         self._joint(gradients.joint)
-        views = step.out, gradients.out, step.logsumexp, gradients.logsumexp, *gradients[2:5]
+        saved = step.logsumexp if self.dtype == torch.float32 else None  # float64 needs more bits
+        views = step.out, gradients.out, saved, gradients.logsumexp, *gradients[2:5]
         kind = storage_type(gradients.logsumexp.dtype) if gradients.logsumexp else "f32"
         tensors = f"at::BackwardTensors<{self.storage}, {kind}> tensors"
         self._aggregate(tensors, list(map(self._tensor, views)))
         with out.block("const auto write_captured = [=](const at::CapturedSums& sums) {", "};"):
             for buffer, start in self.captured_starts.items():
                 out.line(f"sums.write({self.names[buffer]}, {self._list([start, buffer.numel])});")
-        arguments = f"mask, score, joint, {self.spell(self.captured_size)}, write_captured"
-        out.line(f"return at::backward<{self.dims}>(problem, tensors, {arguments});")
+        arguments = f"mods, joint, {self.spell(self.captured_size)}, write_captured"
+        recounts = str(gradients.recounts).lower()
+        out.line(f"return at::backward<{self.dims}, {recounts}>(problem, tensors, {arguments});")
 
     def _mask(self) -> None:
         if not (body := self.step.mask):
-            return self.out.line("const at::NoMask mask;")
+            return self.out.line("const at::NoMask mask{};")
         outer, inner = f"i64 {BATCH}, i64 {KEY}, int n", f"i64 {HEAD}, i64 {QUERY}"
         with self._mod("mask", body, outer, inner, {HEAD, QUERY}) as (printer, replay):
             _run(replay)
@@ -155,8 +162,15 @@ class _AttentionPrinter:
     def _score(self) -> None:
         body = self.step.score
         if body.results == (_SCORE,) and not body.instructions:
-            return self.out.line("const at::NoScoreMod score;")
+            return self.out.line("const at::NoScoreMod score{};")
         with self._mod("score", body, _ROW, self._panel, {KEY}) as (printer, replay):
+            _run(replay)
+            self._return(printer, replay.values[body.results[0]])
+
+    def _factor(self) -> None:
+        if not (body := self.step.factor):
+            return self.out.line("const at::NoFactor factor{};")
+        with self._mod("factor", body, _ROW, f"i64 {KEY}, int n", {KEY}) as (printer, replay):
             _run(replay)
             self._return(printer, replay.values[body.results[0]])
 

@@ -93,6 +93,7 @@ class _AttentionPrinter:
         self.roles = _roles(step)
         self.mask = self._mod("mask_mod", step.mask, ["check"])
         self.score = self._mod("score_mod", step.score, ["check"])
+        self.factor = self._mod("weight_factor", step.factor, [])
 
     def forward(self, out: View | None, logsumexp: View | None, max_score: View | None) -> None:
         kernel = self._kernel()
@@ -120,7 +121,7 @@ class _AttentionPrinter:
         merged: dict[str, str | _Call] = {
             "heads": kernel.listed(self.heads),
             "queries": kernel.listed(self.queries),
-            "unit": _number(self._scale_and_unit[1]),
+            **self._units,
             "parts": parts(kernel, False),
             "results": self._results(kernel, step.out, step.logsumexp, step.max_score),
             "MOST_SPLITS": str(power_of_two(most)),
@@ -129,18 +130,20 @@ class _AttentionPrinter:
 
     def backward(self, gradients: Gradients) -> None:
         step, rows = self.step, self.step.query.sizes[:3]
-        logsumexp, mean = step.logsumexp, self._scratch("mean", rows)
-        if self.plan.forward:
-            logsumexp = self._scratch("logsumexp", rows)
-            self.forward(None, logsumexp, None)
+        mean = self._scratch("mean", rows)
+        top, rest = (
+            self._scratch(n, rows) if gradients.recounts else None for n in ("top", "rest")
+        )
         sums = {buffer: self._sums_for(buffer) for buffer in gradients.captured}
         self.module.zeroed += sums.values()
 
         def shared(kernel: _Kernel, name: str, effects: Sequence[str]) -> _Call:
             fields = {
                 "of_out": kernel.tensor(gradients.out),
-                "logsumexp": kernel.tensor(logsumexp),
+                "logsumexp": kernel.tensor(step.logsumexp),
                 "mean": kernel.tensor(mean, is_written=bool(effects)),
+                "top": kernel.tensor(top, is_written=bool(effects)),
+                "rest": kernel.tensor(rest, is_written=bool(effects)),
                 "joint": _use(kernel, self._mod(name, gradients.joint, effects, sums)),
             }
             return _Call("backward.Backward", fields)
@@ -233,6 +236,11 @@ class _AttentionPrinter:
         return (1.0, scale) if self.score is None and 1e-30 < scale < 1e30 else (scale, 1.0)
 
     @property
+    def _units(self) -> dict[str, str]:
+        numbers = self._scale_and_unit[1], self.step.log_unit, self.step.empty_weight
+        return dict(zip(("unit", "log_unit", "empty_weight"), map(_number, numbers)))
+
+    @property
     def _precision(self) -> str | None:
         """Six products of bfloat16 parts give float32's accuracy. Triton's default is TF32."""
         if self.step.query.dtype != torch.float32:
@@ -313,7 +321,9 @@ class _AttentionPrinter:
             "full": self._lists(kernel, full),
             "mask": _use(kernel, self.mask),
             "score": _use(kernel, self.score),
-            **dict(zip(("scale", "unit"), map(_number, self._scale_and_unit))),
+            "factor": _use(kernel, self.factor),
+            "scale": _number(self._scale_and_unit[0]),
+            **self._units,
             "dtype": type_name(self.dtype),
             "precision": repr(self._precision),
             "faults": kernel.fault_word() if checks and turned is None else "None",

@@ -14,14 +14,17 @@ from .attention_tiles import BAD_INDEX, INFINITY, LOG2E, Lists, Problem, Scores,
 
 _ROWS = tl.constexpr(32)
 _SLOTS = tl.constexpr(32)
+_LARGEST_FINE_LOGARITHM = tl.constexpr(128)  # below this, float32 holds one to 2^-18
 
 
 class Backward(NamedTuple):
-    """What both kernels read. The first kernel writes `mean`."""
+    """What both kernels read. The first kernel writes `mean`, `top` and `rest`."""
 
     of_out: Any  # a Tensor, or None for zero
     logsumexp: Any
     mean: Any  # for each query, the weighted mean of the gradients of its weights
+    top: Any  # with `rest`, a logsumexp in two parts; None if the saved one is trusted
+    rest: Any  # to base 2
     joint: Any  # a Mod, or None if scores are not modified
 
 
@@ -34,19 +37,60 @@ def query_gradients(
     mean = tl.sum(of_out.to(p.dtype) * tiles.load_tile(out, rows).to(p.dtype), 1)
     if of_logsumexp is not None:
         direct = tl.load(tiles.addresses(of_logsumexp, rows), rows.live, 0.0)
-        mean -= tiles.scaled(direct.to(p.dtype), LOG2E)
+        mean -= tiles.scaled(direct.to(p.dtype), p.log_unit)
     tl.store(tiles.addresses(g.mean, rows), mean, rows.live)
-    row = Span(rows.batch, head, block, True)
+    row, query = Span(rows.batch, head, block, True), tiles.load_tile(p.query, rows)
+    softmax = _softmax(p, g, rows) if g.top is None else _recount(p, g, rows, row, query)
     total, failed = tiles.sweep(
         p,
         Walk(p.keys, p.partial, p.full, row, head // p.group, 0, 1),
         _visit_keys,
-        (g, rows, tiles.load_tile(p.query, rows), of_out, _logsumexp(g, rows), mean),
+        (g, rows, query, of_out, softmax, mean),
         tl.full([p.queries.tile, p.query.lanes], 0, p.dtype),
         tl.full([p.queries.tile], 0, tl.int32),
     )
     tiles.report(p, failed)
     tiles.store_tile(of_query, rows, tiles.scaled(total, p.scale * p.unit))
+
+
+@triton.jit
+def _recount(p: Problem, g: Backward, rows: Span, row: Span, query: tl.tensor) -> tl.tuple:
+    """The saved logsumexp where that is fine enough, and otherwise one from a sweep."""
+    saved = tl.load(tiles.addresses(g.logsumexp, rows), rows.live, 0.0).to(p.dtype)
+    top = tiles.scaled(saved, 1 / (p.log_unit * p.unit))
+    total = tl.full(top.shape, 1, p.dtype)
+    is_coarse = ~(tl.abs(saved) < _LARGEST_FINE_LOGARITHM) | p.dtype.is_fp64()
+    if tl.max(is_coarse.to(tl.int32)) != 0:
+        state, _ = tiles.sweep(
+            p,
+            Walk(p.keys, p.partial, p.full, row, row.head // p.group, 0, 1),
+            _count_keys,
+            (rows, query),
+            (tl.full(top.shape, -INFINITY, p.dtype), tl.zeros_like(top)),
+            tl.full(top.shape, 0, tl.int32),
+        )
+        top, total = state
+    rest = tl.where(total == 0, p.empty_weight, tl.log2(total))
+    top = tl.where(total == 0, INFINITY, top)
+    tl.store(tiles.addresses(g.top, rows), top, rows.live)
+    tl.store(tiles.addresses(g.rest, rows), rest, rows.live)
+    return top, rest
+
+
+@triton.jit
+def _count_keys(
+    p: Problem,
+    own: tl.tuple,
+    keys: Span,
+    state: tl.tuple,
+    failed: tl.tensor,
+    IS_PARTIAL: tl.constexpr,
+) -> tl.tuple:
+    rows, query = own
+    raw = tiles.scaled(tiles.products(p, query, tiles.load_tile(p.key, keys)), p.scale)
+    scores = tiles.modified(p, raw, tiles.queries_by_keys(rows, keys), failed, IS_PARTIAL)[0]
+    _, _, top, total = tiles.advanced(p.unit, scores, state[0], state[1])
+    return (top, total), failed
 
 
 @triton.jit
@@ -58,12 +102,13 @@ def _visit_keys(
     failed: tl.tensor,
     IS_PARTIAL: tl.constexpr,
 ) -> tl.tuple:
-    rows, query, of_out, logsumexp, mean = own[1:]
+    rows, query, of_out, softmax, mean = own[1:]
     at, key = tiles.queries_by_keys(rows, keys), tiles.load_tile(p.key, keys)
     raw = tiles.scaled(tiles.products(p, query, key), p.scale)
     scores, visible, failed = tiles.modified(p, raw, at, failed, IS_PARTIAL)
-    weights = _weights(p, scores, logsumexp[:, None])
+    weights = _weights(p, own[0], scores, softmax[0][:, None], softmax[1][:, None])
     of_weights = tiles.products(p, of_out, tiles.load_tile(p.value, keys))
+    of_weights = tiles.times_factor(p, of_weights, at, failed)
     of_scores = weights * (of_weights - mean[:, None])
     of_raw, failed = _before_mods(own[0], raw, visible, of_scores, at, failed)
     return tiles.add_weighted(p, of_raw, key, total), failed
@@ -117,11 +162,13 @@ def _visit_queries(
     at, query = tiles.keys_by_queries(keys, rows), tiles.load_tile(p.query, rows)
     raw = tiles.scaled(tiles.products(p, key, query), p.scale)
     scores, visible, failed = tiles.modified(p, raw, at, failed, IS_PARTIAL)
-    weights = _weights(p, scores, _logsumexp(own[0], rows)[None, :])
+    top, rest = _softmax(p, own[0], rows)
+    weights = _weights(p, own[0], scores, top[None, :], rest[None, :])
     of_out = _incoming(p, own[0], rows)
-    of_value = tiles.add_weighted(p, weights, of_out, of_value)
+    of_value = tiles.add_weighted(p, tiles.times_factor(p, weights, at, failed), of_out, of_value)
     mean = tl.load(tiles.addresses(own[0].mean, rows), rows.live, 0.0)
-    of_scores = weights * (tiles.products(p, value, of_out) - mean[None, :])
+    of_weights = tiles.times_factor(p, tiles.products(p, value, of_out), at, failed)
+    of_scores = weights * (of_weights - mean[None, :])
     of_raw, failed = _before_mods(own[0], raw, visible, of_scores, at, failed)
     return (tiles.add_weighted(p, of_raw, query, of_key), of_value), failed
 
@@ -137,16 +184,25 @@ def _incoming(p: Problem, g: Backward, rows: Span) -> tl.tensor:
 
 
 @triton.jit
-def _logsumexp(g: Backward, rows: Span) -> tl.tensor:
-    """A row with no score gets infinity, which makes its weights 0."""
-    logsumexp = tl.load(tiles.addresses(g.logsumexp, rows), rows.live, 0.0)
-    return tl.where(logsumexp == -INFINITY, INFINITY, logsumexp)
+def _softmax(p: Problem, g: Backward, rows: Span) -> tl.tuple:
+    """`top` and `rest`. A row with no score has an infinite one, which makes its weights 0."""
+    if g.top is None:
+        saved = tl.load(tiles.addresses(g.logsumexp, rows), rows.live, 0.0)
+        rest = tiles.scaled(saved, LOG2E / p.log_unit)
+        return tl.zeros_like(rest), tl.where(saved == -INFINITY, INFINITY + p.empty_weight, rest)
+    else:
+        top = tl.load(tiles.addresses(g.top, rows), rows.live, 0.0)
+        return top, tl.load(tiles.addresses(g.rest, rows), rows.live, 0.0)
 
 
 @triton.jit
-def _weights(p: Problem, scores: tl.tensor, logsumexp: tl.tensor) -> tl.tensor:
-    """Rounds as the forward pass did. With an FMA, a huge bias would leave a huge exponent."""
-    return tl.exp2(tiles.scaled(scores, p.unit * LOG2E) - logsumexp)
+def _weights(
+    p: Problem, g: Backward, scores: tl.tensor, top: tl.tensor, rest: tl.tensor
+) -> tl.tensor:
+    if g.top is None:  # Rounds as the forward pass did: with an FMA, a huge score would overflow.
+        return tiles.weight(tiles.scaled(scores, p.unit * LOG2E) - rest)
+    else:
+        return tiles.weight(tl.fma(scores - top, tl.full([], p.unit * LOG2E, p.dtype), -rest))
 
 
 @triton.jit

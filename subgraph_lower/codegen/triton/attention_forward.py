@@ -29,7 +29,7 @@ class Parts(NamedTuple):
 @triton.jit
 def forward(p: Problem, program: tl.tensor, results: Results) -> None:
     rows, weighted, top, total = _attend(p, program, 0, 1)
-    _finish(p.unit, results, rows, weighted, top, total)
+    _finish(p.unit, p.log_unit, p.empty_weight, results, rows, weighted, top, total)
 
 
 @triton.jit
@@ -48,6 +48,8 @@ def merge(
     heads: tl.tensor,
     queries: tl.tensor,
     unit: tl.constexpr,
+    log_unit: tl.constexpr,
+    empty_weight: tl.constexpr,
     parts: Parts,
     results: Results,
     MOST_SPLITS: tl.constexpr,
@@ -60,10 +62,10 @@ def merge(
     tops = tl.load(tiles.addresses(parts.top, each), each.live, -INFINITY)[None, :]
     totals = tl.load(tiles.addresses(parts.total, each), each.live, 0.0)[None, :]
     top = tl.reduce(tops, 1, tiles.greater)
-    shares = _weights(unit, tops, _finite(top)[:, None])
+    shares = tiles.below(unit, tops, tiles.finite(top)[:, None])
     weighted = tl.sum(tiles.load_tile(parts.weighted, each) * tl.trans(shares), 0)[None, :]
     row = Span(batch, head, query + tl.full([1], 0, tl.int32), tl.full([1], True, tl.int1))
-    _finish(unit, results, row, weighted, top, tl.sum(totals * shares, 1))
+    _finish(unit, log_unit, empty_weight, results, row, weighted, top, tl.sum(totals * shares, 1))
 
 
 @triton.jit
@@ -98,32 +100,19 @@ def _visit(
     rows, query = own
     weighted, top, total = state
     raw = tiles.scaled(tiles.products(p, query, tiles.load_tile(p.key, keys)), p.scale)
-    scores, _, failed = tiles.modified(
-        p, raw, tiles.queries_by_keys(rows, keys), failed, IS_PARTIAL
-    )
-    new_top = tiles.greater(top, tl.reduce(scores, 1, tiles.greater))
-    shift = _finite(new_top)
-    weights, decay = _weights(p.unit, scores, shift[:, None]), _weights(p.unit, top, shift)
-    total, value = tl.fma(total, decay, tl.sum(weights, 1)), tiles.load_tile(p.value, keys)
+    at = tiles.queries_by_keys(rows, keys)
+    scores, _, failed = tiles.modified(p, raw, at, failed, IS_PARTIAL)
+    weights, decay, top, total = tiles.advanced(p.unit, scores, top, total)
+    weights, value = tiles.times_factor(p, weights, at, failed), tiles.load_tile(p.value, keys)
     weighted = tiles.add_weighted(p, weights, value, weighted * decay[:, None])
-    return (weighted, new_top, total), failed
-
-
-@triton.jit
-def _finite(top: tl.tensor) -> tl.tensor:
-    """A row with no score so far must get weights of 0, not NaN."""
-    return tl.where(top == -INFINITY, 0, top)
-
-
-@triton.jit
-def _weights(unit: tl.constexpr, scores: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """Subtracts first: the lowest float, which models use as a mask, cannot be scaled up."""
-    return tl.exp2(tiles.scaled(scores - shift, unit * LOG2E))
+    return (weighted, top, total), failed
 
 
 @triton.jit
 def _finish(
     unit: tl.constexpr,
+    log_unit: tl.constexpr,
+    empty_weight: tl.constexpr,
     results: Results,
     rows: Span,
     weighted: tl.tensor,
@@ -131,11 +120,13 @@ def _finish(
     total: tl.tensor,
 ) -> None:
     if results.out is not None:
-        inverse = 1 / tl.where(total == 0, 1, total)
+        inverse = tl.where(total == 0, empty_weight, 1 / total)
         tiles.store_tile(results.out, rows, weighted * inverse[:, None])
-    top = tiles.scaled(top, unit * LOG2E)
+    top = tiles.scaled(top, unit * log_unit)
     if results.logsumexp is not None:
-        logsumexp = tl.where(top == INFINITY, top, top + tl.log2(total))
+        logsumexp = tl.where(
+            top == INFINITY, top, top + tiles.scaled(tl.log2(total), log_unit / LOG2E)
+        )
         tl.store(tiles.addresses(results.logsumexp, rows), logsumexp, rows.live)
     if results.max_score is not None:
         tl.store(tiles.addresses(results.max_score, rows), top, rows.live)

@@ -68,8 +68,11 @@ class Problem(NamedTuple):
     full: Any  # Lists or None
     mask: Any  # Mod or None
     score: Any  # Mod or None
+    factor: Any  # Mod or None
     scale: Any  # for products, before `score`
     unit: Any  # for scores, after `score`; positive
+    log_unit: Any  # as in `Attention`
+    empty_weight: Any
     dtype: Any  # of scores and sums
     precision: Any
     faults: Any  # the word that the host reads, or None if nothing can fault
@@ -215,6 +218,49 @@ def modified(
     if p.score is not None:
         raw, failed = p.score.function(raw, visible, failed, *at, *p.score.captures, at.key.dtype)
     return tl.where(visible, raw, -INFINITY), visible, failed
+
+
+@triton.jit
+def times_factor(p: Problem, x: tl.tensor, at: Scores, failed: tl.tensor) -> tl.tensor:
+    if p.factor is not None:
+        factor, _ = p.factor.function(failed, *at, *p.factor.captures, at.key.dtype)
+        x *= tl.where(at.query_live & at.key_live, factor, 0)
+    return x
+
+
+def weight(exponent: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """2 to that power, or 0 if it is denormal. Keeping those takes NVIDIA's chips 3 more steps."""
+    if _semantic is None:  # the interpreter
+        return tl.exp2(exponent)
+    if _semantic.builder.options.backend_name != "cuda" or not exponent.dtype.is_fp32():
+        return tl.exp2(exponent, _semantic=_semantic)
+    instruction = "ex2.approx.ftz.f32 $0, $1;", "=f,f", [exponent], tl.float32
+    return tl.inline_asm_elementwise(*instruction, is_pure=True, pack=1, _semantic=_semantic)
+
+
+# So marked, it runs as the kernel is compiled. Triton's decorator would make the interpreter fail.
+setattr(weight, tl.core.TRITON_BUILTIN, True)
+
+
+@triton.jit
+def advanced(unit: tl.constexpr, scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """One step of the online softmax: weights, the factor for older ones, and the new state."""
+    new_top = greater(top, tl.reduce(scores, 1, greater))
+    shift = finite(new_top)
+    weights, decay = below(unit, scores, shift[:, None]), below(unit, top, shift)
+    return weights, decay, new_top, tl.fma(total, decay, tl.sum(weights, 1))
+
+
+@triton.jit
+def finite(top: tl.tensor) -> tl.tensor:
+    """A row with no score so far must get weights of 0, not NaN."""
+    return tl.where(top == -INFINITY, 0, top)
+
+
+@triton.jit
+def below(unit: tl.constexpr, scores: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Subtracts first: the lowest float, which models use as a mask, cannot be scaled up."""
+    return weight(scaled(scores - shift, unit * LOG2E))
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 import torch.nn.attention.flex_attention as torch_flex
 from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._higher_order_ops.flex_attention import sdpa_dense
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from ...lowering.attention_unfused import NO_BLOCKS, attend, check_shapes, format_shape
 
-__all__ = ["flex_attention", "patches"]
+__all__ = ["flex_attention", "mark_dense_form", "not_compiled", "patches"]
+
+_NOT_COMPILED = "subgraph_lower_attention_not_compiled"  # a key of `node.meta["custom"]`
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _torch_validate_device = torch_flex._validate_device
@@ -49,7 +53,7 @@ def flex_attention(
         scale: by default `1 / sqrt(dim)`.
         enable_gqa: lets groups of query heads share a key head.
         return_lse: returns `(out, logsumexp)`.
-        kernel_options: passed on to torch's operator. This backend has none.
+        kernel_options: passed on to torch's operator, but for FLASH. This backend has none.
         return_aux: returns `(out, AuxOutput)` with the logsumexp and maximum score as asked for.
     """
     _check_tensors(query, key, value, enable_gqa)
@@ -77,6 +81,23 @@ def patches() -> list[tuple[Any, str, Any]]:
     return [(torch_flex, "_validate_device", _validate_device)]
 
 
+def mark_dense_form(module: torch.fx.GraphModule) -> None:
+    """Where Dynamo gives up on torch's `flex_attention`, it goes on to compile pieces of that."""
+    callers = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+    if sdpa_dense.__code__.co_filename in callers:
+        for node in module.graph.nodes:
+            node.meta["custom"] = {**node.meta.get("custom", {}), _NOT_COMPILED: "its score_mod"}
+
+
+def not_compiled(node: torch.fx.Node) -> str | None:
+    """The reason, if the node is left of a call that Dynamo gave up on."""
+    mod = node.meta.get("custom", {}).get(_NOT_COMPILED)
+    return mod and (
+        f"Dynamo could not trace the call or {mod}, so all the scores are stored. fullgraph=True "
+        "shows why. A mod cannot mix slices with its indices, as in w[:, h]: write w.T[h]"
+    )
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -98,17 +119,32 @@ def _attend(
             _explaining_floats(score_mod, key.requires_grad or value.requires_grad),
             block_mask.as_tuple(),
             _scale(scale, query),
-            {} if options is None else dict(options),
+            _without_flash(options),
         )
         if query.dtype == torch.float64:
             logsumexp, top = logsumexp.double(), top.double()
         fused = out, logsumexp * math.log(2), top * math.log(2)
     if torch.compiler.is_dynamo_compiling():
         return fused
+    _mark_as_not_compiled(getattr(score_mod, "__qualname__", type(score_mod).__name__))
     query, key, value = map(_autocast, (query, key, value))
     return _attend_plainly(
         query, key, value, score_mod, block_mask.as_tuple(), _scale(scale, query)
     )
+
+
+def _mark_as_not_compiled(name: str) -> Tensor | None:
+    """If Dynamo gave up on the caller, it compiles this on its own, and so the back end is told."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    with torch.fx.traceback.annotate({_NOT_COMPILED: f"the score_mod {name}"}):
+        return torch.empty(0)
+
+
+def _without_flash(options: Any) -> dict[str, Any]:
+    """That back end would change the base of the logarithms, in some versions of torch."""
+    given = {} if options is None else options
+    return {name: x for name, x in given.items() if name != "BACKEND" or x != "FLASH"}
 
 
 def _validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -56,7 +56,6 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
     if step.gradients:
         by_keys = _within(by_keys, _length(query_block, estimate), columns)
         return plan._replace(
-            forward=_choices(forward, tunes) if step.query.dtype == torch.float64 else (),
             query_gradients=_choices(_within(by_queries, rows, columns), tunes),
             key_gradients=_choices(by_keys, tunes),
         )

@@ -12,6 +12,7 @@
 // second. A panel's first key is `j`, and its first `n` lanes exist.
 //   mask   (b, j, n, error)        -> (h, i)                      -> which lanes are kept
 //   score  (b, h, i, error)        -> (s, j, n, visible)          -> the modified scores
+//   factor (b, h, i, error)        -> (j, n)                      -> what multiplies the weights
 //   joint  (b, h, i, sums, error)  -> (s, j, n, visible, softmax) -> the gradient of s
 // `softmax` maps the modified scores to their gradient; `sums` takes the gradients of captures.
 #pragma once

@@ -9,9 +9,12 @@
 
 namespace sl::attention {
 
+// Below this, float32 holds a logarithm to 2^-18, and a weight is as exact.
+constexpr f32 kLargestFineLogarithm = 128;
+
 template <class S, class L> struct BackwardTensors {
   Tensor<const S> out, out_gradient;
-  Tensor<const f32> logsumexp;  // to base 2
+  Tensor<const f32> logsumexp;  // null where it is to be found again in any case
   Tensor<const L> logsumexp_gradient;
   Tensor<S> query_gradient, key_gradient, value_gradient;
 };
@@ -40,6 +43,13 @@ template <class T, int N>
 SL_INLINE void accumulate(f64* sums, i64 offset, const Vec<T, N>& value,
                           const Vec<bool, N>& wanted) {
   if (any(wanted)) sums[offset] += reduce_add(where(wanted, value, Vec<T, N>(T(0))));
+}
+
+// Adds the lanes that are `wanted` to consecutive places, of which `n` exist.
+template <class T, int N>
+SL_INLINE void accumulate_along(f64* sums, int n, const Vec<T, N>& value,
+                                const Vec<bool, N>& wanted) {
+  store(sums, load<N>(sums, n) + cast<f64>(where(wanted, value, Vec<T, N>(T(0)))), n);
 }
 
 // Adds each lane that is `wanted` to a place of its own. Lanes may share places.
@@ -91,7 +101,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   alignas(64) T queries[kRows][kQueryRow], query_sums[kRows][kQueryRow],
       out_gradients[kRows][kOutRow];
   alignas(64) T weights[kRows][kScoreRow], score_gradients[kRows][kScoreRow];
-  T logsumexp[kRows];
+  T shift[kRows], inverse[kRows];  // a weight is exp(score - shift) * inverse
   T mean_gradient[kRows];  // of the weights, under the weights
   Panels live_in_row[kRows];
 
@@ -101,7 +111,9 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
     __builtin_memset(out_gradients, 0, sizeof out_gradients);
   }
 
-  template <class L> void load_tile(const Problem<S>& p, const BackwardTensors<S, L>& t) {
+  // Returns whether every row's saved logsumexp is fine enough to get the weights back from.
+  template <class L> bool load_tile(const Problem<S>& p, const BackwardTensors<S, L>& t) {
+    bool is_fine = t.logsumexp.data;
     pack_tile<kKeyDim>(queries, p.query, tile, T(p.scale));
     __builtin_memset(query_sums, 0, (tile.rows + kTallStrip) * sizeof *query_sums);
     if (t.out_gradient.data) pack_tile<kValueDim>(out_gradients, t.out_gradient, tile, T(1));
@@ -113,30 +125,46 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
       for (int at = 0; at < kValueDim; at += N)
         dot = fma(load_panel(out + at), load_panel(out_gradients[r] + at), dot);
       mean_gradient[r] = reduce_add(dot);
-      if (t.logsumexp_gradient.data) mean_gradient[r] -= *t.logsumexp_gradient.at(b, h, i) * kLog2E;
-      set_logsumexp(r, *t.logsumexp.at(b, h, i) / kLog2E);
+      if (t.logsumexp_gradient.data)
+        mean_gradient[r] -= *t.logsumexp_gradient.at(b, h, i) * p.log_unit;
+      const T saved = t.logsumexp.data ? *t.logsumexp.at(b, h, i) / p.log_unit : 0;
+      is_fine &= abs(saved) < kLargestFineLogarithm;
+      set_softmax(p, r, saved, 1);
     }
+    return is_fine;
   }
 
-  // Under a logsumexp of plus infinity, a row without scores gets weights of zero.
-  void set_logsumexp(int r, f64 value) {
-    logsumexp[r] = value == -kInfinity<f64> ? kInfinity<T> : T(value);
-  }
-
-  // Finds the logsumexp again, in the precision of the scores.
-  template <class Counter, class Mask, class Score>
-  int recount(Counter& counter, const Problem<S>& p, const BlockRow& blocks, const Mask& mask,
-              const Score& score) {
-    counter.tile = tile;
-    const int error = counter.attend(p, blocks, 0, p.keys, mask, score);
-    for (int r = 0; r < tile.rows; ++r)
-      set_logsumexp(r, counter.rows[r].top + __builtin_log(counter.rows[r].sum()));
+  // Finds each row's highest score and the sum of its weights, and keeps the two apart.
+  template <class Mask, class Score, class Factor>
+  __attribute__((noinline)) int recount(const Problem<S>& p, const BlockRow& blocks,
+                                        const Mods<Mask, Score, Factor>& mods) {
+    int error = 0;
+    Partial<T, 1> rows[kTileRows];
+    for (int r = 0; r < tile.rows; ++r) rows[r].clear();
+    for (i64 from = 0; chunk.advance(blocks, from, p.keys, kHides<Mask>); from = chunk.next_start) {
+      key_columns.pack(chunk, p.key, tile);
+      for (int row = 0, height; row < tile.rows; row += height) {
+        height = strip_height(tile.rows - row);
+        const int count = min(height, tile.rows - row);
+        const Panels live = chunk.look(mods.mask, tile, row, count, error);
+        key_columns.template score<Product, kQueryRow>(height, queries[row], live, weights[0],
+                                                       kScoreRow);
+        for (int r = 0; r < count; ++r) {
+          const auto modified = mods.score(tile.batch, tile.head[row + r], tile.query[row + r], error);
+          Partial<T, 1>& state = rows[row + r];
+          state.raise_to(reduce_max(chunk.modify(modified, r, live, weights[r], T(1), state.top)));
+          state.exponentiate(weights[r], live, [](int) { return T(1); });
+        }
+      }
+    }
+    for (int r = 0; r < tile.rows; ++r) set_softmax(p, r, rows[r].top, rows[r].sum());
     return error;
   }
 
-  template <class Mask, class Joint>
+  template <class Mask, class Score, class Factor, class Joint>
   __attribute__((noinline)) int attend(const Problem<S>& p, const BlockRow& blocks, PanelSums* sums,
-                                       f64* captured, const Mask& mask, const Joint& joint) {
+                                       f64* captured, const Mods<Mask, Score, Factor>& mods,
+                                       const Joint& joint) {
     int error = 0;
     for (i64 from = 0; chunk.advance(blocks, from, p.keys, kHides<Mask>); from = chunk.next_start) {
       key_columns.pack(chunk, p.key, tile);
@@ -147,14 +175,15 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
       for (int row = 0, height; row < tile.rows; row += height) {
         height = strip_height(tile.rows - row);
         const int count = min(height, tile.rows - row);
-        const Panels live = chunk.look(mask, tile, row, count, error);
+        const Panels live = chunk.look(mods.mask, tile, row, count, error);
         for (int r = 0; r < count; ++r) live_in_row[row + r] = live;
         if (!live) continue;
         key_columns.template score<Product, kQueryRow>(height, queries[row], live, weights[row],
                                                        kScoreRow);
         value_columns.template score<Product, kOutRow>(height, out_gradients[row], live,
                                                        score_gradients[row], kScoreRow);
-        for (int r = 0; r < count; ++r) differentiate(joint, row, r, live, captured, error);
+        for (int r = 0; r < count; ++r)
+          differentiate(mods.factor, joint, row, r, live, captured, error);
         key_rows.template add_weighted<Product, kScoreRow>(height, score_gradients[row], live,
                                                            query_sums[row], kQueryRow);
       }
@@ -178,23 +207,31 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   }
 
  private:
+  void set_softmax(const Problem<S>& p, int r, T top, T total) {
+    const bool is_empty = top == -kInfinity<T> && total == total;
+    shift[r] = is_empty ? kInfinity<T> : top;
+    inverse[r] = is_empty ? T(p.empty_weight) : 1 / total;
+  }
+
   // Turns row `r` of the strip from raw scores into weights, and from the gradient of the weights
   // into that of the raw scores.
-  template <class Joint>
-  SL_INLINE void differentiate(const Joint& joint, int row, int r, Panels live, f64* captured,
-                               int& error) {
+  template <class Factor, class Joint>
+  SL_INLINE void differentiate(const Factor& factor, const Joint& joint, int row, int r, Panels live,
+                               f64* captured, int& error) {
     row += r;
     next_keys.step(), next_values.step();
     const auto gradient_of = joint(tile.batch, tile.head[row], tile.query[row], captured, error);
-    const Panel<T> shift = logsumexp[row], mean = mean_gradient[row], zero = T(0);
+    const auto factor_at = factor(tile.batch, tile.head[row], tile.query[row], error);
+    const Panel<T> top = shift[row], share = inverse[row], mean = mean_gradient[row], zero = T(0);
     for (; live; live = without_first(live)) {
       const int p = first_of(live);
       T *const weight = weights[row] + p * N, *const gradient = score_gradients[row] + p * N;
       const PanelMask<T> visible = chunk.visible(r, p);
       const auto softmax = [&](const Panel<T>& modified) __attribute__((always_inline)) {
-        const Panel<T> w = where(visible, exp_nonpositive(modified - shift), zero);
-        store_panel(weight, w);
-        return w * (load_panel(gradient) - mean);
+        const Panel<T> w = where(visible, exp_nonpositive(modified - top) * share, zero);
+        const Panel<T> kept(factor_at(chunk.key(p), chunk.lanes(p)));
+        store_panel(weight, w * kept);
+        return w * (load_panel(gradient) * kept - mean);
       };
       const Panel<T> result =
           gradient_of(load_panel(weight), chunk.key(p), chunk.lanes(p), visible, softmax);
@@ -230,6 +267,11 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   template <int kWidth>
   static void store_transposed(const Tensor<S>& to, const T* sums, T* staged, i64 b, i64 h, i64 j,
                                int n) {
+    if (to.row == 1) {  // as the gradient of `key.T` is laid out
+      for (int d = 0; d < kWidth; ++d)
+        store(to.at(b, h, j) + d * to.column, load_panel(sums + d * N), n);
+      return;
+    }
     constexpr int kStagedRow = round_up(kWidth, N);
     transpose_rows(staged, kStagedRow, sums, N, round_up(kWidth, kLanes), N);
     for (int l = 0; l < n; ++l)
@@ -252,16 +294,12 @@ inline i64 dealt_tile(i64 round, i64 share, i64 shares) {
 
 // `captured_size` counts the elements of all captured tensors that get a gradient, and
 // `write_captured` is called with their sums.
-template <int kKeyDim, int kValueDim, class S, class L, class Mask, class Score, class Joint,
+template <int kKeyDim, int kValueDim, bool kRecounts, class S, class L, class AllMods, class Joint,
           class Write>
-int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& mask,
-             const Score& score, const Joint& joint, i64 captured_size,
-             const Write& write_captured) {
+int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods& mods,
+             const Joint& joint, i64 captured_size, const Write& write_captured) {
   using Worker = BackwardWorker<S, kKeyDim, kValueDim>;
   using Sums = typename Worker::PanelSums;
-  // The saved logsumexp is float32, which is too coarse for float64.
-  constexpr bool kRecount = kSame<S, f64>;
-  using Counter = ForwardWorker<S, 0, PackedOperands<S, kKeyDim, 0>>;
   constexpr i64 kCapturedBudget = (i64(1) << 30) / sizeof(f64);
 
   if (!p.lists_cover_the_queries()) return kBadIndex;
@@ -284,12 +322,10 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
 #pragma omp parallel num_threads(threads) if (teams > 1)
   {
     const Scratch<Worker> memory(1);
-    const Scratch<Counter> counter_memory(kRecount);
     const Scratch<Sums> own_memory(shares > 1 ? 0 : panels);
     Worker* const worker = memory.data;
     BlockRow blocks(p.blocks, p.keys);
-    int faults =
-        worker && counter_memory.data && own_memory.data && blocks.allocated() ? 0 : kOutOfMemory;
+    int faults = worker && own_memory.data && blocks.allocated() ? 0 : kOutOfMemory;
     if (!faults) worker->clear();
 
     const auto store_sums = [&](const Sums& sums, i64 owner, i64 panel) {
@@ -305,10 +341,9 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const Mask& ma
            (at = dealt_tile(round, task % shares, shares)) < tiling.per_key_head(); ++round) {
         tiling.fill(worker->tile, owner * tiling.per_key_head() + at);
         faults |= blocks.read(worker->tile);
-        worker->load_tile(p, t);
-        if constexpr (kRecount)
-          faults |= worker->recount(*counter_memory.data, p, blocks, mask, score);
-        faults |= worker->attend(p, blocks, sums, captured_sums, mask, joint);
+        const bool is_fine = worker->load_tile(p, t);
+        if constexpr (kRecounts) faults |= is_fine ? 0 : worker->recount(p, blocks, mods);
+        faults |= worker->attend(p, blocks, sums, captured_sums, mods, joint);
         worker->store_tile(p, t.query_gradient);
       }
       for (i64 panel = 0; shares == 1 && panel < panels; ++panel)

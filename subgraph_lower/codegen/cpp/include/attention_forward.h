@@ -6,15 +6,12 @@
 
 namespace sl::attention {
 
-constexpr f64 kLog2E = 1.4426950408889634074;
-template <class T> constexpr T kInfinity = __builtin_huge_val();
-
-SL_INLINE f32 log_to_base_2(f32 x) { return __builtin_log2f(x); }
-SL_INLINE f64 log_to_base_2(f64 x) { return __builtin_log2(x); }
+SL_INLINE f32 natural_log(f32 x) { return __builtin_logf(x); }
+SL_INLINE f64 natural_log(f64 x) { return __builtin_log(x); }
 
 template <class S> struct ForwardResults {
   Tensor<S> out;
-  Tensor<Wide<S>> logsumexp, max_score;  // both to base 2
+  Tensor<Wide<S>> logsumexp, max_score;
 };
 
 // The score mod that changes nothing.
@@ -23,6 +20,20 @@ struct NoScoreMod {
     return [](auto scores, i64, int, auto) { return scores; };
   }
 };
+
+// The factor that is 1 for every weight.
+struct NoFactor {
+  SL_INLINE auto operator()(i64, i64, i64, int&) const {
+    return [](i64, int) { return 1.0f; };
+  }
+};
+
+template <class Mask, class Score, class Factor> struct Mods {
+  Mask mask;
+  Score score;
+  Factor factor;
+};
+template <class M, class S, class F> Mods(M, S, F) -> Mods<M, S, F>;
 
 // The softmax of one row over some of the keys.
 template <class T, int kValueDim> struct Partial {
@@ -46,6 +57,21 @@ template <class T, int kValueDim> struct Partial {
     store_panel(total, load_panel(total) * factor);
   }
 
+  // Turns scores that are no higher than `top` into weights, adds those to the total, and then
+  // multiplies each panel by `factor(panel)`.
+  template <class Factor> SL_INLINE void exponentiate(T* scores, Panels live, const Factor& factor) {
+    // Where every score is minus infinity, any finite shift gives weights of zero.
+    const Panel<T> shift = top == -kInfinity<T> ? T(0) : top;
+    Panel<T> added = T(0);
+    for (; live; live = without_first(live)) {
+      T* const at = scores + first_of(live) * kPanel<T>;
+      const Panel<T> weights = exp_nonpositive(load_panel(at) - shift);
+      store_panel(at, weights * Panel<T>(factor(first_of(live))));
+      added = added + weights;
+    }
+    store_panel(total, load_panel(total) + added);
+  }
+
   void absorb(Partial& other) {
     Partial& lower = other.top > top ? *this : other;
     lower.raise_to(other.top > top ? other.top : top);
@@ -56,23 +82,24 @@ template <class T, int kValueDim> struct Partial {
   T sum() const { return reduce_add(load_panel(total)); }
 
   template <class S>
-  __attribute__((noinline)) void finish(const ForwardResults<S>& to, const Tile& tile,
-                                        int row) const {
+  __attribute__((noinline)) void finish(const Problem<S>& p, const ForwardResults<S>& to,
+                                        const Tile& tile, int row) const {
     const i64 b = tile.batch, h = tile.head[row], i = tile.query[row];
     const T all = sum();
-    unpack_row<kValueDim>(to.out.at(b, h, i), to.out.column, weighted, all == 0 ? T(0) : 1 / all);
+    unpack_row<kValueDim>(to.out.at(b, h, i), to.out.column, weighted,
+                          all == 0 ? T(p.empty_weight) : 1 / all);
     // The running maximum ignores NaN, which shows in the sum. So does a top of plus infinity.
-    const f64 max_score = all == all || top == kInfinity<T> ? top * kLog2E : all;
-    if (to.max_score.data) *to.max_score.at(b, h, i) = max_score;
+    const f64 max_score = all == all || top == kInfinity<T> ? top : all;
+    if (to.max_score.data) *to.max_score.at(b, h, i) = max_score * p.log_unit;
     if (to.logsumexp.data)
-      *to.logsumexp.at(b, h, i) = all == all ? max_score + log_to_base_2(all) : max_score;
+      *to.logsumexp.at(b, h, i) = (all == all ? max_score + natural_log(all) : max_score) * p.log_unit;
   }
 };
 
-// One thread's memory for the forward pass. With kValueDim 0 it finds only each row's softmax sums.
+// One thread's memory for the forward pass.
 template <class S, int kValueDim, class Operands> struct ForwardWorker {
   using T = Wide<S>;
-  using Row = Partial<T, max(kValueDim, 1)>;
+  using Row = Partial<T, kValueDim>;
   static constexpr int N = kPanel<T>;
 
   Tile tile;
@@ -82,9 +109,9 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
   Row rows[Operands::kTileRows + kTallStrip];
 
   // Leaves in `rows` the softmax of `tile` over the keys in [from, limit).
-  template <class Mask, class Score>
+  template <class Mask, class Score, class Factor>
   __attribute__((noinline)) int attend(const Problem<S>& p, const BlockRow& blocks, i64 from,
-                                       i64 limit, const Mask& mask, const Score& score) {
+                                       i64 limit, const Mods<Mask, Score, Factor>& mods) {
     operands.load_queries(p, tile);
     for (int r = 0; r < tile.rows + kTallStrip; ++r) rows[r].clear();
     int error = 0;
@@ -93,15 +120,15 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
       for (int row = 0, height; row < tile.rows; row += height) {
         height = Operands::height_of(tile.rows - row);
         const int count = min(height, tile.rows - row);
-        const Panels live = chunk.look(mask, tile, row, count, error);
+        const Panels live = chunk.look(mods.mask, tile, row, count, error);
         if (!live) continue;
         operands.score(row, height, chunk, live, scores[0]);
         T tops[kTallStrip];
-        for (int r = 0; r < count; ++r) tops[r] = modify(score, row, r, live, T(p.scale), error);
-        exponentiate(row, count, live, tops);
-        if constexpr (kValueDim > 0)
-          operands.add_values(height, chunk, live, scores[0], rows[row].weighted,
-                              sizeof(Row) / sizeof(T));
+        for (int r = 0; r < count; ++r)
+          tops[r] = modify(mods.score, row, r, live, T(p.scale), error);
+        exponentiate(mods.factor, row, count, live, tops, error);
+        operands.add_values(height, chunk, live, scores[0], rows[row].weighted,
+                            sizeof(Row) / sizeof(T));
       }
     }
     return error;
@@ -120,35 +147,19 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
       }
       live &= chunk.partial;
     }
-    for (; live; live = without_first(live)) {
-      const int p = first_of(live);
-      T* const at = scores[r] + p * N;
-      const PanelMask<T> visible = chunk.visible(r, p);
-      const Panel<T> raw = Operands::kScaled ? load_panel(at) : load_panel(at) * scale;
-      const Panel<T> s =
-          where(visible, Panel<T>(modified(raw, chunk.key(p), chunk.lanes(p), visible)),
-                Panel<T>(-kInfinity<T>));
-      store_panel(at, s);
-      top = where(s > top, s, top);
-    }
-    return reduce_max(top);
+    return reduce_max(chunk.modify(modified, r, live, scores[r], Operands::kScaled ? 1 : scale, top));
   }
 
-  __attribute__((noinline)) void exponentiate(int row, int count, Panels live, const T* tops) {
+  template <class Factor>
+  __attribute__((noinline)) void exponentiate(const Factor& factor, int row, int count, Panels live,
+                                              const T* tops, int& error) {
     for (int r = 0; r < count; ++r) {
-      Row& state = rows[row + r];
+      const auto factor_at = factor(tile.batch, tile.head[row + r], tile.query[row + r], error);
       operands.between_rows();
-      state.raise_to(tops[r]);
-      // Where every score is minus infinity, any finite shift gives weights of zero.
-      const Panel<T> shift = tops[r] == -kInfinity<T> ? T(0) : tops[r];
-      Panel<T> total = T(0);
-      for (Panels left = live; left; left = without_first(left)) {
-        T* const at = scores[r] + first_of(left) * N;
-        const Panel<T> weights = exp_nonpositive(load_panel(at) - shift);
-        store_panel(at, weights);
-        total = total + weights;
-      }
-      store_panel(state.total, load_panel(state.total) + total);
+      rows[row + r].raise_to(tops[r]);
+      rows[row + r].exponentiate(scores[r], live, [&](int p) __attribute__((always_inline)) {
+        return factor_at(chunk.key(p), chunk.lanes(p));
+      });
     }
   }
 };
@@ -160,9 +171,8 @@ inline i64 key_parts(i64 tiles, i64 keys, i64 threads) {
 }
 
 template <template <class, int, int> class Operands, int kKeyDim, int kValueDim, class S,
-          class Mask, class Score>
-int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& mask,
-            const Score& score) {
+          class AllMods>
+int forward(const Problem<S>& p, const ForwardResults<S>& results, const AllMods& mods) {
   using Worker = ForwardWorker<S, kValueDim, Operands<S, kKeyDim, kValueDim>>;
   if (p.batches * p.heads * p.queries == 0) return 0;
   if (!p.lists_cover_the_queries()) return kBadIndex;
@@ -190,7 +200,7 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& m
       const Tile& tile = worker->tile;
       tiling.fill(worker->tile, number);
       faults = blocks.read(tile);
-      faults |= worker->attend(p, blocks, from, min(from + part_keys, p.keys), mask, score);
+      faults |= worker->attend(p, blocks, from, min(from + part_keys, p.keys), mods);
       auto* rows = worker->rows;
       if (parts > 1) {
         // Whoever finishes a tile's last part merges all of them, always in the same order.
@@ -200,7 +210,7 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const Mask& m
         for (i64 part = 1; part < parts; ++part)
           for (int r = 0; r < tile.rows; ++r) rows[r].absorb(rows[part * part_rows + r]);
       }
-      for (int r = 0; r < tile.rows; ++r) rows[r].finish(results, tile, r);
+      for (int r = 0; r < tile.rows; ++r) rows[r].finish(p, results, tile, r);
     }
     __atomic_fetch_or(&error, faults, __ATOMIC_RELAXED);
   }

@@ -29,7 +29,7 @@ struct PackedOperands {
   static constexpr bool kScaled = true;  // whether `score` applies the scale
 
   Columns<T, kKeyDim, kPanels> keys;
-  Rows<T, max(kValueDim, 1), kPanels> values;
+  Rows<T, kValueDim, kPanels> values;
   alignas(64) T queries[kTileRows + kTallStrip][kQueryRow];
   Lookahead<S, kKeyDim> next_keys;
   Lookahead<S, kValueDim> next_values;
@@ -42,7 +42,7 @@ struct PackedOperands {
 
   void load_chunk(const Problem<S>& p, const Tile& tile, const Chunk<T, kPanels>& chunk) {
     keys.pack(chunk, p.key, tile);
-    if constexpr (kValueDim > 0) values.pack(chunk, p.value, tile);
+    values.pack(chunk, p.value, tile);
     next_keys.start(p.key, tile, chunk, tile.rows);
     next_values.start(p.value, tile, chunk, tile.rows);
   }

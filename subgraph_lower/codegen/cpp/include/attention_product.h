@@ -97,9 +97,11 @@ template <class T, int kWidth, int kPanels> struct Rows {
       (kPanels * N + 1) * N;  // the spare row spreads slices over the cache
 
   alignas(64) T slice[kSlices][kSlice];
+  int keys;
 
   template <class S>
   void pack(const Chunk<T, kPanels>& chunk, const Tensor<const S>& from, const Tile& tile) {
+    keys = chunk.end - chunk.start;
     for (Panels left = chunk.listed; left; left = without_first(left)) {
       const int p = first_of(left), n = chunk.lanes(p);
       pack_rows<kWidth>(slice[0] + p * N * N, N, kSlice,
@@ -115,7 +117,8 @@ template <class T, int kWidth, int kPanels> struct Rows {
   SL_INLINE void add_weighted(int height, const T* weights, Panels live, T* sums,
                               i64 sums_row) const {
     while (live) {
-      const int first = first_of(live) * N / Product::kPerElement, depth = take_run(live) * N;
+      const int first = first_of(live) * N / Product::kPerElement, run = take_run(live) * N;
+      const int depth = Product::kPerElement == 1 ? min(run, keys - first) : run;
       multiply<Product, kWeightRow, 1, N, true>(height, weights + first, slice[0] + first * N, sums,
                                                 sums_row, depth, {0, kSlice, N, kSlices});
     }

@@ -5,6 +5,8 @@
 
 namespace sl::attention {
 
+template <class T> constexpr T kInfinity = __builtin_huge_val();
+
 // Bit p stands for the p-th panel of a chunk.
 using Panels = unsigned;
 
@@ -155,6 +157,23 @@ template <class T, int kPanels> struct Chunk {
       }
       return live;
     }
+  }
+
+  // Scales and modifies row `r` of that strip, and hides what it does not see. Returns each lane's
+  // highest score, if that is above `top`.
+  template <class Modified>
+  SL_INLINE Panel<T> modify(const Modified& modified, int r, Panels live, T* scores, T scale,
+                            Panel<T> top) const {
+    for (; live; live = without_first(live)) {
+      const int p = first_of(live);
+      const PanelMask<T> seen = visible(r, p);
+      const Panel<T> raw = load_panel(scores + p * N) * scale;
+      const Panel<T> s =
+          where(seen, Panel<T>(modified(raw, key(p), lanes(p), seen)), Panel<T>(-kInfinity<T>));
+      store_panel(scores + p * N, s);
+      top = where(s > top, s, top);
+    }
+    return top;
   }
 };
 

@@ -8,6 +8,9 @@ namespace sl::attention {
 constexpr i64 kAll = i64(1) << 60;  // more than any size
 constexpr int kMaxTileRows = 256;
 
+// Hands out 0, 1, 2, ... to whichever thread asks first.
+SL_INLINE i64 take_next(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
+
 // A tensor of up to four dimensions. A dimension that is broadcast has stride 0.
 template <class S> struct Tensor {
   S* data;  // null for a result that nobody reads, or a gradient that is zero
@@ -30,7 +33,7 @@ struct BlockMask {
 template <class S> struct Problem {
   i64 threads;
   i64 batches, heads, key_batches, key_heads, queries, keys;
-  f64 scale;
+  f64 scale, log_unit, empty_weight;  // as in `Attention`
   Tensor<const S> query, key, value;
   BlockMask blocks;
 

@@ -9,9 +9,6 @@ namespace sl {
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
-// Hands out 0, 1, 2, ... to whichever thread asks first.
-SL_INLINE i64 take_next(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
-
 // The register tile fills up to three quarters of the registers with sums. NEON's vectors are
 // short, so it takes more of them, and it keeps a number of each row in a register too.
 constexpr bool kNarrowRegisters = kRegisters >= 32 && kLanes == 4;
