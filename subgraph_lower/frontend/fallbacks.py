@@ -11,6 +11,7 @@ from ..errors import FallbackError
 from ..ir import Call, Origin, unique
 from ..lowering.nodes import origin_of
 from ..pipeline import CompiledGraph
+from .operators.flex_attention import not_compiled
 from .operators.scan_dispatch import FALLBACK_MARK
 
 
@@ -36,7 +37,9 @@ def fallbacks_of(compiled: CompiledGraph) -> tuple[Fallback, ...]:
     scans: dict[str, Fallback] = {}
     for origin, reason in generic_scan_nodes(compiled.module):
         scans.setdefault(reason, Fallback("associative_scan", origin.source, reason, False))
-    return (*scans.values(), *calls)
+    reasons = unique(filter(None, map(not_compiled, nodes_of(compiled.module))))
+    attentions = [Fallback("flex_attention", "", reason, False) for reason in reasons]
+    return (*scans.values(), *attentions, *calls)
 
 
 def generic_scan_nodes(module: fx.GraphModule) -> Iterator[tuple[Origin, str]]:

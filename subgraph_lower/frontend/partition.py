@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import compat
@@ -63,6 +65,7 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwa
         )
     _drop_stray_draws(halves[0], "backward")
     _drop_stray_draws(halves[1], "forward")
+    _describe_replayed_draws(halves[1])
     add_rows_directly(halves[1])
     return halves
 
@@ -85,6 +88,15 @@ def _drop_stray_draws(half: fx.GraphModule, other: str) -> None:
 def _tag(node: fx.Node) -> str:
     """Such as "is_forward" or "must_be_in_backward"."""
     return str(node.meta.get("partitioner_tag", ""))
+
+
+def _describe_replayed_draws(backward: fx.GraphModule) -> None:
+    """torch leaves a checkpoint's draw without sizes, and then no kernel could read it."""
+    for node in backward.graph.nodes:
+        if getattr(node.target, "__name__", "") == "run_with_rng_state" and "val" not in node.meta:
+            _, draw, *args = example(node.args)
+            with detect_fake_mode(args) or contextlib.nullcontext():
+                node.meta["val"] = draw(*args, **example(node.kwargs))
 
 
 def _ancestors(outputs: list[Any]) -> set[fx.Node]:

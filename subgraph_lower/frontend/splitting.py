@@ -25,10 +25,12 @@ from .composites import replace_composites
 from .decompositions import decompositions
 from .fallbacks import fallbacks_of, refuse_unexpected
 from .inductor_interfaces import keeping_random_draws
+from .operators.flex_attention import mark_dense_form
 from .operators.loops.rewrite import simplify_loops
 from .operators.scan_torch import repair
 from .partition import partition
 from .weights import is_inference_tensor, mark_weights
+from .written_attention import outline_attention
 
 # From an ATen graph and its kind ("forward", "backward" or "inference") to a boxed callable.
 Compile = Callable[[fx.GraphModule, str], Any]
@@ -66,6 +68,7 @@ def split(
     """
     repair(module)
     replace_composites(module)
+    mark_dense_form(module)
     unversioned = [n for n, x in enumerate(example_inputs) if is_inference_tensor(x)]
     count, found = len(example_inputs), []
 
@@ -75,18 +78,23 @@ def split(
             prepare(graph, kind)
             if kind == "forward":
                 _decline_donations()
+            if kind == "inference":
+                outline_attention(graph, options, trains=False)
             if kind == "inference" and options.freezing:
                 mark_weights(graph, unversioned, count)
             return compile(graph, kind)
 
         return compile_prepared
 
+    def split_joint(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        return partition(outline_attention(joint, options, trains=True), *args, **kwargs)
+
     run = aot_autograd(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         inference_compiler=compiler("inference"),
         decompositions=decompositions(options.forces_fallback),
-        partition_fn=partition,
+        partition_fn=split_joint,
         keep_inference_input_mutations=True,
     )
     settings = {}
