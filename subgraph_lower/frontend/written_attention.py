@@ -26,8 +26,6 @@ from ..lowering.nodes import (
     Unsupported,
     aten,
     example,
-    is_view,
-    mutates,
     operator_name,
     packet_of,
     users_through_views,
@@ -161,11 +159,8 @@ def _outline(module: fx.GraphModule, pattern: Pattern, options: Options) -> None
             last = max(gradients)
             for node in reversed(later):
                 last.append(node)
-            for result in results:
-                backward.add_operand(result)
-            backward.operands = [
-                _as_it_is_now(each, results[0], out.node) for each in backward.operands
-            ]
+            backward.add_operand(_safe_from_the_caller(results[0], out.node))
+            backward.add_operand(results[1])
             wanted = [backward.copies[each] for each in gradients]
             found = backward.call(module, wanted, last, last, unused=backward.copies[out.node])
             for old, new in zip(gradients, found):
@@ -227,17 +222,12 @@ def _dependents(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return [node for node in found if node not in nodes]
 
 
-def _as_it_is_now(node: fx.Node, out: fx.Node, original: fx.Node) -> fx.Node:
-    """Eager's backward needs neither a bias nor the output, so it lets them be overwritten."""
-    base = node
-    while is_view(base.target):
-        base = base.all_input_nodes[0]
-    is_exposed = node is out and any(user.op == "output" for user in users_through_views(original))
-    is_updated = any(mutates(user.target) and user.args[0] is base for user in base.users)
-    if not (is_exposed or is_updated):
-        return node
-    with node.graph.inserting_after(max(node, out)):
-        copy = _new(out, aten.clone.default, node)
+def _safe_from_the_caller(out: fx.Node, original: fx.Node) -> fx.Node:
+    """Eager's backward does not need the output, so a caller may overwrite it."""
+    if not any(user.op == "output" for user in users_through_views(original)):
+        return out
+    with out.graph.inserting_after(out):
+        copy = _new(out, aten.clone.default, out)
     copy.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     return copy
 

@@ -10,6 +10,7 @@ from .. import ir
 from ..codegen import cpp
 from ..codegen.source import KernelSource
 from ..index import product, variables
+from ..ir.attention import Attention
 from ..ir.loops import loops_in, nests_in, origins_of
 from ..ir.printer import format_step
 from ..machine import Machine
@@ -53,8 +54,9 @@ class Kernel:
     @property
     def plan(self) -> str:
         """The order of the loops, and what is spread over threads and vector lanes."""
-        tiles = "threads over tiles of queries and keys"  # attention has no plan on CPU
-        return "\n".join(str(part.plan or tiles) for part in self._parts)
+        if isinstance(self._step, Attention):
+            return str(self._step.tiling or "threads over tiles of queries and keys")
+        return "\n".join(str(part.plan) for part in self._parts)
 
     @property
     def operators(self) -> tuple[str, ...]:
