@@ -82,6 +82,16 @@ def test_training_with_several_forwards_before_a_backward(replays):
     assert len(replays) == 2 * 5
 
 
+def test_batched_and_negated_gradients_are_not_replayed(replays):
+    ours, x = compiled(torch.sin), on_device(randn(3)).requires_grad_()
+    eye = on_device(torch.eye(3))
+    (batched,) = torch.autograd.grad(ours(x), x, eye, is_grads_batched=True)
+    torch.testing.assert_close(batched, x.cos().diag())
+    for seed in eye[0], eye[0], eye[0], torch._neg_view(eye[0]):
+        torch.testing.assert_close(torch.autograd.grad(ours(x), x, seed)[0], x.cos() * seed)
+    assert len(replays) == 4 + 2
+
+
 def test_each_size_has_a_graph_up_to_a_limit(replays, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "_MOST_RECORDINGS", 2)
     ours, x = compiled(torch.neg, dynamic=True), on_device(randn(64))

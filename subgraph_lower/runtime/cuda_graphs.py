@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from ..ir import Buffer, Call, HostValue, Program, leaves
 from . import memory
@@ -117,10 +118,11 @@ class Replayer:
         facts = self._facts
         tensors, numbers = [inputs[n] for n in facts.tensors], [inputs[n] for n in facts.numbers]
         is_simple = all(type(number) in (int, bool, type(None)) for number in numbers)
-        if not is_simple or _cuda.is_current_stream_capturing():
+        may_have_tangents = forward_ad._current_level >= 0
+        if not is_simple or may_have_tangents or _cuda.is_current_stream_capturing():
             return None
         stream = _cuda.current_stream(facts.device)
-        sizes = [(inputs[n].shape, inputs[n].stride()) for n in facts.varying]
+        sizes = [inputs[n].shape for n in facts.varying]
         key = stream, torch.is_inference_mode_enabled(), *numbers, *sizes
         if (case := self._cases.get(key)) is None:
             if len(self._cases) < _MOST_SIZES and all(map(_is_plain_memory, tensors)):
@@ -156,6 +158,7 @@ class Replayer:
 
 def _is_plain_memory(x: Any) -> bool:
     is_dense = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    is_dense = is_dense and torch._C._has_storage(x) and not torch._is_functional_tensor(x)
     return is_dense and not (x.is_neg() or x.is_conj() or x._is_zerotensor())
 
 
