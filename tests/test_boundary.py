@@ -220,6 +220,18 @@ def test_deterministic_algorithms_turn_timing_off_and_fill_empty_memory():
     assert options.autotunes
 
 
+def test_deterministic_algorithms_keep_attention_from_atomics():
+    def attend(x, w):
+        return subgraph_lower.flex_attention(x, x, x, lambda s, b, h, i, j: s + w[h])
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        graph = subgraph_lower.lower(attend, trainable(1, 2, 8, 16), trainable(2), machine="h100")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert ["atomics" in each.reason for each in graph.backward.fallbacks] == [True]
+
+
 def test_work_runs_on_the_stream_that_it_is_annotated_with(monkeypatch):
     events = []
 

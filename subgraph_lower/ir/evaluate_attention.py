@@ -39,13 +39,18 @@ def in_listed_blocks(
         counts.size(0) not in (1, batches)
         or counts.size(1) not in (1, heads)
         or counts.size(2) * block[0] < queries
-        or ((counts < 0) | (counts > indices.size(-1))).any()
-        or (listed & ((indices < 0) | (indices >= columns))).any()
+        or _is_seen((counts < 0) | (counts > indices.size(-1)))
+        or _is_seen(listed & ((indices < 0) | (indices >= columns)))
     ):
         raise_fault(Fault.BAD_INDEX, "the lists of a block mask")
     table = listed.new_zeros(*listed.shape[:3], columns + 1)
     table.scatter_(-1, torch.where(listed, indices, columns), True)
     return table[:, :, rows // block[0]][..., torch.arange(keys, device=rows.device) // block[1]]
+
+
+def _is_seen(fault: Tensor) -> bool:
+    """`torch.export` traces without values."""
+    return not torch.compiler.is_exporting() and bool(fault.any())
 
 
 def per_query_head(keys: Tensor, query: Tensor) -> Tensor:

@@ -100,6 +100,9 @@ def _backward(
 ) -> list[Any]:
     program, mods = graph.program, _checked_mods(graph, node, query, key, scale)
     *of_inputs, of_captures = node.meta["val"]
+    adds_atomically = program.options.target_for(query.buffer.device.type) == "triton"
+    if adds_atomically and _wanted_gradients(node) and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("atomics would sum the captures' gradients in any order", expected=True)
     targets = {
         number: program.buffer_like(f"{node.name}_captured", of_captures[number])
         for number in _wanted_gradients(node)

@@ -70,6 +70,8 @@ def attend(
 
 
 def _row_ranges(query: Tensor, key: Tensor) -> Iterator[slice]:
+    if torch.compiler.is_exporting():  # The number of pieces would fix the sizes.
+        return iter([slice(None)])
     step = max(1, _SCORES_AT_ONCE // max(1, query.size(0) * query.size(1) * key.size(2)))
     return (slice(start, start + step) for start in range(0, max(1, query.size(2)), step))
 
@@ -92,7 +94,8 @@ def _attend_rows(
                 modified = _at_every_position(score_mod, (0,))(scores, b, h, i[rows], j)
                 visible = _at_every_position(mask[-1], ())(b, h, i[rows], j)
             block = compat.block_sizes(mask)
-            visible = visible & in_listed_blocks(mask[2], mask[3], block, shape, i[rows])
+            if block != (NO_BLOCKS, NO_BLOCKS) or not torch.compiler.is_exporting():
+                visible = visible & in_listed_blocks(mask[2], mask[3], block, shape, i[rows])
             if mask[4] is not None:
                 visible = visible | in_listed_blocks(mask[4], mask[5], block, shape, i[rows])
             if scores.requires_grad:  # whatever the mod's derivative is where the mask hides it

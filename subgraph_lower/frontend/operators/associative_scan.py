@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._higher_order_ops import BaseHOP
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from . import scan_leaves
+from . import exported, scan_leaves
 from .scan_dispatch import scan
 from .scan_generic import generic_scan
 
@@ -54,6 +54,8 @@ def associative_scan(
         return scan_leaves.check_shapes(xs, combine(left, right), right)
 
     leaves = scan_leaves.widen(combine, leaves, dim)
+    if exported.is_exporting():
+        return pytree.tree_unflatten(exported.associative_scan(step, leaves, dim, reverse), spec)
     if not torch.compiler.is_dynamo_compiling():
         return pytree.tree_unflatten(_scan_untraced(step, leaves, (), dim, reverse), spec)
 

@@ -24,9 +24,9 @@ _LITERALS = (
 _VERSIONED = {"torch", __name__.partition(".")[0], *sys.stdlib_module_names}
 # Torch does not cache these, only because nobody has marked them: their subgraphs say it all.
 _SELF_CONTAINED = """
-    associative_scan autograd_function_apply cond foreach_map hints_wrapper invoke_subgraph map_impl
-    scan switch tag_activation_checkpoint while_loop while_loop_stack_output wrap
-    wrap_with_autocast wrap_with_set_grad_enabled
+    associative_scan autograd_function_apply cond dynamo_bypassing_wrapper foreach_map
+    hints_wrapper invoke_subgraph map_impl scan switch tag_activation_checkpoint while_loop
+    while_loop_stack_output wrap wrap_with_autocast wrap_with_set_grad_enabled
 """
 
 

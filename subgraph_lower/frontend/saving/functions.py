@@ -19,7 +19,7 @@ from .. import overlap
 from ..direct_call import called_directly
 from . import container
 from .graphs import load_graph
-from .wrappers import load_wrappers
+from .wrappers import load_wrappers, supplying_tokens
 
 Function = Callable[..., Any]
 
@@ -46,6 +46,8 @@ def load(contents: Mapping[str, Any], if_overlapping: Function, is_guarded: bool
     if contents["wrappers"] is None:
         function = called_directly(hosts["inference"], contents["changed"])
     else:
+        for kind in hosts.keys() - {"backward"} if contents["wrappers"]["has_effects"] else ():
+            hosts[kind] = supplying_tokens(hosts[kind], contents["graphs"][kind]["inputs"])
         function = load_wrappers(contents["wrappers"], hosts)
     return overlap.guarded(function, overlap.Aliasing(*contents["aliasing"]), if_overlapping)
 

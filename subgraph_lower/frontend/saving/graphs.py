@@ -33,6 +33,7 @@ def save_graph(compiled: CompiledGraph) -> dict[str, Any]:
     facts = cuda_graphs.recordable(compiled.program) if replays else None
     return {
         "entry": compiled.host.entry,
+        "inputs": len(compiled.program.inputs),
         "host": compiled.host.text,
         "objects": refer_to_all(compiled.host.objects),
         "kernels": {name: _plain(kernel) for name, kernel in compiled.built_kernels().items()},

@@ -48,7 +48,8 @@ _ABOUT_CACHING = "autograd_cache", "force_non_lazy_backward_lowering"
 
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
-    if TracingContext.try_get() is None or torch._C._are_functorch_transforms_active():
+    context = TracingContext.try_get()
+    if context is None or context.fakify_first_call or torch._C._are_functorch_transforms_active():
         raise Uncacheable("it is not an ordinary call from Dynamo")
     if next(module.parameters(), None) is not None or next(module.buffers(), None) is not None:
         raise Uncacheable("the graph owns tensors")
@@ -140,8 +141,8 @@ def _layout(value: Any) -> str:
 def _nodes(module: torch.nn.Module) -> Iterator[str]:
     if not isinstance(module, fx.GraphModule):
         raise Uncacheable(f"the graph calls a {type(module).__name__}")
-    if context := module.meta.get("_checkpoint_context_fn"):
-        yield describe_code(context)
+    # Dynamo leaves functions here for tracing to call, such as a checkpoint's `context_fn`.
+    yield describe_code({name: value for name, value in module.meta.items() if callable(value)})
     numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
     for node in module.graph.nodes:
         target = None if node.op == "placeholder" else node.target

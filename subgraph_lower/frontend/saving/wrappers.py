@@ -81,7 +81,11 @@ def save_wrappers(function: Any) -> dict[str, Any]:
     with contextlib.suppress(Unsavable):
         saved_module = module and pickled(module)
     record = dataclasses.replace(record, serialized_bw_module=None, **dict.fromkeys(_GRAPH_TEXTS))
-    return {"record": pickled(record, _placeholder), "backward_module": saved_module}
+    return {
+        "record": pickled(record, _placeholder),
+        "backward_module": saved_module,
+        "has_effects": bool(record.runtime_metadata.tokens),
+    }
 
 
 def _placeholder(value: Any) -> str | None:
@@ -98,6 +102,17 @@ def load_wrappers(saved: dict[str, Any], hosts: Mapping[str, Host]) -> Callable[
         record.serialized_bw_module = types.SimpleNamespace(deserialize=deserialize)
     function: Callable[..., Any] = results.deserialize_bundled_cache_entry(record)
     return function
+
+
+def supplying_tokens(host: Host, count: int) -> Host:
+    """Torch's record leaves out the wrapper that passes each effect's token, the first inputs."""
+
+    def call(inputs: list[Any]) -> Any:
+        missing = count - len(inputs)
+        inputs[:0] = [None] * missing
+        return list(host(inputs)[missing:])
+
+    return call
 
 
 def _as_output(host: Any) -> Any:

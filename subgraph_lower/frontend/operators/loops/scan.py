@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from .. import exported
 from ..lifting import Region, backend_name, lift, requiring_grad
 from . import checks
 from .autograd import Loop, MutatingStep, Step
@@ -56,12 +57,15 @@ def scan(
 
     def region(untraced: bool = False) -> tuple[Any, Any]:
         if untraced:
-            results, y = _python_loop(flat_step, carries, rows, length, reverse, dim)
+            run = exported.loop if exported.stays_a_loop(length) else _python_loop
+            results, y = run(flat_step, carries, rows, length, reverse, dim)
         else:
             nexts, y = flat_step(_first_step(carries, rows, length, reverse, dim))
             results = _all_steps(nexts + _tensors(y), len(carries), length, dim)
         return _filled(init, results[: len(carries)]), _filled(y, results[len(carries) :])
 
+    if exported.is_exporting():
+        return region(untraced=True)
     # Dynamo lifts no closure under a functorch transform.
     if not torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
         return region(untraced=True)

@@ -1,0 +1,74 @@
+"""Functions that are saved by one process and loaded by another.
+
+Running this file writes `stored/format_1.bin`. Never do so once the format has been released.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import subgraph_lower
+
+STORED = Path(__file__).parent / "stored" / "format_1.bin"
+
+
+def affine(first, then):
+    return first[0] * then[0], first[1] * then[0] + then[1]
+
+
+def recurrence(x, w):
+    h = subgraph_lower.associative_scan(affine, (x.sigmoid(), x), 0)[1]
+    h = torch.cond(h.sum() > 0, torch.sin, torch.cos, (h.sort(1).values,))
+    return h * w * torch.tensor([1.0, 2.0, 3.0, 4.0])
+
+
+def attention(x, w):
+    x = x[None, None]
+    return subgraph_lower.flex_attention(x, x, x, lambda s, b, h, i, j: s + w[(i - j) % 4])
+
+
+def loop(x, w):
+    step = lambda h, row: ((h * w + row).tanh(), h * 2)
+    return subgraph_lower.scan(step, torch.zeros(4), x)[1]
+
+
+def library_calls(x, w):
+    resized = F.interpolate(x[None], scale_factor=1.5)[0]
+    return torch.linalg.solve(torch.diag(w.exp()), resized[:4, :4]).sum() + x[: len(x) // 2]
+
+
+def arguments(rows=6, trains=True):
+    return torch.randn(rows, 4, requires_grad=trains), torch.randn(4, requires_grad=trains)
+
+
+def assert_like_eager(function, reference, *args):
+    def results(run):
+        y = run(*args)
+        return y, y.requires_grad and torch.autograd.grad(y.sin().sum(), args)
+
+    torch.testing.assert_close(results(function), results(reference), atol=1e-4, rtol=1e-4)
+
+
+def save(function, args, path, dynamic=None, **options):
+    options["guard_filter_fn"] = torch.compiler.keep_tensor_guards_unsafe
+    compiled = torch.compile(
+        function, backend="subgraph_lower", fullgraph=True, dynamic=dynamic, options=options
+    )
+    program = compiled.aot_compile((args, {}))
+    program.source_info().inlined_sources.clear()  # the text of every module that was traced
+    program.save_compiled_function(str(path))
+
+
+def load(path):
+    with open(path, "rb") as file:
+        return torch.compiler.load_compiled_function(file, f_globals=globals())
+
+
+if __name__ == "__main__":
+    from saved_programs import recurrence
+
+    recurrence.__code__ = recurrence.__code__.replace(co_filename="saved_programs.py")
+    x, w = arguments()
+    torch._dynamo.mark_dynamic(x, 0)
+    save(recurrence, (x, w), STORED, machine="x86-64")
