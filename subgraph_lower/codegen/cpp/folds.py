@@ -78,7 +78,7 @@ class StateVariables:
         return self.printer.type_of(self.state.combiner.dtypes[part], self.state.is_vector)
 
     def _chunk_size(self, part: int) -> str:
-        return f"sl::padded<{self._type(part)}>({self.frame.spell(self.state.count)})"
+        return f"sl::spaced<{self._type(part)}>({self.frame.spell(self.state.count)})"
 
     def _of_chunk(self, part: int, chunk: str) -> str:
         return f"{self._all_chunks[part]} + {chunk} * {self._chunk_size(part)}"

@@ -99,7 +99,7 @@ template <class T> struct Scratch {
 };
 
 // A count of elements after which another thread's can follow without sharing a cache line.
-template <class T> constexpr i64 padded(i64 count) { return count + (127 + sizeof(T)) / sizeof(T); }
+template <class T> constexpr i64 spaced(i64 count) { return count + (127 + sizeof(T)) / sizeof(T); }
 
 SL_INLINE i64 chunk_count(i64 threads, i64 tasks, i64 worthwhile) {
   return max(min(min(threads, tasks), worthwhile), 1);
