@@ -126,6 +126,18 @@ def test_zeros_ones_infinities_and_nans_match_eager(functions, name, dtype):
 
 
 @each_float
+def test_a_power_is_within_its_bound_up_to_overflow_and_beside_unusual_lanes(functions, dtype):
+    doublings, x = (1080 if dtype == torch.float64 else 155), uniform(0.6, 1.5, 20_000)
+    x, y = x.to(dtype), (uniform(-doublings, doublings, len(x), 1) / x.log2()).to(dtype)
+    y[10_000:] /= 200
+    x[10_000::5] = 0
+    got = functions.evaluate("pow", x, y)
+    assert functions.ulps("pow", x, y, got).max() <= BOUNDS["pow"][dtype]
+    x[::2] = -1
+    assert_identical(functions.evaluate("pow", x, y)[1::2], got[1::2])
+
+
+@each_float
 def test_whole_results_are_exact(functions, dtype):
     cases = [(b, e, b**e) for b in range(-12, 13) for e in range(24) if abs(b**e) < 2**24]
     base, exponent, power = torch.tensor(cases, dtype=dtype).T

@@ -1,4 +1,4 @@
-// Exponentials, logarithms, powers and hyperbolic functions of one register.
+// Exponentials, logarithms and hyperbolic functions of one register.
 #pragma once
 
 #include "vmath_tables.h"
@@ -156,88 +156,6 @@ template <class R> SL_INLINE R log1p(R x) {
     r = {select(usual, r.f, other.f), select(usual, r.halvings, other.halvings)};
   }
   return log_of(r);
-}
-
-// The logarithm of an f64 as an unevaluated sum, good to about 65 bits.
-template <class R> struct Sum { R high, low; };
-template <class R> SL_INLINE Sum<R> ordered_sum(R large, R small) {
-  R high = large + small;
-  return {high, large - high + small};
-}
-template <class R> SL_INLINE Sum<R> precise_log(Reduced<R> r) {
-  Sum<R> divisor = ordered_sum(SL_CONSTANT(2), r.f);
-  R inverse = 1 / divisor.high, s = r.f * inverse, back = s * divisor.high;
-  R s_low = (r.f - back - product_error(s, divisor.high, back) - s * divisor.low) * inverse;
-  R square = s * s, cube = square * s;
-  R cube_low = fma(product_error(s, s, square), s, product_error(square, s, cube));
-  R two_thirds = SL_CONSTANT(2.0 / 3), term = cube * two_thirds;
-  R low = fma(cube, SL_CONSTANT(0x1.5555555555555p-55), product_error(cube, two_thirds, term));
-  low = fma(cube_low, two_thirds, fma(2 * s_low, fma(square, square, 1 + square), low));
-  low = fma(r.halvings, SL_CONSTANT(0x1.8432a1b0e2634p-43), low);
-  Sum<R> series = ordered_sum(2 * s, term);
-  Sum<R> total = ordered_sum(r.halvings * -0x1.62e42fefa4p-1, series.high);
-  low = fma(2 * cube * square, polynomial(square, kAtanhTail), low + series.low + total.low);
-  return ordered_sum(total.high, low);
-}
-
-// The binary logarithm of half the lanes of an f32 register, good to about 36 bits.
-template <int Which, class R> SL_INLINE F64 widened_log2(Reduced<R> r) {
-  F64 f = widen<Which>(r.f), s = f / (2 + f), square = s * s;
-  return fma(fma(s * square, polynomial(square, kCoarseAtanh), s), splat<F64>(2 * kLog2E),
-             widen<Which>(r.halvings) * (-1.0 / kHalving<R>));
-}
-template <class R> SL_INLINE R coarse_exp2(R x) {
-  constexpr f64 rounder = kRounder<R> + kExponentBias<R>;
-  x = at_most(SL_CONSTANT(200), at_least(SL_CONSTANT(-200), x));
-  R rounded = x + rounder, r = x - (rounded - rounder);
-  return fma(polynomial(r, kCoarseExp2), r, SL_CONSTANT(1)) * low_bits_as_exponent(rounded);
-}
-
-// log10 and pow work in extra precision, so that results that are whole numbers come out exact.
-template <class R> SL_OUTLINE R log10(R x) {
-  Reduced<R> r = reduce(x);
-  if constexpr (kSingle<R>) {
-    constexpr f64 log10_2 = 0.3010299956639812;
-    return narrow_to_f32(widened_log2<0>(r) * log10_2, widened_log2<1>(r) * log10_2);
-  } else {
-    Sum<R> log = precise_log(r);
-    R factor = SL_CONSTANT(0x1.bcb7b1526e50ep-2), high = log.high * factor;
-    R low = fma(log.low, factor, product_error(log.high, factor, high));
-    low = fma(log.high, SL_CONSTANT(0x1.95355baaafad3p-57), low);
-    return select(abs(r.halvings) < kInfinity, high + low, -r.halvings);
-  }
-}
-
-// e^(high + low) for f64, with an error little above that of the last rounding.
-template <class R> SL_INLINE R precise_exp(R high, R low) {
-  R x = at_most(SL_CONSTANT(750), at_least(SL_CONSTANT(-750), high));
-  R n = round(x * kLog2E), first = floor(n * 0.5);
-  R r = fma(n, SL_CONSTANT(-0x1.62e42fefa4p-1), x);
-  low = fma(n, SL_CONSTANT(0x1.8432a1b0e2634p-43), select(x == high, low, R{}));
-  Sum<R> rest = ordered_sum(r, low);
-  Sum<R> p = ordered_sum(SL_CONSTANT(1), rest.high);
-  R tail = fma(rest.high * rest.high, polynomial(rest.high, kExpm1), fma(rest.low, p.high, p.low));
-  constexpr f64 rounder = kRounder<R> + kExponentBias<R>;
-  return (p.high + tail) * low_bits_as_exponent(first + rounder) *
-         low_bits_as_exponent(n - first + rounder);
-}
-
-template <class R> SL_OUTLINE R pow(R x, R y) {
-  R a = abs(x), infinity = SL_CONSTANT(kInfinity), result;
-  Reduced<R> r = reduce(a);
-  if constexpr (kSingle<R>) {
-    result = narrow_to_f32(coarse_exp2(widened_log2<0>(r) * widen<0>(y)),
-                           coarse_exp2(widened_log2<1>(r) * widen<1>(y)));
-  } else {
-    Sum<R> log = precise_log(r);
-    R high = y * select(abs(r.halvings) < infinity, log.high, -r.halvings);
-    result = precise_exp(high, fma(y, log.low, product_error(y, log.high, high)));
-  }
-  if (SL_LIKELY(all((x > 0) & (result == result)))) return result;
-  auto whole = round(y) == y, odd = whole & (round(y * 0.5f) != y * 0.5f);
-  result = select((y == 0) | (x == 1) | ((a == 1) & whole), SL_CONSTANT(1), result);
-  return select((x < 0) & (a < infinity) & ~whole, SL_CONSTANT(kNan),
-                flip_sign(result, sign_bit(x) & odd));
 }
 
 template <class R> SL_OUTLINE R asinh(R x) {

@@ -168,6 +168,13 @@ template <class M> SL_INLINE u32 mask_bits(M mask) {
 #endif
 }
 template <class M> SL_INLINE bool any(M mask) { return mask_bits(mask) != 0; }
+template <class M> SL_INLINE bool any_negative(M x) {
+#if SL_AVX || SL_SSE2
+  return any(x);  // There a mask is read by its sign bits alone.
+#else
+  return any(x < 0);
+#endif
+}
 template <class M> SL_INLINE bool all(M mask) { return mask_bits(mask) == (1u << kCount<M>) - 1; }
 
 // r = instruction(a) or instruction(a, b), in the precision of R.

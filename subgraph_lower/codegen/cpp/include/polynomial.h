@@ -65,7 +65,7 @@ template <class R> SL_INLINE R product_error(R a, R b, R product) {
 
 // Replaces the chosen lanes of result by a scalar function of those of the arguments.
 template <class R, class Function, class... Arguments>
-SL_OUTLINE R patch_lanes(R result, u32 lanes, Function function, Arguments... arguments) {
+SL_INLINE R patch_lanes(R result, u32 lanes, Function function, Arguments... arguments) {
   for (; lanes; lanes &= lanes - 1) {
     int i = __builtin_ctz(lanes);
     result[i] = function(arguments[i]...);

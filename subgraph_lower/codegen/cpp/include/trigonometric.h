@@ -38,24 +38,35 @@ template <class R> SL_INLINE Quadrant<R> quadrant(R a) {
           fma(square, polynomial(square, kCos), SL_CONSTANT(1)), Bits<R>(rounded)};
 }
 
-template <class R, class Function> SL_INLINE R with_huge_angles(R x, R result, Function libm) {
-  u32 huge = mask_bits(abs(x) > kLargestAngle);
-  return SL_UNLIKELY(huge) ? patch_lanes(result, huge, libm, x) : result;
+template <class R> SL_INLINE R usual_sin(R x) {
+  return flip_sign(quadrant(abs(x)).sine(), sign_bit(x));
 }
-template <class R> SL_INLINE R sin(R x) {
-  R result = flip_sign(quadrant(abs(x)).sine(), sign_bit(x));
-  return with_huge_angles(x, result, [](f64 a) { return __builtin_sin(a); });
-}
-template <class R> SL_INLINE R cos(R x) {
+template <class R> SL_INLINE R usual_cos(R x) {
   Quadrant<R> q = quadrant(abs(x));
   q.turns += 1;
-  return with_huge_angles(x, q.sine(), [](f64 a) { return __builtin_cos(a); });
+  return q.sine();
 }
-template <class R> SL_OUTLINE R tan(R x) {
+template <class R> SL_INLINE R usual_tan(R x) {
   Quadrant<R> q = quadrant(abs(x));
   auto odd = q.bit_as_sign(0) < 0;
-  R result = flip_sign(select(odd, -q.cos, q.sin) / select(odd, q.sin, q.cos), sign_bit(x));
-  return with_huge_angles(x, result, [](f64 a) { return __builtin_tan(a); });
+  return flip_sign(select(odd, -q.cos, q.sin) / select(odd, q.sin, q.cos), sign_bit(x));
+}
+
+// The sign bit is set for a huge angle, and for NaN.
+template <class R> SL_INLINE Ints<R> unusual_angle(R x) {
+  return Ints<R>(SL_CONSTANT(kLargestAngle)) - Ints<R>(abs(x));
+}
+template <class R, class Function> SL_INLINE R with_huge_angles(R x, R result, Function libm) {
+  return patch_lanes(result, mask_bits(abs(x) > kLargestAngle), libm, x);
+}
+template <class R> SL_OUTLINE R sin(R x) {
+  return with_huge_angles(x, usual_sin(x), [](f64 a) { return __builtin_sin(a); });
+}
+template <class R> SL_OUTLINE R cos(R x) {
+  return with_huge_angles(x, usual_cos(x), [](f64 a) { return __builtin_cos(a); });
+}
+template <class R> SL_OUTLINE R tan(R x) {
+  return with_huge_angles(x, usual_tan(x), [](f64 a) { return __builtin_tan(a); });
 }
 
 // quarters * pi / 2 + x, with the part of pi that does not fit in one float.

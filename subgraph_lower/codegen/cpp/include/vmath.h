@@ -5,6 +5,7 @@
 #pragma once
 
 #include "exponential.h"
+#include "power.h"
 #include "simd.h"
 #include "trigonometric.h"
 
@@ -26,10 +27,15 @@ template <class R> SL_OUTLINE R erfc(R x) {
   return select(x == 0, SL_CONSTANT(1), select(x < 0, 2 - tail, tail));
 }
 
-template <class R> SL_OUTLINE R erf_f64(R x) {
-  R a = abs(x), small = x * polynomial(x * x, kErf);
-  if (all(a < 1)) return small;
-  return select(a < 1, small, flip_sign(1 - erfc_nonnegative(a), sign_bit(x)));
+// -expm1(log erfc(a)). That logarithm needs fewer and fewer digits as erfc vanishes, so one
+// polynomial serves all the way.
+template <class R> SL_INLINE R erf_f64(R x) {
+  constexpr f64 rounder = kRounder<R> + kExponentBias<R>;
+  R a = at_most(SL_CONSTANT(6.1), abs(x)), excess = polynomial(a, kLogErfc);
+  R rounded = fma(fma(a, excess, a), SL_CONSTANT(-kLog2E), SL_CONSTANT(rounder));
+  R r = fma(-a, excess, minus_ln2_times(rounded - rounder, -a));
+  R scale = low_bits_as_exponent(rounded);
+  return copysign(fma(fma(r * r, polynomial(r, kExpm1), r), -scale, 1 - scale), x);
 }
 template <class R> SL_INLINE R erf(R x) {
   if constexpr (kSingle<R>) {
@@ -73,14 +79,35 @@ template <class R> SL_INLINE R nextafter(R x, R y) {
 
 }  // namespace native
 
+// Both forms of a function whose usual arguments have a short formula, which is inlined. One branch
+// for all registers leads to the general function, which gives the same bits for those arguments.
+#define SL_USUALLY(name, unusual, ...)                                            \
+  decltype(a) result;                                                             \
+  ((result.part[K] = native::usual_##name(__VA_ARGS__)), ...);                    \
+  if (SL_UNLIKELY(native::any_negative((native::unusual(__VA_ARGS__) | ...)))) {  \
+    ((result.part[K] = native::name(__VA_ARGS__)), ...);                          \
+  }                                                                               \
+  return result
+#define SL_USUALLY_1(name, unusual)                                                         \
+  SL_VEC_TEMPLATE SL_INLINE SL_VEC name(SL_VEC a) { SL_USUALLY(name, unusual, a.part[K]); } \
+  template <class T> SL_INLINE T name(T a) { return name(Vec<T, kLanes>(a))[0]; }
+#define SL_USUALLY_2(name, unusual)                             \
+  SL_VEC_TEMPLATE SL_INLINE SL_VEC name(SL_VEC a, SL_VEC b) {   \
+    SL_USUALLY(name, unusual, a.part[K], b.part[K]);            \
+  }                                                             \
+  template <class T> SL_INLINE T name(T a, T b) {               \
+    return name(Vec<T, kLanes>(a), Vec<T, kLanes>(b))[0];       \
+  }
+
 SL_BOTH_FORMS_1(exp) SL_BOTH_FORMS_1(exp2) SL_BOTH_FORMS_1(expm1)
 SL_BOTH_FORMS_1(log) SL_BOTH_FORMS_1(log2) SL_BOTH_FORMS_1(log10) SL_BOTH_FORMS_1(log1p)
-SL_BOTH_FORMS_1(sin) SL_BOTH_FORMS_1(cos) SL_BOTH_FORMS_1(tan)
+SL_USUALLY_1(sin, unusual_angle) SL_USUALLY_1(cos, unusual_angle) SL_USUALLY_1(tan, unusual_angle)
 SL_BOTH_FORMS_1(asin) SL_BOTH_FORMS_1(acos) SL_BOTH_FORMS_1(atan) SL_BOTH_FORMS_2(atan2)
 SL_BOTH_FORMS_1(sinh) SL_BOTH_FORMS_1(cosh) SL_BOTH_FORMS_1(tanh)
 SL_BOTH_FORMS_1(asinh) SL_BOTH_FORMS_1(acosh) SL_BOTH_FORMS_1(atanh)
 SL_BOTH_FORMS_1(erf) SL_BOTH_FORMS_1(erfc)
-SL_BOTH_FORMS_2(pow) SL_BOTH_FORMS_2(fmod) SL_BOTH_FORMS_2(hypot) SL_BOTH_FORMS_2(nextafter)
+SL_USUALLY_2(pow, unusual_power)
+SL_BOTH_FORMS_2(fmod) SL_BOTH_FORMS_2(hypot) SL_BOTH_FORMS_2(nextafter)
 
 // Cheaper forms for x <= 0, as in softmax. Denormal results may be flushed to zero.
 SL_BOTH_FORMS_1(exp_nonpositive) SL_BOTH_FORMS_1(exp2_nonpositive)
