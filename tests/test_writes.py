@@ -143,3 +143,12 @@ def test_a_misfit_of_symbolic_sizes_stays_inside_the_tensor():
     memory = torch.zeros(100)
     compiled(memory[:50], torch.ones(9), 45)
     assert not memory[50:].any()
+
+
+def test_a_new_value_that_takes_back_part_of_the_old_one():
+    def program(x, y):
+        new = y.cumsum(1)
+        new[torch.arange(3)] = x[:3]
+        x.copy_(new)
+
+    check(program, randn(60, 70), randn(60, 70))

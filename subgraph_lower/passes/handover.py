@@ -77,10 +77,15 @@ def _original(step: Any, new: Buffer) -> Buffer | None:
 def hand_over(program: Program) -> Program:
     renames: dict[Buffer, Buffer] = {}
     replacements: dict[int, Sequence[Loop]] = {}
+    targets = {target for target, _ in program.updates}
     for old, new, copy, write in handovers(program):
         (loop,) = loops_in(program.steps[write])
-        if loops := _in_place(program, loop, old):
-            renames[new] = renames.get(old, old)
+        memory = renames.get(old, old)
+        # `memory` may yet be moved onto an input, by a proof that needs to know what overwrites.
+        must_say = memory not in targets and not targets.isdisjoint(loop.reads)
+        is_plain = not must_say and _stores_distinct_elements(program, loop)
+        if loops := _in_place(dataclasses.replace(loop, overwrites=not is_plain), old):
+            renames[new] = memory
             replacements |= {copy: (), write: loops}
     if not renames:
         return program
@@ -97,12 +102,10 @@ def hand_over(program: Program) -> Program:
     )
 
 
-def _in_place(program: Program, loop: Loop, old: Buffer) -> Sequence[Loop] | None:
+def _in_place(loop: Loop, old: Buffer) -> Sequence[Loop] | None:
     """Loops that do what `loop` does even when its target is the memory of `old`."""
     reads = {read.offset for read in loop.body.reads if read.buffer == old}
-    is_plain = _stores_distinct_elements(program, loop)
-    loop = dataclasses.replace(loop, overwrites=not is_plain)
-    if not reads or (is_plain and reads == {loop.body.writes[0].offset}):
+    if not reads or (not loop.overwrites and reads == {loop.body.writes[0].offset}):
         return [loop]
     first, second = _staged(loop)
     return None if old in second.reads or loop.writes[0] in first.reads else [first, second]
