@@ -9,6 +9,8 @@ import subgraph_lower
 
 SMALL = (1, 2, 3, 5, 8, 17, 32)
 LARGE = (2, 3, 16, 67, 128, 300, 1031, 5000)
+# Beside the numbers at which passes change their minds: lanes, tiles, long sums and threads.
+EDGES = (1, 2, 3, 7, 9, 13, 15, 17, 31, 33, 63, 65, 255, 257, 1023, 1025, 2047, 2049)
 MOST_ELEMENTS = 400_000
 
 
@@ -22,6 +24,8 @@ def namespace():
 
 
 class RandomProgram:
+    mutation_rate = 0.08
+
     def __init__(self, seed, sizes=SMALL, length=8, dtype=torch.float64):
         self.random, self.dtype = random.Random(seed), dtype
         self.generator = torch.Generator().manual_seed(seed)
@@ -72,7 +76,7 @@ class RandomProgram:
 
     def try_a_line(self):
         a, b = self.pick(), self.pick()
-        mutates = self.random.random() < 0.08
+        mutates = self.random.random() < self.mutation_rate
         name = f"t{len(self.lines)}"
         target = self.random.choice(self.params)
         line = self.mutation(target, a) if mutates else f"{name} = {self.expression(a, b)}"
@@ -124,6 +128,110 @@ class RandomProgram:
             ],
         ]
         return choose(choose(kinds))
+
+
+class IndexingProgram(RandomProgram):
+    """Also has indices that are formulas and collide, views with gaps, and chains of writes."""
+
+    mutation_rate = 0.3
+
+    def __init__(self, seed, sizes=SMALL, length=8, trains=False):
+        self.trains = trains
+        super().__init__(seed, sizes, length)
+
+    def inputs(self):
+        """Each has a gap after its rows, or none, so its strides may not divide each other."""
+        found = []
+        for number, (x, (_, _, order)) in enumerate(zip(super().inputs(), self.layouts)):
+            stored = x.permute([order.index(dim) for dim in range(x.dim())])
+            width = stored.size(-1)
+            wider = torch.nn.functional.pad(stored, (0, (width + number) % 3))
+            found.append(wider[..., :width].permute(order))
+        return [x.detach().requires_grad_() for x in found] if self.trains else found
+
+    def try_a_line(self):
+        if self.trains and not self.lines:  # autograd lets nobody write into a leaf
+            self.lines.append("own = x0 * 1")
+            self.env["own"] = self.env["x0"] * 1
+        with torch.no_grad():
+            super().try_a_line()
+
+    def index(self, count, size):
+        """`count` positions below `size`, by a formula that may name one of them many times."""
+        at, step = f"torch.arange({count})", self.random.choice([2, 3, 17])
+        formulas = [
+            f"({at} // {step})",
+            f"({at} * {step} + 1)",
+            f"({at} - {step}).clamp(0, {step})",
+            f"({count - 1} - {at})",
+            f"({at} - {count // 2}).abs()",
+            f"({at} * {at})",
+        ]
+        return f"{self.random.choice(formulas)}{self.random.choice([f' % {size}', ''])}"
+
+    def view(self, name):
+        """A view of a view of ..., as source."""
+        for _ in range(self.random.randint(1, 3)):
+            x, choose = eval(name, dict(self.env)), self.random.choice
+            if x.dim() == 0:
+                break
+            dim = self.random.randrange(x.dim())
+            size, before = x.size(dim), ":, " * dim
+            cut, group = self.random.randrange(size), choose([n for n in (1, 2, 3) if n <= size])
+            whole = size - size % group
+            name += choose(
+                [
+                    f"[{before}{cut}]",
+                    f"[{before}{cut}:{cut + choose([1, 2, size])}]",
+                    f"[{before}{cut % 3}::{choose([2, 3])}]",
+                    f"[{before}:{whole}].unflatten({dim}, (-1, {group}))[{before}:, ::2]",
+                    f".transpose({dim}, -1)",
+                ]
+            )
+        return name
+
+    def mutation(self, target, a):
+        target, choose = "own" if self.trains else target, self.random.choice
+        view = self.view(target)
+        x = eval(view, dict(self.env))
+        if x.dim() == 0:
+            return f"{view}.copy_({a}.mean())"
+        # Autograd refuses to differentiate what reads a tensor that is later written.
+        like = f"({view} * 0.5)" if self.trains else f"{view}.sin()"
+        dim = self.random.randrange(x.dim())
+        index, few = self.index(x.size(dim), x.size(dim)), self.index(2, x.size(dim))
+        return choose(
+            [
+                f"{view}.copy_({like})",
+                f"{view}.copy_({like}.flip({dim}) + {a}.mean())",
+                f"{view}.add_({a}.mean())",
+                f"{view}.index_add_({dim}, {index}, {like} / {x.size(dim)})",
+                f"{view}.index_fill_({dim}, {few}, 0.25)",
+            ]
+        )
+
+    def expression(self, a, b):
+        if a == "own" or b == "own":
+            return "own * 1"  # which later writes leave alone
+        x, choose = self.env[a], self.random.choice
+        if x.dim() == 0 or self.random.random() < 0.5:
+            return super().expression(a, b)
+        dim = self.random.randrange(x.dim())
+        size, before = x.size(dim), ":, " * dim
+        index, short = self.index(size, size), min(size, 9)
+        at = f"torch.arange({short})"
+        front, back = f"{a}.movedim({dim}, 0)", f"{a}.movedim({dim}, -1)"
+        return choose(
+            [
+                f"{a}[{before}{index}]",
+                f"{a}[{before}({at}[:, None] - {at}).clamp(-2, 2) % {size}]",
+                f"{a}[{before}{at}[:, None] // 2 + {at} // 2]",
+                f"{a}.index_add({dim}, {index}, {a}.cos() / {size})",
+                f"{front}.index_put(({index},), {front} / {size}, accumulate=True)",
+                f"{back}.scatter_add(-1, ({index}).expand({back}.shape), {back} / {size})",
+                f"{self.view(a)}.sin()",
+            ]
+        )
 
 
 def padded(shape):

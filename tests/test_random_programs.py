@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from random_programs import LARGE, SMALL, RandomProgram
+from random_programs import EDGES, LARGE, SMALL, IndexingProgram, RandomProgram
 
 import subgraph_lower
 
@@ -25,3 +25,39 @@ def test_a_random_program(seed):
         message = lambda text, name=name: f"{name}: {text}\n{program.source}"
         torch.testing.assert_close(outcome(run, program), expected, msg=message)
     assert not graph.fallbacks, program.source
+
+
+def outcome_with_gradients(run, program):
+    results, inputs = outcome(run, program)
+    generator = torch.Generator().manual_seed(0)
+    weigh = lambda x: (x * torch.randn(x.shape, generator=generator, dtype=x.dtype)).sum()
+    loss = sum(map(weigh, results))
+    return results, torch.autograd.grad(loss, inputs, materialize_grads=True)
+
+
+def check_indexing_program(seed):
+    trains, sizes = seed % 3 == 0, EDGES if seed % 4 else SMALL
+    program = IndexingProgram(seed, sizes, 4 + seed % 5, trains)
+    function, measure = program.function(), outcome_with_gradients if trains else outcome
+    expected, threads = measure(function, program), torch.get_num_threads()
+    torch.set_num_threads((1, 2, 3, 5, 8)[seed % 5])
+    try:
+        graph = subgraph_lower.lower(function, *program.inputs(), dynamic=seed % 7 == 0)
+        message = lambda text: f"{text}\n{program.source}"
+        torch.testing.assert_close(measure(graph, program), expected, msg=message)
+    finally:
+        torch.set_num_threads(threads)
+
+
+collides = pytest.mark.xfail(strict=False, reason="computed indices are taken not to collide")
+has_gaps = pytest.mark.xfail(strict=False, reason="scratch is laid out as if it were dense")
+SEEDS = [
+    *(seed for seed in range(13) if seed != 7),
+    *(pytest.param(seed, marks=collides) for seed in (7, 62, 66, 332)),
+    *(pytest.param(seed, marks=has_gaps) for seed in (246, 435, 661)),
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program_that_indexes_and_writes(seed):
+    check_indexing_program(seed)
