@@ -16,6 +16,7 @@ _MOST_INSTRUCTIONS = 500
 _SERIAL_ITERATIONS = 16384  # fewer than this run on one thread anyway
 _TALLEST_COLUMNS = 1024  # a tile of columns any taller leaves the cache between stages
 _FEW_STREAMS = 16
+_FEW_VECTORS = 64  # elements; in a shorter row, the lanes that are left over count
 _LONG_RUN = 256  # contiguous elements that stream about as well as a whole row
 
 
@@ -38,7 +39,10 @@ def join(
     if loop.overwrites or any(stage.overwrites for stage in group.stages):
         return None
     weigh = lambda buffer: program.estimate(buffer.numel)
+    row = _shortest_row(program, [*group.stages, loop])
     stages, shared, loop = align(group.stages, group.shared, loop, weigh)
+    if _shortest_row(program, [*stages, loop]) < min(row, _FEW_VECTORS):
+        return None  # as when a group norm's statistics would cut its channels into groups
     if len(loop.scanned.union(*(stage.scanned for stage in stages))) > 1:
         return None
     home = _home_stage(stages, loop)
@@ -55,6 +59,17 @@ def join(
     if len(stages) == 1 or (common == shared and len(group.stages) > 1):
         return joined
     return joined if _keeps_its_speed(program, joined, fewest_tasks, is_reread) else None
+
+
+def _shortest_row(program: Program, loops: Sequence[Loop]) -> float:
+    """Of the contiguous axes along which the loops that do most of the work touch most memory."""
+    works = [program.estimate(loop.iterations) for loop in loops]
+    rows = []
+    for loop, work in zip(loops, works):
+        if work >= max(max(works) // 4, _SERIAL_ITERATIONS):
+            widest = max(loop.body.writes + loop.body.reads, key=lambda e: _reach(program, loop, e))
+            rows += [axis.size for axis, step in strides_in(widest.offset, loop.axes) if step == 1]
+    return min(map(program.estimate, rows), default=math.inf)
 
 
 def _home_stage(stages: Sequence[Loop], loop: Loop) -> int | None:
