@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...index import ONE, ZERO, Expr, FloorDiv, as_expr, product, simplify
-from ...ir import FoldingTracer, Value, View, contiguous_strides
+from ...ir import FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
 from ..registry import loops
@@ -38,6 +38,9 @@ class _Rows:
     def total(self, formula: Formula, dims: Sequence[int] | None = None) -> Formula:
         chosen = self.dims if dims is None else dims
         return self.reader(summed(self.site, self.x, chosen, self.dtype, formula))
+
+    def sum_into(self, result: View, formula: Formula, dims: Sequence[int]) -> None:
+        self.site.reduce(combiners.total(self.dtype), self.x.sizes, dims, formula, [result])
 
     def averaged(self, total: Formula, lost: int = 0) -> Formula:
         return lambda ops, at: total(ops, at) / ops.index_value(self.count - lost, self.dtype)
@@ -129,7 +132,7 @@ def layer_norm_backward(
     for result, term in ((to_weight, _times(upstream, unit)), (to_bias, upstream)):
         if result:
             sizes, strides = (ONE,) * batch + result.sizes, (ZERO,) * batch + result.strides
-            site.define(View(result.buffer, sizes, strides), rows.total(term, range(batch)))
+            rows.sum_into(View(result.buffer, sizes, strides), term, range(batch))
 
 
 def _grouped(x: View, groups: int) -> View:
@@ -161,11 +164,16 @@ class _Groups(_Rows):
     def by_channel(self, vector: View | None) -> Any:
         return vector and _reshaped(vector, (ONE, *self.x.sizes[1:]))
 
-    def table(self, name: str, formula: Formula) -> Formula:
-        """Computes `formula` for each image, and gives the formula that a pass reads it by."""
-        view = self.site.temporary(self._per_image.sizes, self.dtype, name)
-        self.site.define(_grouped(view, self._groups), formula)
-        return self.reader(view)
+    def tables(self, **formulas: Formula) -> list[Formula]:
+        """One loop computes them all for each image. Gives the formulas that a pass reads by."""
+        views = [self.site.temporary(self._per_image.sizes, self.dtype, name) for name in formulas]
+
+        def fill(ops: FoldingTracer, at: Position) -> None:
+            for view, formula in zip(views, formulas.values()):
+                self.site.write(ops, _grouped(view, self._groups), at, formula(ops, at))
+
+        self.site.loop(self.x.sizes, fill)
+        return list(map(self.reader, views))
 
 
 @loops(aten.native_group_norm.default)
@@ -180,13 +188,12 @@ def group_norm(site: Site, x: View, weight: Any, bias: Any, *numbers: Any) -> No
     offset = lambda ops, at: centre(ops, at) - mean(ops, at)
     spread = lambda ops, at: ops.fma(offset(ops, at), offset(ops, at), own_variance(ops, at))
     variance = groups.averaged(groups.total(spread))
-    groups.save(site.results[1:], [mean, groups.inverse_deviation(variance, eps)])
+    rstd = groups.inverse_deviation(variance, eps)
+    groups.save(site.results[1:], [mean, rstd])
 
     gain, lift = groups.reader(groups.by_channel(weight)), groups.reader(groups.by_channel(bias), 0)
-    deviation = lambda ops, at: ops.sqrt(variance(ops, at) + groups.reader(eps)(ops, at))
-    slope = lambda ops, at: gain(ops, at) / deviation(ops, at)
-    scale = groups.table("scale", slope)
-    shift = groups.table("shift", _multiply_add(offset, slope, lift))
+    slope = _times(gain, rstd)
+    scale, shift = groups.tables(scale=slope, shift=_multiply_add(offset, slope, lift))
     centred = lambda ops, at: site.read(ops, x, at) - site.read(ops, centres, at)
     site.define(site.result, _multiply_add(centred, scale, shift))
 
@@ -210,16 +217,15 @@ def group_norm_backward(
         gain = groups.reader(groups.by_channel(weight))
         share = lambda term: images.averaged(groups.averaged(groups.total(_times(term, gain))))
         common, stretch = _times(share(plain), rstd), _times(share(along), _times(rstd, rstd))
-        of_x = groups.table("of_x", lambda ops, at: -stretch(ops, at))
-        offset = groups.table(
-            "offset", lambda ops, at: stretch(ops, at) * mean(ops, at) - common(ops, at)
+        of_grad, of_x, offset = groups.tables(
+            of_grad=_times(gain, rstd),
+            of_x=lambda ops, at: -stretch(ops, at),
+            offset=lambda ops, at: stretch(ops, at) * mean(ops, at) - common(ops, at),
         )
-        # A quotient stays in its table, while a mere product would be inlined into the pass.
-        of_grad = groups.table("of_grad", lambda ops, at: gain(ops, at) / (1 / rstd(ops, at)))
         site.define(to_x, _multiply_add(upstream, of_grad, _multiply_add(value, of_x, offset)))
     for result, term in ((to_bias, plain), (to_weight, along)):
         if result:
-            site.define(groups.by_channel(result), groups.total(term, [0]))
+            groups.sum_into(groups.by_channel(result), term, [0])
 
 
 def _channels(site: Site, x: View, *vectors: View | None) -> tuple[Any, ...]:
