@@ -52,6 +52,8 @@ _SETTINGS = {
 def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwargs: Any) -> Any:
     forward = _ancestors(list(leaves(joint.graph.output_node().args))[:num_fwd_outputs])
     for node in joint.graph.nodes:
+        if node not in forward and _widens_indices(node):
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
         if node not in forward or node.op != "call_function" or _is_free(node):
             continue
         if not _is_cheap(node) or not all(map(_fuses_operands, _consumers(node) - forward)):
@@ -108,6 +110,12 @@ def _ancestors(outputs: list[Any]) -> set[fx.Node]:
             found.add(node)
             pending += node.all_input_nodes
     return found
+
+
+def _widens_indices(node: fx.Node) -> bool:
+    if node.target is not aten._to_copy.default:
+        return False
+    return (example(node.args[0]).dtype, example(node).dtype) == (torch.int32, torch.int64)
 
 
 def _is_free(node: fx.Node) -> bool:

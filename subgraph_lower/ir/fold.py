@@ -31,6 +31,7 @@ from .trace import TracingOpsHandler, Value
 
 _LARGEST_SIZE = 2**40
 _POSITION_LIMITS = {torch.int64: 2**60, torch.int32: 2**31}
+_WIDENED = torch.int32, torch.int64
 _AS_NONNEGATIVE = {
     "ge": lambda a, b: a - b,
     "gt": lambda a, b: a - b - 1,
@@ -90,6 +91,8 @@ class FoldingTracer(TracingOpsHandler):
         exact = value.dtype == torch.int64 or self._position(value) is not None
         if op == "index_value" and exact and dtype == value_dtype(dtype):
             return self.index_value(attrs[0], dtype)
+        if op == "cast" and (value.operands[0].dtype, *attrs) == (dtype, torch.int64) == _WIDENED:
+            return value.operands[0]
         rounded = op == "cast" and attrs[0] == dtype
         if rounded or (op == "load" and attrs[0].buffer.dtype == dtype):
             return value
