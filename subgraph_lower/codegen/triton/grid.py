@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ...index import ZERO, Expr, Variable, ranges_of, substitute
 from ...ir import Buffer, Element, Loop, Replay
 from ...ir.gpu_plan import Grid, Tile, Walk, folded_axes
+from .atomics import add_atomically
 from .body import BodyPrinter, Lanes, Operand
 from .folds import Reduction, Scan
 from .function import Function, Module
@@ -149,6 +150,8 @@ class _GridPrinter:
 
     def _stage(self, position: int, stage: Loop) -> None:
         replay = Replay(stage.body, self.ops, indices=self.indices)
+        if stage.accumulates:
+            return add_atomically(self.ops, stage, replay)
         for number, instruction in stage.body.numbered():
             fold = self.folds.get((position, number))
             if fold is None:
