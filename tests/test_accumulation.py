@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton_support
 
 from subgraph_lower import lower
 from subgraph_lower.testing import check
@@ -38,6 +39,37 @@ def test_every_term_is_added(name, dynamic):
     whole = lambda shape: randint(-9, 9, shape).float()  # so that every order gives the same sum
     args = whole(table), randint(9, index), whole(terms)
     check(function, *args, dynamic=dynamic, fallbacks=0)
+
+
+@pytest.mark.parametrize("name", ["scaled rows", "one index for all", "pairs", "from itself"])
+def test_triton_adds_every_term_by_atomics(name):
+    function, table, index, terms = SCATTERS[name]
+    whole = lambda shape: randint(-9, 9, shape).float()
+    graph = triton_support.check(function, whole(table), randint(9, index), whole(terms))
+    assert "tl.atomic_add" in graph.kernels[-1].source
+
+
+def test_triton_leaves_adding_to_aten_when_results_must_repeat():
+    args = randn(9, 5), randint(9, (70,)), randn(70, 5)
+    torch.use_deterministic_algorithms(True)
+    try:
+        graph = lower(SCATTERS["rows"][0], *args, target="triton")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [each.operator for each in graph.fallbacks] == ["aten.index_add.default"]
+
+
+def test_max_pooling_saves_only_narrow_indices():
+    graph = check(lambda x: F.max_pool2d(x + 1, 3, 2, 1), randn(2, 3, 9, 9, requires_grad=True))
+    inputs = [node.meta["val"] for node in graph.backward.graph.graph.find_nodes(op="placeholder")]
+    assert [each.dtype for each in inputs] == [torch.int32, torch.float32]
+    assert not graph.backward.fallbacks
+
+
+@pytest.mark.parametrize("target", ["cpp", "triton"])
+def test_dropout_fuses_with_its_neighbours(target):
+    program = lambda x: F.dropout(x.exp(), 0.2) + x
+    check(program, randn(30, 40, requires_grad=True), kernels=1, fallbacks=1, target=target)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool, torch.float64])

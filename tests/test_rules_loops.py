@@ -56,6 +56,21 @@ def test_max_pooling_keeps_the_first_tie_and_the_last_nan(dynamic):
     assert_like_eager(fn, x, dynamic=dynamic, exact=True)
 
 
+@pytest.mark.parametrize("channels, channels_last", [(3, False), (3, True), (8, True)])
+@either_sizes
+def test_the_gradient_of_max_pooling(channels, channels_last, dynamic):
+    def fn(x):
+        return (
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x, (2, 3), (3, 1), 1, dilation=2, ceil_mode=True),
+            F.adaptive_max_pool2d(x, (4, 5)),
+            F.max_pool3d(x[:, :, None], (1, 2, 2)),
+        )
+
+    x = trainable(2, channels, 9, 11, channels_last=channels_last)
+    assert_like_eager(fn, x, dynamic=dynamic)
+
+
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
 @either_sizes
 def test_padding_and_cropping(mode, dynamic):
@@ -243,7 +258,7 @@ def test_dropout_draws_eagers_numbers(channels_last):
     def fn(x):
         return F.dropout(x, 0.3) * x, F.dropout2d(x, 0.5), torch.bernoulli(x.detach().sigmoid())
 
-    random = "native_dropout.default", "bernoulli.p", "bernoulli.default"
+    random = "bernoulli_.float", "bernoulli.p", "bernoulli.default"
     assert_like_eager(fn, trainable(2, 6, 3, 4, channels_last=channels_last), in_aten=random)
 
 

@@ -21,6 +21,7 @@ from ..lowering.nodes import aten
 from ..lowering.registry import LOOPS, POINTWISE
 from .eager_strides import stride_corrections
 from .foreach import foreach_decompositions
+from .pool_indices import pooling_decompositions
 from .products import product_decompositions
 
 # The operators whose decompositions in torch agree with eager. A name that this version of torch
@@ -61,7 +62,7 @@ def decompositions(keeps_whole: Callable[[str], bool] = lambda _: False) -> dict
     table = {op: how for op, how in _table().items() if op not in POINTWISE and op not in LOOPS}
     if hasattr(torch.ops.prims, "fma"):  # Dynamo defines it when it first traces an `addcmul_`
         table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
-    table |= stride_corrections() | product_decompositions()
+    table |= stride_corrections() | product_decompositions() | pooling_decompositions()
     table = {op: how for op, how in table.items() if not keeps_whole(str(op))}
     return table | {
         op: functools.partial(_with_wide_statistics, op, table.get(op)) for op in _NORMS

@@ -12,6 +12,7 @@ from ..ir.dtypes import NAMES
 from ..options import Options
 from .nodes import Unsupported, is_plain, is_view
 
+RANDOM = "it is random, and ATen gives eager's numbers for a seed"
 _FAMILIES = {
     "a matrix product, which a library routine runs": (
         r"_?(int_|scaled_|grouped_|weight_int\dpack_)?b?mm(_for_cpu)?|addb?mm|baddbmm|addmv|_trilinear"
@@ -58,7 +59,7 @@ def missing_rule(target: Any) -> Unsupported | None:
     if is_view(target) or _BOOKKEEPING.fullmatch(name):
         return None
     if torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name:
-        return Unsupported("it is random, and ATen gives eager's numbers for a seed", expected=True)
+        return Unsupported(RANDOM, expected=True)
     for reason, pattern in _FAMILIES.items():
         if re.fullmatch(pattern, name):
             return Unsupported(reason, expected=True)

@@ -8,6 +8,7 @@ from . import (
     creation,
     cumulative,
     division,
+    dropout,
     elementary,
     indexing,
     losses,

@@ -117,16 +117,21 @@ def _put(
     overwrite(site, x, sizes, store)
 
 
-def _add_at(
+def _can_accumulate(site: Site, dtype: torch.dtype) -> bool:
+    """Triton adds by atomics, in any order. Half precision would round after every term."""
+    if site.program.options.target_for(site.result.buffer.device.type) == "cpp":
+        return dtype not in HALVES
+    is_repeatable = not (dtype.is_floating_point and torch.are_deterministic_algorithms_enabled())
+    return dtype.itemsize >= 4 and is_repeatable
+
+
+def add_at(
     site: Site, x: View | None, sizes: Sequence[Expr], where: Callable[..., Any], term: Formula
 ) -> None:
-    """Adds terms in order to a copy of `x`, or to zeros."""
+    """Adds terms to a copy of `x`, or to zeros."""
     result = site.result
-    # A GPU would need atomics, and half precision would round after every term.
-    if (
-        site.program.options.target_for(result.buffer.device.type) != "cpp"
-        or result.dtype in HALVES
-    ):
+    dtype = value_dtype(result.dtype) if x is None else result.dtype
+    if not _can_accumulate(site, dtype):
         raise Unsupported("a scatter that accumulates", expected=True)
 
     def add(ops: FoldingTracer, at: Position, target: View) -> None:
@@ -135,8 +140,11 @@ def _add_at(
 
     if x is not None:
         return overwrite(site, x, sizes, add)
-    site.define(result, lambda ops, at: ops.constant(0, result.dtype))
-    site.loop(sizes, lambda ops, at: add(ops, at, result), overwrites=True)
+    total = result if dtype == result.dtype else site.temporary_like(result, dtype, "total")
+    site.define(total, lambda ops, at: ops.constant(0, dtype))
+    site.loop(sizes, lambda ops, at: add(ops, at, total), overwrites=True)
+    if total != result:
+        site.copy(result, total)
 
 
 def _added(old: Value, new: Value) -> Value:
@@ -164,7 +172,7 @@ def scatter(
         site.define(_at_least_1d(site.result), select)  # which consumers can inline
         count_write(site, x)
     elif accumulate:
-        _add_at(site, x, index.sizes, where, lambda ops, at: site.read(ops, values, at))
+        add_at(site, x, index.sizes, where, lambda ops, at: site.read(ops, values, at))
     else:
         _put(site, x, index.sizes, where, values)
 
@@ -213,7 +221,7 @@ def index_add(site: Site, x: View, dim: int, index: View, source: View, *, alpha
         value = site.read(ops, source, at)
         return value if alpha == 1 else value * site.read(ops, alpha, dtype=value.dtype)
 
-    _add_at(site, x, source.sizes, where, term)
+    add_at(site, x, source.sizes, where, term)
 
 
 @loops(aten.embedding_dense_backward.default)
@@ -232,7 +240,7 @@ def embedding_backward(
         is_padding = ops.apply("eq", row, site.read(ops, padding, dtype=torch.int64))
         return value if padding == -1 else ops.where(is_padding, 0, value)
 
-    _add_at(site, None, grad.sizes, where, term)
+    add_at(site, None, grad.sizes, where, term)
 
 
 @loops(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -263,5 +271,5 @@ def index_put(
     values = View(values.buffer, values.sizes[extra:], values.strides[extra:], values.offset)
     if accumulate:
         term = lambda ops, at: site.read(ops, values, at, value_dtype(x.dtype))
-        return _add_at(site, x, sizes, where, term)
+        return add_at(site, x, sizes, where, term)
     _put(site, x, sizes, where, values)

@@ -11,17 +11,32 @@ from typing import Any
 
 import torch
 
-from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, dot, exact_quotient, product
+from ...index import (
+    ONE,
+    ZERO,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    as_expr,
+    dot,
+    estimate,
+    exact_quotient,
+    product,
+)
 from ...ir import FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import highest, lowest, value_dtype
 from ..nodes import aten
 from ..registry import loops
-from ..site import Position, Site, position_dtype
+from ..site import Position, Site, checked_index, position_dtype
 from .arithmetic import is_nan
 from .division import div
-from .validity import require
+from .indexing import add_at
+from .validity import require, require_dtype, require_sizes
 
 _MOST_UNROLLED = 32
+_FEWEST_CHANNELS = 8  # that are worth a vector
 
 # An index that a window touches along one dim, and whether it really belongs to the window.
 Tap = tuple[Expr, Value]
@@ -63,18 +78,22 @@ class _Sliding:
 
 @dataclasses.dataclass(frozen=True)
 class _Covering:
-    """For each element, the sliding windows that it lies in."""
+    """For each element, the sliding windows that span it."""
 
     of: _Sliding
 
     @property
     def taps(self) -> Expr:
-        return as_expr(-(-self.of.width // self.of.stride))
+        return as_expr(-(-self.span // self.of.stride))
+
+    @property
+    def span(self) -> int:
+        return (self.of.width - 1) * self.of.dilation + 1
 
     def tap(self, ops: FoldingTracer, index: Expr, number: Expr) -> Tap:
         padded, stride = index + self.of.padding, self.of.stride
         window = FloorDiv(padded, stride) - number
-        reaches = ops.nonnegative(self.of.width - 1 - Mod(padded, stride) - number * stride)
+        reaches = ops.nonnegative(self.span - 1 - Mod(padded, stride) - number * stride)
         return window, reaches & ops.within(window, 0, self.of.pooled)
 
 
@@ -229,6 +248,43 @@ def _maximum(site: Site, x: View, windows: Windows) -> None:
     site.define(indices, restored)
 
 
+def _maximum_backward(site: Site, grad: View, indices: View, windows: Windows) -> None:
+    """Each window adds to the element that won it, or each element asks its windows if it won.
+
+    Asking takes a few steps for each element, but they fuse and need no atomics. A CPU has vectors
+    for them only across channels, since neighbouring elements have different windows.
+    """
+    result, rank = site.result, len(windows)
+    require_dtype([grad], result.dtype)
+    require_dtype([indices], torch.int64)
+    require_sizes(indices, grad.sizes)
+    image, covering = result.sizes[-rank:], [each.transposed() for each in windows]
+    steps, narrow, taps = (
+        contiguous_strides(image),
+        position_dtype(product(image)),
+        _unrolled(covering),
+    )
+
+    def asked(ops: FoldingTracer, at: Position) -> Value:
+        own, shares = ops.index_value(dot(at[-rank:], steps), narrow), []
+        for numbers in reversed(taps or ()):  # in the order in which eager adds
+            window, exists = _tap(ops, covering, at, numbers)
+            won = exists & ops.eq(site.read(ops, indices, window, narrow, exists), own)
+            shares.append(ops.where(won, site.read(ops, grad, window, mask=exists), 0))
+        return functools.reduce(ops.add, shares)
+
+    def winner(ops: FoldingTracer, at: Position) -> Position:
+        flat = checked_index(ops, site.read(ops, indices, at), product(image), wraps=False)
+        return *at[:-rank], *(Mod(FloorDiv(flat, step), n) for step, n in zip(steps, image))
+
+    channels, apart = result.sizes[-rank - 1], result.strides[-rank - 1]
+    has_lanes = apart == 1 and estimate(channels, site.program.sizes.hints) >= _FEWEST_CHANNELS
+    is_cpp = site.program.options.target_for(result.buffer.device.type) == "cpp"
+    if taps and (has_lanes or not is_cpp):
+        return site.define(result, asked)
+    add_at(site, None, grad.sizes, winner, lambda ops, at: site.read(ops, grad, at))
+
+
 def _register(rank: int) -> None:
     named = lambda pattern: loops(getattr(aten, pattern.format(rank)).default)
 
@@ -251,6 +307,12 @@ def _register(rank: int) -> None:
     ) -> None:
         _maximum(site, x, _sliding(rank, x, site.result, width, stride, pad, dilation=dilation))
 
+    @named("max_pool{}d_with_indices_backward")
+    def max_pool_backward(site: Site, grad: View, x: View, *options: Any) -> None:
+        width, stride, pad, dilation, _, indices = options
+        windows = _sliding(rank, x, grad, width, stride, pad, dilation=dilation)
+        _maximum_backward(site, grad, indices, windows)
+
     @named("_adaptive_avg_pool{}d")
     def adaptive_avg_pool(site: Site, x: View, sizes: Any) -> None:
         _average(site, x, _adaptive(rank, x, site.result))
@@ -262,6 +324,10 @@ def _register(rank: int) -> None:
     @named("adaptive_max_pool{}d")
     def adaptive_max_pool(site: Site, x: View, sizes: Any) -> None:
         _maximum(site, x, _adaptive(rank, x, site.result))
+
+    @named("adaptive_max_pool{}d_backward")
+    def adaptive_max_pool_backward(site: Site, grad: View, x: View, indices: View) -> None:
+        _maximum_backward(site, grad, indices, _adaptive(rank, x, grad))
 
 
 _register(2)

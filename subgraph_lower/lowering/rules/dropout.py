@@ -1,0 +1,38 @@
+"""Dropout. ATen draws the mask, so that a seed gives eager's numbers, and a loop applies it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ...ir import Call, FoldingTracer, Value, View
+from ..nodes import Unsupported, aten
+from ..reasons import RANDOM
+from ..registry import loops
+from ..site import Position, Site
+
+
+@loops(aten.native_dropout.default)
+def dropout(site: Site, x: View, p: Any, train: bool | None) -> None:
+    result, mask = site.results
+    is_cpp = site.program.options.target_for(x.buffer.device.type) == "cpp"
+    # On a GPU, which number an element gets depends on how its tensor is laid out and aligned.
+    is_like_new = x == x.buffer.whole and x.buffer in site.program.looped
+    is_usual = train and isinstance(p, float) and 0 < p < 1 and x.dtype.is_floating_point
+    if not is_usual or not (is_cpp or is_like_new):
+        raise Unsupported(RANDOM, expected=True)
+
+    like = mask.buffer if is_cpp else x.buffer
+    blank = dataclasses.replace(like, name=site.program.fresh_name(f"{site.node.name}_blank"))
+    site.program.allocate(blank, site.origin)
+    if is_cpp:
+        draw = aten.bernoulli_.float, (blank.whole, 1 - p), {}, mask.buffer
+    else:  # no other operator draws as this one does
+        draw = aten.native_dropout.default, (blank.whole, p, True), {}, (None, mask.buffer)
+    site.steps.append(Call(*draw, site.origin, RANDOM))
+
+    def kept(ops: FoldingTracer, at: Position) -> Value:
+        value = site.read(ops, x, at)
+        return value * site.read(ops, mask, at, value.dtype) * (1 / (1 - p))
+
+    site.define(result, kept)
