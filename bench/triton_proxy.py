@@ -72,7 +72,7 @@ def ours(module):
     compiled = compile_graph(module, Options(target="triton"))
     kernels = [step for step in compiled.program.steps if isinstance(step, Kernel)]
     built = [compiled.sources[kernel.name].compile_for("sm_90") for kernel in kernels]
-    nbytes = sum(bytes_moved(g) for k in kernels for nest in k.nests for g in nest.plan.grids)
+    nbytes = sum(bytes_moved(g) for k in kernels for g in k.nests)
     functions = [(f.registers, f.spills) for each in built for f in each.functions]
     return Figures(len(functions), int(nbytes), *map(max, zip(*functions)))
 

@@ -12,16 +12,6 @@ from .index import Expr
 from .ir.buffer import Buffer
 
 
-class Constant(sympy.Symbol):
-    """A `tl.constexpr` parameter, which each `Config` sets."""
-
-    __slots__ = ()
-
-    def __new__(cls, name: str, **_: object) -> Constant:
-        constant: Constant = super().__new__(cls, name, integer=True, positive=True)
-        return constant
-
-
 class Config(NamedTuple):
     """One way to compile a function. `constants` gives its `tl.constexpr` parameters."""
 

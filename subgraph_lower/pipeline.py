@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -15,7 +15,7 @@ from . import passes
 from .codegen.host import HostSource, emit_host
 from .codegen.source import KernelSource
 from .errors import InternalError, SubgraphLowerError
-from .ir import Call, Program
+from .ir import Call, Nest, Program
 from .ir.verify import verify
 from .lowering import lower_graph
 from .options import Options
@@ -31,16 +31,21 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
             lambda p, target: target.plan(p, options), TARGETS.values(), program
         )
 
+    def arrange(nests: Sequence[Nest]) -> Nest:
+        target = options.target_for(nests[0].device.type)
+        assert target is not None
+        return TARGETS[target].arrange(nests, options.machine_for(target))
+
     return {
         "inline": passes.inline,
         "remove_divisions": passes.remove_divisions,  # fusion can only match linear indices
         "cut": passes.cut_at_conditions,  # before fusion, which rejoins pieces that share work
-        "fuse": passes.fuse,
+        "fuse": functools.partial(passes.fuse, machine=options.machine_for("cpp")),
         "update_inputs": passes.update_inputs,  # after fusion, which settles who reads first
         "reuse": passes.reuse_operands,
         "plan": plan,
         "freeze": passes.freeze,  # after planning, which adds packed copies of weights
-        "bundle": functools.partial(passes.bundle, names={}),
+        "bundle": functools.partial(passes.bundle, names={}, arrange=arrange),
         "release": passes.plan_releases,
     }
 

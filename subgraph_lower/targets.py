@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from .codegen import cpp, triton
 from .codegen.source import KernelSource
 from .host_machine import usable_cores
-from .ir import Program, arguments_of
+from .ir import Nest, Program, arguments_of
+from .machine import Machine
 from .options import Options
-from .passes import plan_for_cpu
-from .passes.gpu import plan_for_gpu
 from .runtime import launch, library, matmul, triton_compile, triton_launch
+from .schedule import cpu, gpu
 
 _MOST_UNITS = 8
 
@@ -25,6 +25,7 @@ class Target(NamedTuple):
     """
 
     plan: Callable[[Program, Options], Program]
+    arrange: Callable[[Sequence[Nest], Machine], Nest]
     emit: Callable[[Sequence[Any]], Mapping[str, KernelSource]]
     load: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, launch.Launcher]]
     build: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, dict[str, Any]]]
@@ -33,8 +34,7 @@ class Target(NamedTuple):
 def _plan_cpp(program: Program, options: Options) -> Program:
     if options.target_for("cpu") != "cpp":
         return program
-    machine = options.machine_for("cpp")
-    return plan_for_cpu(program, machine.lanes, machine.threads, machine.last_cache_bytes)
+    return cpu.schedule(program, options.machine_for("cpp"))
 
 
 def _load_cpp(
@@ -85,7 +85,9 @@ class TritonSource(triton.TritonModule):
 
 def _plan_triton(program: Program, options: Options) -> Program:
     runs_on = lambda device: options.target_for(device.type) == "triton"
-    return plan_for_gpu(program, runs_on, options.autotunes)
+    if not any(runs_on(buffer.device) for step in program.steps for buffer in step.writes):
+        return program
+    return gpu.schedule(program, options.machine_for("triton"), runs_on, options.autotunes)
 
 
 def _emit_triton(steps: Sequence[Any]) -> dict[str, TritonSource]:
@@ -122,6 +124,6 @@ def _build_triton(
 
 
 TARGETS = {
-    "cpp": Target(_plan_cpp, cpp.emit_cpp, _load_cpp, _build_cpp),
-    "triton": Target(_plan_triton, _emit_triton, _load_triton, _build_triton),
+    "cpp": Target(_plan_cpp, cpu.arrange, cpp.emit_cpp, _load_cpp, _build_cpp),
+    "triton": Target(_plan_triton, gpu.arrange, _emit_triton, _load_triton, _build_triton),
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from subgraph_lower import associative_scan
-from subgraph_lower.runtime import compiler
+from subgraph_lower.machine import Machine
 from subgraph_lower.testing import check
 
 randn = torch.randn
@@ -30,10 +30,10 @@ def rolling_hash(left, right):
 @pytest.mark.parametrize(
     ("shape", "dim", "expected"),
     [
-        ((5, 300, 131), 1, "lanes along i2"),
-        ((301, 2003), 0, "threads over i1_tile"),
-        ((40_009,), 0, "in two passes"),
-        ((20_011, 9), 0, "in two passes"),
+        ((5, 300, 131), 1, "i2 < 131, "),
+        ((301, 2003), 0, "i1_tile < 2003 by"),
+        ((40_009,), 0, "for 1 <= part"),
+        ((20_011, 9), 0, "for 1 <= part"),
     ],
 )
 @pytest.mark.parametrize("reverse", [False, True])
@@ -44,7 +44,7 @@ def test_scans_keep_their_order(threads, shape, dim, expected, reverse):
 
 
 def test_a_contiguous_scan_runs_along_the_lanes(threads):
-    assert "lanes along i1" in plan_of(check(lambda x: x.cumsum(1), randn(97, 1003)))
+    assert "i1 < 1003, " in plan_of(check(lambda x: x.cumsum(1), randn(97, 1003)))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_reductions_over_any_axes(threads, shape, dims):
         dim = dims if isinstance(dims, int) else None
         return x.sum(dims), x.amin(dims), x.argmax(dim), x.min(dim or 0).values
 
-    assert "threads over" in plan_of(check(reduce, torch.randint(-99, 99, shape).float()))
+    assert ", threads" in plan_of(check(reduce, torch.randint(-99, 99, shape).float()))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -111,12 +111,12 @@ def test_many_independent_nests_share_one_parallel_region(threads):
         return torch._foreach_mul(params, params[0].sum())
 
     lists = [[randn(size) for size in [4000, 7, 3001, 1] * 15] for _ in range(2)]
-    assert "beside the other nests" in plan_of(check(step, *lists, kernels=1))
+    assert "side by side" in plan_of(check(step, *lists, kernels=1))
 
 
 @pytest.mark.parametrize("columns", [1024, 1021])
 def test_results_too_large_for_the_cache_bypass_it(threads, columns, monkeypatch):
-    monkeypatch.setattr(compiler, "last_cache_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(Machine, "last_cache_bytes", 1 << 20)
     graph = check(lambda x: (x.softmax(1), x.double() + 1, x > 0), randn(300, columns))
     source = graph.kernels[0].source
     assert "prefetch" in source and ("store_streaming" in source) == (

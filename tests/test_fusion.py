@@ -93,7 +93,7 @@ def test_cross_entropy_stores_nothing_as_large_as_the_logits_but_their_gradient(
 
 def test_a_full_reduction_and_its_consumer_stay_apart_so_that_both_are_threaded():
     graph = check(lambda x: x / x.amax(), torch.rand(200_003) + 1, kernels=1, nests=2)
-    assert graph.kernels[0].plan.count("threads over") == 2
+    assert graph.kernels[0].plan.count(", threads") == 2
 
 
 def test_a_reversed_scan_with_its_producer_and_consumer_is_one_pass():

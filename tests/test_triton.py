@@ -28,33 +28,33 @@ def norm_backward(grad, x):
 
 # Each with words that its plan must contain.
 PROGRAMS = {
-    "broadcast": (lambda x, b: F.gelu(x + b), [randn(9, 256), randn(256)], "spread"),
+    "broadcast": (lambda x, b: F.gelu(x + b), [randn(9, 256), randn(256)], "grid"),
     "odd rows": (lambda x, b: x * b, [randn(33, 7), randn(7)], "< 231"),
-    "transpose": (lambda a, b: a + b.t(), [randn(70, 40), randn(40, 70)], "spread by 32"),
-    "scalar": (lambda x: x.sin() + 1, [randn()], "1 programs"),
-    "cat and pad": (lambda x: F.pad(torch.cat([x, -x], 1), (2, 1)), [randn(5, 9)], "spread"),
-    "softmax": (lambda x: x.softmax(-1), [randn(9, 100)], "held"),
-    "layer norm": (lambda x: F.layer_norm(x, (768,)), [randn(8, 768)], "in registers"),
-    "columns": (lambda x: (x - x.mean(0)) / x.std(0), [randn(50, 20)], "held"),
-    "looped rows": (lambda x: x.amax(1), [randn(2, 5000)], "looped"),
-    "split sum": (lambda x: x.sum(), [randn(40001)], "split"),
-    "split columns": (lambda x: x.max(0), [randn(3000, 20).round()], "split"),
-    "split flags": (lambda x: (x > 3.5).any(), [randn(40001)], "split"),
-    "two axes": (lambda x: x.sum((0, 2)), [randn(7, 5, 11)], "held"),
-    "rows and columns": (lambda x: (x.sum(0), x.sum(1)), [randn(9, 5000)], "workspace"),
-    "weight gradient": (norm_backward, [randn(130, 256), randn(130, 256)], "split"),
-    "another lane": (lambda x: (y := x.softmax(-1)) + y.flip(-1), [randn(5, 50)], "workspace"),
-    "held scan": (recurrence(1), decays(5, 100), "held"),
-    "looped scan": (recurrence(1), decays(2, 5000), "looped"),
+    "transpose": (lambda a, b: a + b.t(), [randn(70, 40), randn(40, 70)], "32 lanes"),
+    "scalar": (lambda x: x.sin() + 1, [randn()], "warps\n  compute"),
+    "cat and pad": (lambda x: F.pad(torch.cat([x, -x], 1), (2, 1)), [randn(5, 9)], "grid"),
+    "softmax": (lambda x: x.softmax(-1), [randn(9, 100)], "lanes\n"),
+    "layer norm": (lambda x: F.layer_norm(x, (768,)), [randn(8, 768)], "  local"),
+    "columns": (lambda x: (x - x.mean(0)) / x.std(0), [randn(50, 20)], "lanes\n"),
+    "looped rows": (lambda x: x.amax(1), [randn(2, 5000)], "lanes at a time"),
+    "split sum": (lambda x: x.sum(), [randn(40001)], "_tile <"),
+    "split columns": (lambda x: x.max(0), [randn(3000, 20).round()], "_tile <"),
+    "split flags": (lambda x: (x > 3.5).any(), [randn(40001)], "_tile <"),
+    "two axes": (lambda x: x.sum((0, 2)), [randn(7, 5, 11)], "lanes\n"),
+    "rows and columns": (lambda x: (x.sum(0), x.sum(1)), [randn(9, 5000)], "local _partial"),
+    "weight gradient": (norm_backward, [randn(130, 256), randn(130, 256)], "_tile <"),
+    "another lane": (lambda x: (y := x.softmax(-1)) + y.flip(-1), [randn(5, 50)], "[5, 50]"),
+    "held scan": (recurrence(1), decays(5, 100), "lanes\n"),
+    "looped scan": (recurrence(1), decays(2, 5000), "lanes at a time"),
     "reverse scan": (recurrence(1, reverse=True), decays(2, 5000), "descending"),
-    "middle scan": (recurrence(1), decays(2, 300, 12), "looped"),
+    "middle scan": (recurrence(1), decays(2, 300, 12), "lanes at a time"),
     "split scan": (recurrence(0), decays(20001), "prefix"),
     "split reverse scan": (recurrence(0, reverse=True), decays(9001, 3), "prefix"),
     "scan of a scan": (lambda x: x.cumsum(0).cummax(0)[0], [randn(20001)], "prefix"),
     "state space": (
         selective_scan,
         [randn(70, 12), randn(70, 12).abs(), randn(12, 4), randn(70, 4)],
-        "looped",
+        "lanes at a time",
     ),
 }
 
@@ -100,7 +100,7 @@ def test_a_combiner_may_contain_a_loop():
 
 def test_long_rows_are_recomputed_and_not_stored():
     graph = check(lambda x: x.softmax(-1), randn(8, 600), dynamic=True)
-    assert "looped" in plan_of(graph) and "workspace" not in plan_of(graph)
+    assert "lanes at a time" in plan_of(graph) and not plan_of(graph).startswith("local")
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (17, 33), (3, 2500)])
@@ -121,7 +121,7 @@ def test_split_folds_serve_other_sizes(size):
 
 
 def test_a_tuned_block_divides_a_size_of_unknown_sign(monkeypatch):
-    monkeypatch.setattr("subgraph_lower.passes.gpu.plan._TUNED_ITERATIONS", 0)
+    monkeypatch.setattr("subgraph_lower.schedule.gpu.plan._TUNED_ITERATIONS", 0)
     function = lambda x, y: x[:, y.size(0) :] * x[:, :1]
     (kernel,) = check(function, randn(20, 30), randn(5), dynamic=True, mode="max-autotune").kernels
     assert "sl.floordiv" in kernel.source

@@ -128,7 +128,7 @@ def test_tiles_that_do_not_fit_are_passed_over_for_every_size(driver, monkeypatc
 
 
 def test_autotuning_spares_the_inputs_and_remembers_the_winner(driver, monkeypatch):
-    monkeypatch.setattr("subgraph_lower.passes.gpu.plan._TUNED_ITERATIONS", 0)
+    monkeypatch.setattr("subgraph_lower.schedule.gpu.plan._TUNED_ITERATIONS", 0)
     for _ in range(2):
         x = torch.zeros(3000)
         lower(lambda x: x.add_(1), x, mode="max-autotune")(x)
@@ -138,7 +138,7 @@ def test_autotuning_spares_the_inputs_and_remembers_the_winner(driver, monkeypat
 
 
 def test_autotuning_copies_a_tensor_with_its_gaps(driver, monkeypatch):
-    monkeypatch.setattr("subgraph_lower.passes.gpu.plan._TUNED_ITERATIONS", 0)
+    monkeypatch.setattr("subgraph_lower.schedule.gpu.plan._TUNED_ITERATIONS", 0)
     whole = torch.zeros(3000, 2)
     lower(lambda x: x.add_(1), whole[:, 1], mode="max-autotune")(whole[:, 1])
     assert driver.timed and whole.sum(0).tolist() == [0, 3000]

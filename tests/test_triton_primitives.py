@@ -58,8 +58,8 @@ def run(inputs, formulas, architecture="sm_90"):
         tensors[result] = torch.empty(len(inputs[0]), dtype=dtype, device=DEVICE)
         ops.store(result, AT, formula(ops, *values))
     axes, options, target = (Axis(AT, count),), Options(target="triton"), TARGETS["triton"]
-    program = Program("test", (), (), {}, (Nest(axes, (Loop(axes, ops.finish()),)),), ())
-    kernel = Kernel("kernel", target.plan(program, options).steps)
+    program = Program("test", (), (), {}, (Nest.of(axes, [Loop(axes, ops.finish())]),), ())
+    kernel = Kernel("kernel", target.arrange(target.plan(program, options).steps, None))
     sources = target.emit([kernel])
     assert sources["kernel"].compile_for(architecture).registers > 0
     target.load([kernel], sources, options)["kernel"](*map(tensors.get, arguments_of(kernel)[0]))

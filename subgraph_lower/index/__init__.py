@@ -12,9 +12,11 @@ from .bounds import (
     narrowed,
     ranges_of,
 )
+from .collisions import magnitude, separates
 from .expr import (
     ONE,
     ZERO,
+    Constant,
     Expr,
     FloorDiv,
     Max,
@@ -23,13 +25,16 @@ from .expr import (
     Operation,
     Variable,
     as_expr,
+    ceil_div,
     dot,
     estimate,
     exact_quotient,
     expand,
     from_linear,
     linear,
+    operation_count,
     operations,
+    power_of_two,
     product,
     size_symbol,
     stride_of,

@@ -21,6 +21,16 @@ class Variable(sympy.Symbol):
     __slots__ = ()
 
 
+class Constant(sympy.Symbol):
+    """A number that is fixed when a kernel is built, and that autotuning may vary."""
+
+    __slots__ = ()
+
+    def __new__(cls, name: str, **_: object) -> Constant:
+        constant: Constant = super().__new__(cls, name, integer=True, positive=True)
+        return constant
+
+
 @functools.cache
 def _size_class(least: int) -> type[sympy.Symbol]:
     # sympy shares symbols by class, name and assumptions, so the bound must be in the class.
@@ -84,6 +94,15 @@ def as_expr(value: Expr | int) -> Expr:
     return sympy.Integer(int(value)) if isinstance(value, int) else value
 
 
+def power_of_two(count: int) -> int:
+    """The least one that is not below `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def ceil_div(size: Expr, block: Expr | int) -> Expr:
+    return size if block == 1 else FloorDiv(size + block - 1, block)
+
+
 @cached
 def symbols(expr: Expr) -> frozenset[sympy.Symbol]:
     if expr.is_Symbol:
@@ -100,6 +119,14 @@ def variables(expr: Expr) -> frozenset[Variable]:
 def operations(expr: Expr) -> frozenset[Operation]:
     inner: frozenset[Operation] = frozenset().union(*map(operations, expr.args))
     return inner | {expr} if isinstance(expr, Operation) else inner
+
+
+@cached
+def operation_count(expr: Expr) -> int:
+    """How many operations on variables `expr` has when it is written out, repeats included."""
+    if not variables(expr):
+        return 0
+    return isinstance(expr, Operation) + sum(map(operation_count, expr.args))
 
 
 @cached

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import sympy
 
 from .expr import Expr, FloorDiv, Max, Min, Mod, Operation, variables
 
 
 class Speller:
+    names: Mapping[Expr, str] = {}  # operations that have been computed already
+
     def __call__(self, expr: Expr) -> str:
         if not expr.is_Add:
             return self._term(expr)
@@ -46,7 +50,7 @@ class Speller:
         if expr.is_Symbol:
             return self.symbol(expr)
         if isinstance(expr, Operation):
-            return self.operation(expr)
+            return self.names.get(expr) or self.operation(expr)
         if expr.is_Pow:
             return "*".join([self.tight(expr.base)] * int(expr.exp))
         coefficient, factors = expr.as_coeff_mul()

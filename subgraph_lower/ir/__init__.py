@@ -5,7 +5,9 @@ from .buffer import Buffer, Element, View, contiguous_strides
 from .faults import Fault
 from .fold import FoldingTracer
 from .handler import OpsHandler
-from .loops import Axis, Kernel, Loop, Nest, arguments_of, axis_variable, structure_of, unique
+from .level import Level, Mark
+from .loops import Axis, Loop, axis_variable, unique
 from .primitives import PRIMITIVES
 from .program import Binding, Call, HostValue, Program, leaves, map_leaves
 from .trace import TracingOpsHandler, Value
+from .tree import Carry, Kernel, Leaf, Nest, arguments_of, loops_in, structure_of, tree_of

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import sympy
 import torch
 
-from ..index import Expr, Variable, substitute, symbols, variables
+from ..index import Expr, Max, Min, Operation, Variable, operations, substitute, symbols, variables
 from .buffer import Element
 from .dtypes import Number
 from .handler import OpsHandler
@@ -81,6 +81,15 @@ class Instruction(NamedTuple):
         return self.args + tuple(sorted(int(variable.name[1:]) for variable in read))
 
 
+def index_cost(operation: Operation) -> int:
+    """Of one operation of an index. One on sizes alone is computed once for each call."""
+    if not variables(operation):
+        return 0
+    if isinstance(operation, (Min, Max)):
+        return 1
+    return 4 if operation.args[1].is_Integer else PRIMITIVES["floordiv"].cost
+
+
 def indirect_variable(number: int) -> Variable:
     """What the `as_index` with this value number is called in later indices."""
     return Variable(f"j{number}")
@@ -139,7 +148,9 @@ class Body:
     def cost(self) -> int:
         """Roughly the arithmetic of one run, in vector instructions."""
         folds = sum(each.attrs[0].body.cost for each in self.having("reduce", "scan"))
-        return folds + sum(PRIMITIVES[i.op].cost for i in self.instructions if i.op in PRIMITIVES)
+        values = sum(PRIMITIVES[i.op].cost for i in self.instructions if i.op in PRIMITIVES)
+        indices = {each for index in self.indices for each in operations(index)}
+        return folds + values + sum(map(index_cost, indices))
 
     def needed_by(self, numbers: Iterable[int]) -> list[int]:
         """These values and all that they are computed from, in order."""

@@ -12,13 +12,12 @@ from ..index import Expr, substitute
 from .buffer import Buffer, View
 from .control import conform
 from .evaluate_attention import evaluate_attention
-from .evaluate_body import Accumulator, Evaluator
-from .faults import raise_fault
-from .loops import Loop, loops_in
+from .evaluate_tree import run_tree
 from .program import Binding, Call, HostValue, Program, map_leaves
+from .tree import tree_of
 
 
-class Machine:
+class Run:
     """The tensors, Python objects and sizes of one run."""
 
     def __init__(self, sizes: Mapping[sympy.Symbol, int] | None = None) -> None:
@@ -62,23 +61,12 @@ class Machine:
             results = step.target(*self.read(step.args), **self.read(step.kwargs))
             self.receive(step.results, results, step.bindings)
             return
-        for part in loops_in(step) or [step]:
-            for buffer in part.writes:
-                self.allocate(buffer)
-            if isinstance(part, Loop):
-                self._run_loop(part)
-            else:
-                evaluate_attention(part, self)
-
-    def _run_loop(self, loop: Loop) -> None:
-        axes = [(axis.variable, self.size(axis.size)) for axis in loop.axes]
-        if all(size for _, size in axes) or loop.body.having("reduce"):
-            target = loop.writes[0]
-            state = axes, self.memory, self.sizes, target.device
-            evaluator = Accumulator(target, *state) if loop.accumulates else Evaluator(*state)
-            loop.body.replay(evaluator)
-            if evaluator.faults:
-                raise_fault(evaluator.faults, f"the loop that computes {target.name}")
+        for buffer in step.writes:
+            self.allocate(buffer)
+        if tree := tree_of(step):
+            run_tree(tree, self.memory, self.sizes)
+        else:
+            evaluate_attention(step, self)
 
     def _read_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, View):
@@ -106,17 +94,17 @@ def evaluate(
     program: Program,
     args: Sequence[Any],
     sizes: Mapping[sympy.Symbol, int] | None = None,
-    watch: Callable[[Any, Machine], None] | None = None,
+    watch: Callable[[Any, Run], None] | None = None,
 ) -> Any:
     """The program's outputs. `sizes` are an enclosing program's; `watch` sees each step end."""
-    machine = Machine(sizes)
+    state = Run(sizes)
     with torch.no_grad():
-        machine.memory.update(program.constants)
-        machine.receive(program.inputs, args, program.bindings)
+        state.memory.update(program.constants)
+        state.receive(program.inputs, args, program.bindings)
         for step in program.steps:
-            machine.run(step)
+            state.run(step)
             if watch:
-                watch(step, machine)
+                watch(step, state)
         for target, value in program.updates:
-            machine.memory[target].copy_(machine.memory[value])
-        return machine.read(program.outputs)
+            state.memory[target].copy_(state.memory[value])
+        return state.read(program.outputs)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from ..index import spell
+from ..index import Expr, Speller, spell
 from .body import Body, Combiner, Instruction, Origin
 from .buffer import Buffer, Element, View
 from .dtypes import dtype_name
-from .loops import Axis, Kernel, Loop, Nest, loops_in, unique
+from .level import Level, Mark
+from .loops import Axis, Loop, unique
 from .program import Binding, Call, HostValue, Program
+from .tree import Kernel, Nest, loops_in
 
 
 class Line(NamedTuple):
@@ -74,10 +76,10 @@ def target_name(target: Any) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
-def body_lines(body: Body, marked: int | None = None) -> Iterator[Line]:
+def body_lines(body: Body, marked: int | None = None, spell: Speller = spell) -> Iterator[Line]:
     for number, instruction in body.numbered():
         mark = "  <<< here" if number == marked else ""
-        yield Line(_instruction(number, instruction) + mark, body.origin(number))
+        yield Line(_instruction(number, instruction, spell) + mark, body.origin(number))
     if body.results:
         yield Line("yield " + _values(body.results))
 
@@ -100,13 +102,12 @@ def combiner_lines(combiner: Combiner) -> Iterator[Line]:
 
 def step_lines(step: Any) -> Iterator[Line]:
     if isinstance(step, Loop):
-        yield from _loop_lines(step, "loop", ())
+        yield from _loop_lines(step, spell, True)
     elif isinstance(step, Nest):
-        yield from _nest_lines(step)
+        yield from nest_lines(step)
     elif isinstance(step, Kernel):
         yield Line(f"kernel {step.name}")
-        for nest in step.nests:
-            yield from indented(_nest_lines(nest))
+        yield from indented(nest_lines(step.tree))
     elif isinstance(step, Call):
         yield from _call_lines(step)
     else:
@@ -161,22 +162,82 @@ def _binding(binding: Binding) -> Line:
     return Line(f"size {spell(binding.symbol)} = {binding.holder.name}{method}")
 
 
-def _nest_lines(nest: Nest) -> Iterator[Line]:
-    yield Line(f"nest {_axes(nest.shared)}".rstrip())
-    if nest.plan is not None:
-        yield from (Line(f"  plan {text}") for text in str(nest.plan).splitlines())
-    yield from (Line(f"  local {format_buffer(buffer)}") for buffer in nest.locals)
-    for stage in nest.stages:
-        yield from indented(_loop_lines(stage, "stage", nest.shared))
+def nest_lines(nest: Nest, spell: Speller = spell, with_bodies: bool = True) -> Iterator[Line]:
+    """Without bodies, a leaf is one line that says what it writes."""
+    if nest.unit or nest.side_by_side:
+        variants = nest.unit.variants if nest.unit else ()
+        warps = " or ".join(map(str, unique(each.warps for each in variants)))
+        header = (
+            "side by side" if nest.side_by_side else "nest" + f" of {warps} warps" * bool(warps)
+        )
+        inner = nest.but(unit=None, side_by_side=False)
+        yield from (Line(header), *indented(nest_lines(inner, spell, with_bodies)))
+        return
+    spell, named = _naming(spell, nest.names)
+    yield from named
+    if nest.levels:
+        level, *others = nest.levels
+        yield Line(_level(level, spell))
+        inner = nest.but(levels=tuple(others), names=level.names)
+        yield from indented(nest_lines(inner, spell, with_bodies))
+        return
+    yield from (Line(f"local {format_buffer(buffer)}") for buffer in nest.locals)
+    for child in nest.children:
+        if isinstance(child, Nest):
+            yield from nest_lines(child, spell, with_bodies)
+        else:
+            yield from _loop_lines(child, spell, with_bodies)
+    yield from (Line(f"carry {now.name} = {then.name}") for now, then in nest.carries)
 
 
-def _loop_lines(loop: Loop, word: str, shared: Sequence[Axis]) -> Iterator[Line]:
-    own = _axes([axis for axis in loop.axes if axis not in shared])
-    yield Line(f"{word} {own}".rstrip() + " overwrites" * loop.overwrites)
-    yield from indented(body_lines(loop.body))
+def _naming(outer: Speller, formulas: Sequence[Expr]) -> tuple[Speller, list[Line]]:
+    inner, lines = Speller(), []
+    inner.names = names = dict(outer.names)
+    for formula in formulas:
+        lines.append(Line(f"x{len(names)} = {inner(formula)}"))
+        names[formula] = f"x{len(names)}"
+    return inner, lines
 
 
-def _instruction(number: int, instruction: Instruction) -> str:
+def _level(level: Level, spell: Speller) -> str:
+    start = f"{spell(level.start)} <= " * (level.start != 0)
+    text = f"for {start}{level.variable} < {spell(level.end)}"
+    text += f" by {spell(level.step)}" * (level.step != 1)
+    if level.holds:
+        text += f" while {_element(level.holds, spell)}"
+    if level.mark is Mark.LANES:
+        return (
+            f"{text}, {spell(level.lanes)} lanes"
+            + " at a time" * (level.passes != 1)
+            + " descending" * level.descends
+        )
+    return text if level.mark in (Mark.FREE, Mark.SERIAL) else f"{text}, {level.mark.value}"
+
+
+def _loop_lines(loop: Loop, spell: Speller, with_body: bool) -> Iterator[Line]:
+    if not with_body:
+        folds = unique(fold.attrs[0].name for fold in loop.body.having("reduce", "scan"))
+        names = ", ".join(buffer.name for buffer in loop.writes) or "checks"
+        yield Line(f"compute {names}" + f" by {', '.join(folds)}" * bool(folds))
+        return
+    header = f"loop {_axes(loop.axes)}" if loop.axes else "body"
+    streamed = [f"streams {name}" for name in sorted(b.name for b in loop.hints.streamed)]
+    ahead = [f"prefetches {_element(each, spell)}" for each in loop.hints.prefetches]
+    yield Line(
+        " ".join(
+            [
+                header,
+                *["overwrites"] * loop.overwrites,
+                *["atomically"] * loop.is_atomic,
+                *streamed,
+                *ahead,
+            ]
+        )
+    )
+    yield from indented(body_lines(loop.body, None, spell))
+
+
+def _instruction(number: int, instruction: Instruction, spell: Speller) -> str:
     op, dtype, args, attrs = instruction
     mask = f" if {_values(args[-1:])}"
     match op:
@@ -189,13 +250,14 @@ def _instruction(number: int, instruction: Instruction) -> str:
         case "as_index":
             return f"j{number} = as_index {_values(args)} < {spell(attrs[0])}"
         case "load":
-            text = _element(attrs[0]) + mask * len(args)
+            text = _element(attrs[0], spell) + mask * len(args)
         case "store":
-            text = f"{_element(attrs[0])}, {_values(args[:1])}" + mask * (len(args) - 1)
+            text = f"{_element(attrs[0], spell)}, {_values(args[:1])}" + mask * (len(args) - 1)
         case "check":
             text = f"{_values(args)} else {attrs[0].name.lower()}"
         case "reduce":
-            text = f"{attrs[0].name}({_values(args)}) into {', '.join(map(_element, attrs[1:]))}"
+            targets = ", ".join(_element(each, spell) for each in attrs[1:])
+            text = f"{attrs[0].name}({_values(args)}) into {targets}"
         case "scan":
             return f"%{number} = scan {attrs[0].name}({_values(args)}) along {attrs[1]}"
         case _:
@@ -203,7 +265,7 @@ def _instruction(number: int, instruction: Instruction) -> str:
     return f"{op} {text}" if dtype is None else f"%{number}: {dtype_name(dtype)} = {op} {text}"
 
 
-def _element(element: Element | None) -> str:
+def _element(element: Element | None, spell: Speller) -> str:
     return f"{element.buffer.name}[{spell(element.offset)}]" if element else "_"
 
 

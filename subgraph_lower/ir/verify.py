@@ -5,7 +5,7 @@ masks and checks are bool; indices mention only the loop's axes and earlier `as_
 a reduction's combiner commutes and has an identity; a scan runs along an axis; an unmasked access
 that is certainly outside its buffer is refused.
 
-In a nest: every stage has the shared axes, and no stage reads a reduction over one of them.
+In a nest: what `verify_tree` lists.
 
 In a program: every buffer is written before it is read and not read after its release, every
 size is bound before it is used, and an update has its input's dtype and sizes.
@@ -22,12 +22,13 @@ import torch
 from ..errors import InternalError
 from ..index import always_nonnegative, bounds, is_nonnegative, operations, variables
 from .body import Body, Instruction, indirect_variable
-from .buffer import Buffer
 from .dtypes import value_dtype
-from .loops import Loop, Nest, loops_in, nests_in
+from .level import Mark
 from .primitives import PRIMITIVES, result_dtype
 from .printer import format_body, format_step
 from .program import Call, Program
+from .tree import Leaf, tree_of
+from .verify_tree import verify_tree
 
 
 def verify_body(body: Body, axes: Iterable[sympy.Symbol] = ()) -> None:
@@ -82,11 +83,11 @@ def _type_problem(body: Body, instruction: Instruction, given: list[Any]) -> str
     return None if gives == dtype else f"{op} gives {gives}, not {dtype}"
 
 
-def _verify_loop(loop: Loop) -> None:
-    verify_body(loop.body, [axis.variable for axis in loop.axes])
-    if loop.iterations == 0:
+def _verify_leaf(leaf: Leaf) -> None:
+    loop, ranges = leaf.loop, leaf.ranges
+    verify_body(loop.body, [level.variable for level in leaf.path])
+    if any(level.mark is not Mark.FREE or level.size == 0 for level in leaf.path):
         return
-    ranges = loop.ranges
     for number, access in loop.body.numbered():
         if access.op not in ("load", "store") or len(access.args) > (access.op == "store"):
             continue
@@ -101,34 +102,19 @@ def _verify_loop(loop: Loop) -> None:
                 raise InternalError(f"an access leaves {buffer.name}:\n{shown}")
 
 
-def _verify_nest(nest: Nest) -> None:
-    unfinished: set[Buffer] = set()
-    shared = {axis.variable for axis in nest.shared}
-    for stage in nest.stages:
-        if not set(nest.shared) <= set(stage.axes):
-            raise InternalError(f"a stage lacks a shared axis:\n{format_step(nest)}")
-        if unfinished.intersection(stage.reads):
-            raise InternalError(f"a stage reads an unfinished reduction:\n{format_step(nest)}")
-        for reduce in stage.body.having("reduce"):
-            if stage.reduced_by(reduce) & shared:
-                unfinished.update(element.buffer for element in reduce.elements)
-
-
 def verify(program: Program, outer_sizes: Collection[sympy.Symbol] = ()) -> None:
-    ready = {*program.inputs, *program.constants}
+    ready: set[Any] = {*program.inputs, *program.constants}
     sizes = {*outer_sizes, *(binding.symbol for binding in program.bindings)}
     for number, step in enumerate(program.steps):
-        for part in loops_in(step) or [step]:
-            if missing := [buffer for buffer in part.reads if buffer not in ready]:
-                raise InternalError(f"{missing[0].name} is not there to read:\n{format_step(step)}")
-            if unbound := [size for size in getattr(part, "sizes", ()) if size not in sizes]:
-                raise InternalError(f"{min(map(str, unbound))} is not bound:\n{format_step(step)}")
-            if isinstance(part, Loop):
-                _verify_loop(part)
-            ready.update(part.writes)
-        for nest in nests_in(step):
-            _verify_nest(nest)
-            ready.difference_update(nest.locals)
+        if unbound := [size for size in getattr(step, "sizes", ()) if size not in sizes]:
+            raise InternalError(f"{min(map(str, unbound))} is not bound:\n{format_step(step)}")
+        if tree := tree_of(step):
+            verify_tree(tree, ready, program.hints)
+            for leaf in tree.leaves:
+                _verify_leaf(leaf)
+        elif missing := [buffer for buffer in step.reads if buffer not in ready]:
+            raise InternalError(f"{missing[0].name} is not there to read:\n{format_step(step)}")
+        ready.update(step.writes)
         if isinstance(step, Call):
             for nested in step.programs:
                 verify(nested, sizes)

@@ -1,9 +1,8 @@
 """Functions from `Program` to `Program`. `pipeline` lists them in order."""
 
-from .axes import remove_divisions
 from .bundle import bundle, plan_releases
-from .cpu import plan_for_cpu
 from .cut import cut_at_conditions
+from .divisions import remove_divisions
 from .freeze import freeze, mark_frozen
 from .fuse import fuse
 from .inline import inline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..ir import PRIMITIVES, Buffer, Kernel, Nest, Program, structure_of, unique
@@ -12,7 +12,9 @@ from ..ir import PRIMITIVES, Buffer, Kernel, Nest, Program, structure_of, unique
 _LARGE_BYTES = 1 << 20
 
 
-def bundle(program: Program, names: dict[Hashable, str]) -> Program:
+def bundle(
+    program: Program, names: dict[Hashable, str], arrange: Callable[[Sequence[Nest]], Nest]
+) -> Program:
     """A kernel's buffers all exist at once, so it ends where that would raise the peak.
 
     Kernels with the same structure get the same name, which `names` remembers for the graph.
@@ -36,20 +38,21 @@ def bundle(program: Program, names: dict[Hashable, str]) -> Program:
             dying = [b for b in step.buffers if last_use[b] == number and b not in kept]
             frees_memory |= any(map(is_large, dying))
         existing.update(step.writes)
-    return program.with_steps(_kernel(s, names) if isinstance(s, list) else s for s in steps)
+    kernels = (_kernel(arrange(s), names) if isinstance(s, list) else s for s in steps)
+    return program.with_steps(kernels)
 
 
-def _kernel(nests: Sequence[Nest], names: dict[Hashable, str]) -> Kernel:
-    key = structure_of(Kernel("", tuple(nests)))
+def _kernel(tree: Nest, names: dict[Hashable, str]) -> Kernel:
+    key = structure_of(tree)
     if key not in names:
-        names[key] = f"k{len(names)}_{_name(nests)}"
-    return Kernel(names[key], tuple(nests))
+        names[key] = f"k{len(names)}_{_name(tree)}"
+    return Kernel(names[key], tree)
 
 
-def _name(nests: Sequence[Nest]) -> str:
+def _name(tree: Nest) -> str:
     """The user's function, then the operators that say most about the work."""
     weights: dict[str, int] = {}
-    for body in (stage.body for nest in nests for stage in nest.stages):
+    for body in (leaf.loop.body for leaf in tree.leaves):
         for instruction, origin in zip(body.instructions, body.origins):
             if origin:
                 weight = PRIMITIVES[instruction.op].cost if instruction.op in PRIMITIVES else 0
@@ -57,7 +60,7 @@ def _name(nests: Sequence[Nest]) -> str:
                 operator = origin.operator.split(".")[:2][-1]
                 weights[operator] = max(weights.get(operator, 0), weight)
     telling = sorted(weights, key=lambda operator: -weights[operator])[:3]
-    functions = [origin.function for nest in nests for origin in nest.origins]
+    functions = [origin.function for origin in tree.origins]
     words = [*functions[-1:], *(each for each in weights if each in telling)]
     words = [re.sub(r"[\W_]+", "_", word, flags=re.ASCII).strip("_") for word in words]
     return "_".join(unique(word[:24].strip("_") for word in words if word)) or "copy"

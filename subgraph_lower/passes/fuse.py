@@ -5,26 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-
-from ..index import ZERO, Expr, stride_of
+from ..index import ZERO, stride_of
 from ..ir import (
     Axis,
     Buffer,
     Call,
-    Combiner,
-    Element,
     FoldingTracer,
     Loop,
     Nest,
     Program,
-    Value,
+    Replay,
     axis_variable,
 )
-from .axes import merge_axes, retraced
+from ..ir.axes import merge_axes, retraced
+from ..machine import Machine
 from .handover import handovers
 from .join import Group, join
 
@@ -42,12 +38,12 @@ class _Slot:
     dependents: list[_Slot] = dataclasses.field(default_factory=list)
 
 
-def fuse(program: Program) -> Program:
-    slots = _Schedule(program).slots
+def fuse(program: Program, machine: Machine) -> Program:
+    slots = _Schedule(program, machine).slots
     if any(map(_feeds_another_group, slots)):
         # A loop joins one group only. Now that loops have grown, whole groups can follow it.
-        parts = (getattr(slot.content, "stages", [slot.content]) for slot in slots)
-        slots = _Schedule(program.with_steps(itertools.chain.from_iterable(parts))).slots
+        parts = (s.content.stages if isinstance(s.content, Group) else [s.content] for s in slots)
+        slots = _Schedule(program.with_steps(itertools.chain.from_iterable(parts)), machine).slots
     users: dict[Buffer, int] = defaultdict(int)
     for slot in slots:
         for buffer in slot.buffers:
@@ -66,7 +62,7 @@ def _feeds_another_group(slot: _Slot) -> bool:
 
 
 class _Schedule:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, machine: Machine) -> None:
         self.program = program
         self.slots: list[_Slot] = []
         self._clock = itertools.count()
@@ -75,7 +71,7 @@ class _Schedule:
         self._groups: dict[Buffer, list[_Slot]] = defaultdict(list)
         self._takes_over = {each.new: each.old for each in handovers(program)}
         self._reach = _largest_consumers(program)
-        self._fewest_tasks = max(4, 2 * torch.get_num_threads())
+        self._fewest_tasks = max(4, 2 * machine.threads)
         for step in program.steps:
             self._add(step)
         self.slots.sort(key=lambda slot: slot.position)
@@ -170,7 +166,7 @@ def _as_nest(program: Program, group: Group, private: set[Buffer]) -> Nest | Non
     in_order = sorted(axes, key=lambda a: (a.variable not in shared, *_depth(program, stages, a)))
     names = {axis.variable: axis_variable(number) for number, axis in enumerate(in_order)}
     renamed = lambda some: tuple(Axis(names[a.variable], a.size) for a in in_order if a in some)
-    return Nest(
+    return Nest.of(
         renamed([axis for axis in in_order if axis.variable in shared]),
         tuple(retraced(stage, renamed(stage.axes), names) for stage in stages),
         local,
@@ -193,23 +189,16 @@ def _depth(program: Program, stages: list[Loop], axis: Axis) -> tuple[int, str]:
 def _without_writes(loop: Loop, unread: set[Buffer]) -> Loop:
     if not unread:
         return loop
-    ops = _Pruner(loop.axes, unread)
-    loop.body.replay(ops)
+    ops = FoldingTracer(loop.axes)
+    replay = Replay(loop.body, ops)
+    for number, each in loop.body.numbered():
+        if each.op == "reduce":
+            wanted = [
+                (t and t.buffer not in unread and replay.element(t)) or None for t in each.attrs[1:]
+            ]
+            if any(wanted):
+                ops.locate(loop.body.origin(number))
+                ops.reduce(each.attrs[0], [replay.values[n] for n in each.args], wanted)
+        elif each.op != "store" or each.attrs[0].buffer not in unread:
+            replay.run(number)
     return Loop(loop.axes, ops.finish(), loop.overwrites)
-
-
-class _Pruner(FoldingTracer):
-    def __init__(self, axes: Iterable[Axis], unread: set[Buffer]) -> None:
-        super().__init__(axes)
-        self._unread = unread
-
-    def store(self, buffer: Buffer, index: Expr, value: Value, mask: Value | None = None) -> None:
-        if buffer not in self._unread:
-            super().store(buffer, index, value, mask)
-
-    def reduce(
-        self, combiner: Combiner, values: Sequence[Value], targets: Sequence[Element | None]
-    ) -> None:
-        wanted = [each if each and each.buffer not in self._unread else None for each in targets]
-        if any(wanted):
-            super().reduce(combiner, values, wanted)

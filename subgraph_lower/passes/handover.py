@@ -11,10 +11,19 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..index import ONE, ZERO, always_nonnegative, expand, narrowed, variables
-from ..ir import Buffer, Call, FoldingTracer, Loop, Nest, Program, Replay, contiguous_strides
-from ..ir.loops import loops_in
-from .axes import magnitude, strides_in
+from ..index import ONE, ZERO, always_nonnegative, expand, magnitude, narrowed, variables
+from ..ir import (
+    Buffer,
+    Call,
+    FoldingTracer,
+    Loop,
+    Nest,
+    Program,
+    Replay,
+    contiguous_strides,
+    loops_in,
+)
+from ..ir.axes import strides_in
 from .rename import renamed, renamed_views
 
 
@@ -60,7 +69,7 @@ def is_made_here(step: Any, buffer: Buffer) -> bool:
 
 def _only_loop(step: Any) -> Loop | None:
     loops = loops_in(step)
-    return loops[0] if len(loops) == 1 else None
+    return loops[0] if len(loops) == 1 and not getattr(step, "is_sequential", False) else None
 
 
 def _original(step: Any, new: Buffer) -> Buffer | None:
@@ -92,7 +101,7 @@ def hand_over(program: Program) -> Program:
     steps: list[Any] = []
     for number, step in enumerate(program.steps):
         loops = replacements.get(number)
-        steps += [step] if loops is None else [Nest(loop.axes, (loop,)) for loop in loops]
+        steps += [step] if loops is None else [Nest.of(loop.axes, [loop]) for loop in loops]
     updates = ((target, renames.get(value, value)) for target, value in program.updates)
     return dataclasses.replace(
         program,

@@ -18,11 +18,12 @@ from ..index import (
     always_within,
     exact_quotient,
     linear,
+    operation_count,
     simplify,
     variables,
 )
 from ..ir import Axis, Buffer, Call, Fault, FoldingTracer, Instruction, Loop, Program, Replay, Value
-from .axes import merge_axes, strides_in
+from ..ir.axes import merge_axes, strides_in
 from .handover import handovers
 
 _CHEAP = 8  # arithmetic that is worth repeating to save a buffer
@@ -30,6 +31,7 @@ _MEMORY_TRIP = 48  # likewise, in all, for a buffer of more elements than the ca
 _BEYOND_CACHE = 1 << 17
 _MOST_INSTRUCTIONS = 300
 _DEEPEST = 32
+_MOST_INDEX_OPERATIONS = 24
 
 
 @dataclasses.dataclass
@@ -190,6 +192,11 @@ class _Recipe:
         return _Recipe(loop, strides, loop.body.needed_by([result, *checks]), result)
 
 
+def _uses(index: Expr, counts: dict[Expr, int]) -> int:
+    """The sum of the counts of the variables, each as often as the index names it."""
+    return counts.get(index, 0) + sum(_uses(part, counts) for part in index.args)
+
+
 class _Inliner(FoldingTracer):
     """Expands loads of inlined buffers. A formula inherits the mask of the load it replaces."""
 
@@ -207,9 +214,12 @@ class _Inliner(FoldingTracer):
             return super().load(buffer, index, mask)
         key = buffer, index, mask.number
         if key not in self._expanded:
+            position = self._position_in(self._recipes[buffer], index, mask)
+            if position is None:
+                return super().load(buffer, index, mask)
             outer = self._mask, self.origin
             self._mask = mask
-            self._expanded[key] = self._expand(self._recipes[buffer], index)
+            self._expanded[key] = self._expand(self._recipes[buffer], position)
             self._mask, self.origin = outer
         return self._expanded[key]
 
@@ -223,12 +233,19 @@ class _Inliner(FoldingTracer):
             return True
         return not always_within(index, buffer.span, self.ranges)
 
-    def _expand(self, recipe: _Recipe, index: Expr) -> Value:
-        ranges, position = self.ranges_under(self._mask), {}
+    def _position_in(self, recipe: _Recipe, index: Expr, mask: Value) -> dict[Expr, Expr] | None:
+        """None where an index would grow too long: each reshape in a chain doubles it."""
+        ranges, position = self.ranges_under(mask), {}
         for axis, stride in recipe.strides:
             whole = stride == 1
             position[axis.variable] = simplify(index if whole else FloorDiv(index, stride), ranges)
             index = index if whole else simplify(Mod(index, stride), ranges)
+        counts = {variable: operation_count(each) for variable, each in position.items()}
+        written_out = lambda own: operation_count(own) + _uses(own, counts)
+        longest = max(map(written_out, recipe.loop.body.indices)) if any(counts.values()) else 0
+        return position if longest <= _MOST_INDEX_OPERATIONS else None
+
+    def _expand(self, recipe: _Recipe, position: dict[Expr, Expr]) -> Value:
         replay = Replay(recipe.loop.body, self, (), position)
         for number in recipe.numbers:
             replay.run(number)

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from ..index import Expr, Variable, product
 from ..ir import Axis, Buffer, Element, FoldingTracer, Loop, Program, Value
-from .align import align, meet_only_within
-from .axes import strides_in
+from ..ir.align import align, still_shared
+from ..ir.axes import strides_in
 
 _MOST_STAGES = 16
 _MOST_INSTRUCTIONS = 500
@@ -48,7 +48,7 @@ def join(
     home = _home_stage(stages, loop)
     common = shared & {axis.variable for axis in loop.axes}
     for stage in stages[:home]:
-        common = _still_shared(common, stage, loop)
+        common = still_shared(common, stage, loop)
     if home is None:
         stages.append(loop)
     else:
@@ -86,16 +86,6 @@ def _home_stage(stages: Sequence[Loop], loop: Loop) -> int | None:
         ):
             return number
     return None
-
-
-def _still_shared(shared: frozenset[Variable], stage: Loop, loop: Loop) -> frozenset[Variable]:
-    """The axes along which `loop` reads only what `stage` wrote at the same position."""
-    for write in stage.body.writes:
-        for read in loop.body.reads:
-            if read.buffer == write.buffer:
-                pair = stage, write.offset, loop, read.offset
-                shared = frozenset(v for v in shared if meet_only_within(v, *pair))
-    return shared
 
 
 def _keeps_its_speed(program: Program, group: Group, fewest_tasks: int, is_reread: bool) -> bool:

@@ -37,7 +37,7 @@ def renamed(step: Any, renames: Mapping[Buffer, Buffer]) -> Any:
     if isinstance(step, Call):
         args, kwargs = renamed_views((step.args, step.kwargs), renames)
         return dataclasses.replace(step, args=args, kwargs=kwargs)
-    if not isinstance(step, Nest):
+    if not isinstance(step, Nest) or step.is_sequential:
         return _renamed_throughout(step, renames)
     stages = []
     for stage in step.stages:
@@ -46,7 +46,7 @@ def renamed(step: Any, renames: Mapping[Buffer, Buffer]) -> Any:
         ops.flush()
         if (body := ops.finish()).writes:
             stages.append(Loop(stage.axes, body, stage.overwrites))
-    return dataclasses.replace(step, stages=tuple(stages)) if stages else None
+    return Nest.of(step.shared, stages, step.locals) if stages else None
 
 
 def _renamed_throughout(data: Any, renames: Mapping[Buffer, Buffer]) -> Any:

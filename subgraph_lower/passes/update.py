@@ -17,8 +17,8 @@ from ..ir import (
     Program,
     axis_variable,
 )
-from .align import meet_only_within
-from .axes import merge_axes
+from ..ir.align import meet_only_within
+from ..ir.axes import merge_axes
 from .handover import hand_over
 from .rename import renamed
 
@@ -50,7 +50,7 @@ def can_share_memory(old: Buffer, new: Buffer, steps: Sequence[Any]) -> bool:
             return False
         if written and old in step.writes:
             return False
-        if isinstance(step, Nest):
+        if isinstance(step, Nest) and not step.is_sequential:
             if not _nest_can_share(old, new, step, written):
                 return False
         elif old in step.reads and (written or new in step.writes):
@@ -90,4 +90,4 @@ def _copy(target: Buffer, value: Buffer) -> Nest:
     ops = FoldingTracer(axes)
     ops.store(*target.whole.at(position), ops.load(*value.whole.at(position)))
     (loop,) = merge_axes([Loop(axes, ops.finish())])
-    return Nest(loop.axes, (loop,))
+    return Nest.of(loop.axes, [loop])

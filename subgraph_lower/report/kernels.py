@@ -10,9 +10,10 @@ from .. import ir
 from ..codegen import cpp
 from ..codegen.source import KernelSource
 from ..index import product, variables
+from ..ir import loops_in
 from ..ir.attention import Attention
-from ..ir.loops import loops_in, nests_in, origins_of
-from ..ir.printer import format_step
+from ..ir.loops import origins_of
+from ..ir.printer import as_text, format_step, nest_lines
 from ..machine import Machine
 from ..pipeline import CompiledGraph
 from ..runtime import compiler
@@ -26,7 +27,7 @@ class Kernel:
     ) -> None:
         self._machine = machine
         self._step, self._program, self._source = step, program, source
-        self._parts: tuple[Any, ...] = nests_in(step) or (step,)
+        self._parts: tuple[Any, ...] = step.nests if isinstance(step, ir.Kernel) else (step,)
 
     @property
     def name(self) -> str:
@@ -56,7 +57,9 @@ class Kernel:
         """The order of the loops, and what is spread over threads and vector lanes."""
         if isinstance(self._step, Attention):
             return str(self._step.tiling or "threads over tiles of queries and keys")
-        return "\n".join(str(part.plan) for part in self._parts)
+        if isinstance(self._step, ir.Kernel):
+            return as_text(nest_lines(self._step.tree, with_bodies=False))
+        return str(self._step.plan)
 
     @property
     def operators(self) -> tuple[str, ...]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import ir
+from ..ir import loops_in
 from ..ir.attention import Attention
-from ..ir.loops import loops_in
 from ..machine import KB, MB, Machine
 
 _COPY_BYTES = 256 * KB, 256 * MB  # a smaller copy would time the call, and a larger tell no more

@@ -13,7 +13,7 @@ from torch._guards import detect_fake_mode
 
 from ..ir import Buffer, Program
 from ..ir.buffer import span_of
-from ..ir.evaluate import Machine, evaluate
+from ..ir.evaluate import Run, evaluate
 from ..ir.printer import format_buffer
 from ..lowering.nodes import is_plain
 from ..pipeline import CompiledGraph
@@ -77,7 +77,7 @@ class Runner:
         if len(inputs) != len(program.inputs):
             wanted = ", ".join(map(format_buffer, program.inputs))
             raise TypeError(f"the graph takes ({wanted}), but got {len(inputs)} arguments")
-        given, machine = dict(zip(program.inputs, inputs)), Machine()
+        given, machine = dict(zip(program.inputs, inputs)), Run()
         buffers = [holder for holder in given if isinstance(holder, Buffer)]
         for buffer in buffers:
             tensor, kind = given[buffer], (buffer.dtype, buffer.device, len(buffer.sizes))

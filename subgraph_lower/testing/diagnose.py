@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from ..frontend.fallbacks import nodes_of
-from ..ir import Buffer, Call, Origin, Program, arguments_of, leaves
-from ..ir.evaluate import Machine, evaluate
-from ..ir.loops import loops_in, origins_of
+from ..ir import Buffer, Call, Origin, Program, arguments_of, leaves, loops_in
+from ..ir.evaluate import Run, evaluate
+from ..ir.loops import origins_of
 from ..lowering.nodes import operator_name
 from ..report.kernels import launches
 from ..report.runner import Engine, Runner, copies, with_aten, with_evaluator
@@ -73,7 +73,7 @@ def _kernels_beside_evaluator(findings: list[str], tolerance: Tolerance) -> Engi
             buffers, sizes = arguments_of(step)
 
             def launch(*args: Any) -> None:
-                machine = Machine(dict(zip(sizes, args[len(buffers) :])))
+                machine = Run(dict(zip(sizes, args[len(buffers) :])))
                 machine.memory.update(zip(buffers, copies(args)))
                 machine.run(step)
                 launcher(*args)
@@ -120,7 +120,7 @@ def _stage_beside(
 
 def _run(program: Program, inputs: list[Any]) -> tuple[Any, Mapping[Any, Any]]:
     """The outputs, and the last value of every buffer."""
-    machines = [Machine()]
+    machines = [Run()]
     outputs = evaluate(program, inputs, watch=lambda _, machine: machines.append(machine))
     return outputs, machines[-1].memory
 

@@ -223,4 +223,6 @@ class BodyPrinter(OpsHandler[Operand]):
         }
         if self.lane_axis is not None:
             varying[self.lane_axis] = f"(sl::iota<{kind}, {self.lanes}>() + {self.lane_axis})"
-        return LaneSpeller(kind, self.lanes, varying)(index), kind
+        speller = LaneSpeller(kind, self.lanes, varying)
+        speller.names = self.spell.names
+        return speller(index), kind

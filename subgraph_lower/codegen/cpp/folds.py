@@ -6,82 +6,71 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from ...index import Variable, dot
-from ...ir import Combiner, Element, Replay, combiners, contiguous_strides
-from ...ir.cpu_plan import PER_CHUNK, State
+from ...index import FloorDiv, dot, product
+from ...ir import Combiner, Instruction, Leaf, Mark, Replay, combiners, contiguous_strides
 from .body import BodyPrinter, Operand
 from .frame import Frame
 from .spelling import TripSpeller
 
+_MOST_IN_REGISTERS = 32
 
-class StateVariables:
-    """The C++ variables behind some parts of a planned `State`."""
+
+class State:
+    """The variables of a fold: an entry for each trip of the unfolded levels inside its scope."""
 
     def __init__(
-        self, state: State, parts: Collection[int], printer: BodyPrinter, frame: Frame
+        self,
+        leaf: Leaf,
+        fold: Instruction,
+        parts: Collection[int],
+        printer: BodyPrinter,
+        frame: Frame,
     ) -> None:
-        self.state, self.printer, self.frame, self.out = state, printer, frame, frame.out
-        stem = "carry" if state.combiner.identity is None else state.combiner.name
+        self.printer, self.frame, self.out = printer, frame, frame.out
+        self.combiner: Combiner = fold.attrs[0]
+        self.depth, folded = leaf.scope(fold), leaf.folded(fold)
+        self.levels = [x for d, x in enumerate(leaf.path) if d >= self.depth and d not in folded]
+        self.count = product(level.passes for level in self.levels)
+        self.is_vector = printer.lane_axis is not None
+        self.folds_lanes = any(leaf.path[depth].mark is Mark.LANES for depth in folded)
+        self._is_small = self.count.is_Integer and self.count <= _MOST_IN_REGISTERS
+        stem = "carry" if self.combiner.identity is None else self.combiner.name
         self.names = {part: self.out.fresh(stem) for part in sorted(parts)}
-        self.is_array = bool(state.levels)
-        is_shared = state.depth == PER_CHUNK
-        self._all_chunks = {
-            k: self.out.fresh(f"{n}_chunks") for k, n in self.names.items() if is_shared
-        }
-
-    def allocate_for_all_chunks(self) -> None:
-        for part, name in self._all_chunks.items():
-            self.frame.on_heap(name, self._type(part), f"chunks * {self._chunk_size(part)}")
 
     def allocate(self) -> None:
-        """At the start of a chunk, so that nothing is allocated in a loop."""
+        for part, name in self.names.items() if not self._is_small else ():
+            size = 8 * (int(self.printer.lanes) if self.is_vector else 1)
+            self.frame.array(name, self._type(part), self.count, size, is_shared=False)
+
+    def start(self) -> None:
+        identity, count = self.combiner.identity, self.frame.spell(self.count)
         for part, name in self.names.items():
-            if part in self._all_chunks and self.is_array:
-                self.out.line(
-                    f"{self._type(part)}* const {name} = {self._of_chunk(part, 'chunk')};"
-                )
-            elif self.is_array:
-                size = 8 * (int(self.printer.lanes) if self.state.is_vector else 1)
-                self.frame.array(name, self._type(part), self.state.count, size)
+            value = self.printer.constant(
+                identity[part] if identity else 0, self.combiner.dtypes[part]
+            )
+            if not self.levels:
+                self.out.line(f"{self._type(part)} {name} = {value.text};")
+                continue
+            if self._is_small:
+                self.out.line(f"{self._type(part)} {name}[{max(int(self.count), 1)}];")
+            loop = "SL_UNROLL " * bool(self._is_small) + f"for (i64 e = 0; e < {count}; ++e)"
+            self.out.line(f"{loop} {name}[e] = {value.text};")
 
-    def start(self, to_identity: bool) -> None:
-        identity = self.state.combiner.identity
-        for part, name in self.names.items():
-            dtype = self.state.combiner.dtypes[part]
-            value = self.printer.constant(identity[part] if identity else 0, dtype).text
-            if not self.is_array:
-                if part in self._all_chunks and not to_identity:
-                    value = (
-                        f"pass ? *({self._of_chunk(part, 'chunk')}) : {self._type(part)}({value})"
-                    )
-                self.out.line(f"{self._type(part)} {name} = {value};")
-            elif to_identity:
-                count = self.frame.spell(self.state.count)
-                self.out.line(f"for (i64 n = 0; n < {count}; ++n) {name}[n] = {value};")
-
-    def publish(self) -> None:
-        """At the end of a chunk, for a state that was kept in registers."""
-        for part in self._all_chunks if not self.is_array else ():
-            self.out.line(f"*({self._of_chunk(part, 'chunk')}) = {self.names[part]};")
-
-    def here(self, chunk: str | None = None) -> dict[int, Operand]:
+    def here(self) -> dict[int, Operand]:
         """The entry for the current trip of the state's levels."""
-        levels, dtypes = self.state.levels, self.state.combiner.dtypes
-        trips = dot([each.trip for each in levels], contiguous_strides([x.trips for x in levels]))
-        subscript = f"[{TripSpeller()(trips)}]" if self.is_array or chunk else ""
-        names = {k: f"({self._of_chunk(k, chunk)})" for k in self.names} if chunk else self.names
-        return {
-            k: Operand(n + subscript, dtypes[k], self.state.is_vector) for k, n in names.items()
-        }
+        passes = [
+            x.variable - x.start
+            if x.step * x.lanes == 1
+            else FloorDiv(x.variable - x.start, x.step * x.lanes)
+            for x in self.levels
+        ]
+        entry = dot(passes, contiguous_strides([level.passes for level in self.levels]))
+        subscript = f"[{TripSpeller()(entry)}]" if self.levels else ""
+        dtypes = self.combiner.dtypes
+        return {k: Operand(n + subscript, dtypes[k], self.is_vector) for k, n in self.names.items()}
 
     def _type(self, part: int) -> str:
-        return self.printer.type_of(self.state.combiner.dtypes[part], self.state.is_vector)
-
-    def _chunk_size(self, part: int) -> str:
-        return f"sl::spaced<{self._type(part)}>({self.frame.spell(self.state.count)})"
-
-    def _of_chunk(self, part: int, chunk: str) -> str:
-        return f"{self._all_chunks[part]} + {chunk} * {self._chunk_size(part)}"
+        return self.printer.type_of(self.combiner.dtypes[part], self.is_vector)
 
 
 Parts = dict[int, Operand]
@@ -119,68 +108,42 @@ def _copies(printer: BodyPrinter, parts: Parts, is_vector: bool) -> Parts:
 
 
 class Reduction:
-    def __init__(
-        self,
-        states: Sequence[State],
-        targets: Sequence[Element | None],
-        reduces_lanes: bool,
-        printer: BodyPrinter,
-        frame: Frame,
-    ) -> None:
-        parts = range(len(targets))
-        self.states = [StateVariables(state, parts, printer, frame) for state in states]
-        self.targets, self.reduces_lanes = targets, reduces_lanes
+    def __init__(self, leaf: Leaf, fold: Instruction, printer: BodyPrinter, frame: Frame) -> None:
+        self.combiner, *self.targets = fold.attrs
+        self.state = State(leaf, fold, range(len(self.targets)), printer, frame)
         self.printer, self.frame = printer, frame
-
-    def enter(self, depth: int) -> None:
-        for variables in self.states:
-            if variables.state.depth == depth:
-                variables.start(to_identity=True)
+        self._has_dead_lanes = self.state.folds_lanes and printer.live != str(printer.lanes)
 
     def step(self, values: Sequence[Operand]) -> None:
-        printer, combiner = self.printer, self.states[0].state.combiner
-        values = list(map(printer.cast, values, combiner.dtypes))
-        if self.reduces_lanes and printer.live != str(printer.lanes):
-            fills = map(printer.constant, combiner.identity or (), combiner.dtypes)
-            values = [
-                printer.define(f"sl::first_or({printer.vector(x)}, n, {fill.text})", x.dtype, True)
-                for x, fill in zip(values, fills)
-            ]
-        self._accumulate(self.states[0], dict(enumerate(values)))
+        printer, combiner, current = self.printer, self.combiner, self.state.here()
+        if self._has_dead_lanes:
+            fills = map(printer.constant, combiner.identity, combiner.dtypes)
+            values = [self._where_live(*pair) for pair in zip(values, fills)]
+        assign(printer, current, combine(printer, combiner, current, dict(enumerate(values))))
 
-    def leave(self, depth: int) -> None:
-        """Drains the state that ends here into the next one, or into the targets."""
-        for variables, following in zip(self.states, [*self.states[1:], None]):
-            if variables.state.depth == depth:
-                with self.frame.loops(variables.state.levels):
-                    self._drain(variables, following)
+    def add_product(self, a: Operand, b: Operand) -> None:
+        """A step of a sum, with one rounding where the processor has the instruction."""
+        current = self.state.here()
+        total = self.printer.apply("fma", a, b, current[0])
+        total = self._where_live(total, current[0]) if self._has_dead_lanes else total
+        assign(self.printer, current, {0: total})
 
-    def _drain(self, variables: StateVariables, following: StateVariables | None) -> None:
-        printer, combiner = self.printer, variables.state.combiner
-        if variables.state.depth == PER_CHUNK:
-            values = _copies(printer, variables.here("0"), variables.state.is_vector)
-            with printer.out.block("for (i64 chunk = 1; chunk < chunks; ++chunk) {", "}"):
-                assign(printer, values, combine(printer, combiner, values, variables.here("chunk")))
-        else:
-            values = variables.here()
-        if variables.state.is_vector and self.reduces_lanes:
-            values = self._across_lanes(combiner, values)
-        if following:
-            dtypes = following.state.combiner.dtypes
-            self._accumulate(following, {k: printer.cast(x, dtypes[k]) for k, x in values.items()})
-            return
-        for part, target in enumerate(self.targets):
-            if target:
-                narrows = values[part].dtype == torch.float64 != target.buffer.dtype
-                printer.store(
-                    *target, printer.cast(values[part], torch.float32) if narrows else values[part]
-                )
+    def drain(self) -> None:
+        printer = self.printer
+        with self.frame.loops(self.state.levels):
+            values = self.state.here()
+            if self.state.folds_lanes:
+                values = self._across_lanes(self.combiner, values)
+            for part, target in enumerate(self.targets):
+                if target:
+                    value = values[part]
+                    narrows = value.dtype == torch.float64 != target.buffer.dtype
+                    printer.store(*target, printer.cast(value, torch.float32) if narrows else value)
 
-    def _accumulate(self, variables: StateVariables, values: Parts) -> None:
-        current = variables.here()
-        assign(
-            self.printer, current, combine(self.printer, variables.state.combiner, current, values)
-        )
+    def _where_live(self, value: Operand, other: Operand) -> Operand:
+        printer = self.printer
+        text = f"sl::first_or({printer.vector(value)}, n, {printer.vector(other)})"
+        return printer.define(text, value.dtype, True)
 
     def _across_lanes(self, combiner: Combiner, values: Parts) -> Parts:
         printer, dtype = self.printer, values[0].dtype
@@ -206,32 +169,24 @@ class Scan:
 
     def __init__(
         self,
-        state: State,
-        axis: Variable,
+        leaf: Leaf,
+        fold: Instruction,
         used: Collection[int],
         printer: BodyPrinter,
         frame: Frame,
     ) -> None:
-        self.printer, self.frame, self.axis, self.combiner = printer, frame, axis, state.combiner
-        self.along_lanes = axis == printer.lane_axis
-        is_split = state.depth == PER_CHUNK
-        self.first = "first" if is_split else "0"
-        parts = _parts_needed(state.combiner, used, self.along_lanes or is_split)
-        self.states = [StateVariables(state, parts, printer, frame)]
-
-    def enter(self, depth: int) -> None:
-        if self.states[0].state.depth == depth:
-            self.states[0].start(to_identity=False)
-
-    def leave(self, depth: int) -> None:
-        """A scan leaves nothing behind."""
+        self.printer, self.frame, (self.combiner, self.axis) = printer, frame, fold.attrs
+        self.along_lanes = self.axis == printer.lane_axis
+        self.first = leaf.path[leaf.folded(fold)[0]].start
+        parts = _parts_needed(self.combiner, used, self.along_lanes)
+        self.state = State(leaf, fold, parts, printer, frame)
 
     def step(self, values: Sequence[Operand], captures: Sequence[Operand]) -> Parts:
-        printer, carry = self.printer, self.states[0].here()
-        current = _copies(printer, {k: values[k] for k in carry}, self.states[0].state.is_vector)
+        printer, carry = self.printer, self.state.here()
+        current = _copies(printer, {k: values[k] for k in carry}, self.state.is_vector)
         if self.along_lanes:
             self._scan_lanes(current, captures)
-        with printer.out.block(f"if ({self.axis} != {self.first}) {{", "}"):
+        with printer.out.block(f"if ({self.axis} != {self.frame.spell(self.first)}) {{", "}"):
             right = dict(enumerate(values)) | current
             assign(printer, current, combine(printer, self.combiner, carry, right, captures))
         last = "sl::broadcast_last({})" if self.along_lanes else "{}"
@@ -239,16 +194,6 @@ class Scan:
             printer, carry, {k: x._replace(text=last.format(x.text)) for k, x in current.items()}
         )
         return current
-
-    def join_chunks(self) -> None:
-        """Turns each chunk's total into the carry that the next chunk starts from."""
-        variables, printer = self.states[0], self.printer
-        with (
-            printer.out.block("for (i64 chunk = 1; chunk < chunks; ++chunk) {", "}"),
-            self.frame.loops(variables.state.levels),
-        ):
-            before, this = variables.here("(chunk - 1)"), variables.here("chunk")
-            assign(printer, this, combine(printer, self.combiner, before, this))
 
     def _scan_lanes(self, current: Parts, captures: Sequence[Operand]) -> None:
         printer, identity = self.printer, self.combiner.identity

@@ -1,12 +1,13 @@
-"""The loops and arrays of one generated function."""
+"""The loops, names and arrays of one generated function."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
-from ...index import Expr
-from ...ir.cpu_plan import Level
+from ...index import Expr, Ranges, product, ranges_of
+from ...ir import Level, Mark
 from ..source import Writer
 from .spelling import ScalarSpeller
 
@@ -14,42 +15,106 @@ _STACK_BYTES = 64 << 10  # a thread's stack may be small, and is not ours alone
 
 
 class Frame:
-    def __init__(self, out: Writer, spell: ScalarSpeller) -> None:
-        self.out, self.spell = out, spell
+    def __init__(self, out: Writer) -> None:
+        self.out = out
+        self.names: dict[Expr, str] = {}
+        self.ranges: Ranges = frozenset()
+        self.spell = ScalarSpeller(lambda: self.ranges)
+        self.spell.names = self.names
         self._stack_left = _STACK_BYTES
+        self._serial = itertools.count()
+
+    @contextlib.contextmanager
+    def naming(self, formulas: Iterable[Expr]) -> Iterator[None]:
+        fresh = [each for each in formulas if each not in self.names]
+        for formula in fresh:
+            name = self.out.fresh(f"x{next(self._serial)}")
+            self.out.line(f"const i64 {name} = {self.spell(formula)};")
+            self.names[formula] = name
+        yield
+        for formula in fresh:
+            del self.names[formula]
 
     @contextlib.contextmanager
     def loops(self, levels: Iterable[Level]) -> Iterator[None]:
+        """Plain loops, whatever threads the levels are marked for."""
         with contextlib.ExitStack() as stack:
             for level in levels:
-                stack.enter_context(self._loop(level))
+                stack.enter_context(self.loop(level))
             yield
 
     @contextlib.contextmanager
-    def _loop(self, level: Level) -> Iterator[None]:
-        out, step = self.out, level.step
-        name = f"{level.variable}_next" if level.steps_back else level.variable
+    def loop(self, level: Level, condition: str = "") -> Iterator[None]:
+        out, variable, step = self.out, level.variable, int(level.step * level.lanes)
+        start, end, name = level.start, level.end, str(variable)
+        # Signed arithmetic wraps here, so only a count from zero tells the compiler the trips.
+        is_counted = not start.is_Integer and (end - start).is_Integer
+        if is_counted or level.overlaps:
+            name, start, end = f"{variable}_next", start - start, end - start
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
-        start, end = self.spell(level.start), self.spell(level.end)
+        test = " && ".join(filter(None, [f"{name} < {self.spell(end)}", condition]))
+        header = f"for (i64 {name} = {self.spell(start)}; {test}; {advance}) {{"
         out.origin = None
-        header = f"for (i64 {name} = {start}; {name} < {end}; {advance}) {{"
-        with out.block("SL_UNROLL " * level.is_unrolled + header, "}"):
-            if level.steps_back:
-                out.line(f"const i64 {level.variable} = sl::min({name}, {level.end - step});")
-            elif level.is_ragged:
-                out.line(f"const i64 n = sl::min({self.spell(level.end - name)}, {step});")
+        with out.block("SL_UNROLL " * (level.mark is Mark.UNROLLED) + header, "}"):
+            if level.overlaps:
+                out.line(f"const i64 {variable} = sl::min({name}, {end - step});")
+            elif is_counted:
+                out.line(f"const i64 {variable} = {self.spell(level.start)} + {name};")
+            if level.is_ragged:
+                out.line(f"const i64 n = sl::min({self.spell(end)} - {name}, {step});")
+            with self.within([level]):
+                yield
+
+    @contextlib.contextmanager
+    def threads(self, level: Level) -> Iterator[None]:
+        out, count = self.out, self.spell(level.end - level.start)
+        name = level.variable if level.start == 0 else "chunk"
+        out.origin = None
+        with out.block(f"if (const i64 chunks = {count}; chunks > 0) {{", "}"):  # noqa: SIM117
+            with out.block(f"faults |= sl::parallel(chunks, [=](i64 {name}) {{", "});"):
+                out.line("int faults = 0;")
+                if level.start != 0:
+                    out.line(f"const i64 {level.variable} = {self.spell(level.start)} + chunk;")
+                with self.within([level]):
+                    yield
+                out.origin = None
+                out.line("return faults;")
+
+    @contextlib.contextmanager
+    def dealt(self, levels: Sequence[Level], thread: Level) -> Iterator[None]:
+        out, spell = self.out, self.spell
+        out.origin = None
+        out.line(f"const i64 tasks = {spell(product(level.trips for level in levels))};")
+        out.line(f"const i64 last = sl::share(tasks, {thread.variable} + 1, chunks);")
+        first = f"sl::share(tasks, {thread.variable}, chunks)"
+        with out.block(f"for (i64 task = {first}; task < last; ++task) {{", "}"):
+            for number, level in enumerate(levels):
+                inner = product(each.trips for each in levels[number + 1 :])
+                text = "task" + (f" / {spell.tight(inner)}" if inner != 1 else "")
+                text += f" % {spell.tight(level.trips)}" if number else ""
+                text += f" * {level.step}" if level.step != 1 else ""
+                out.line(f"const i64 {level.variable} = {text};")
+            with self.within(levels):
+                yield
+
+    @contextlib.contextmanager
+    def within(self, levels: Sequence[Level]) -> Iterator[None]:
+        outside = self.ranges
+        self.ranges |= ranges_of(level.axis for level in levels)
+        with self.naming(formula for level in levels for formula in level.names):
             yield
+        self.ranges = outside
 
-    def array(self, name: str, kind: str, count: Expr, item_bytes: int) -> None:
-        """Declares an array of one thread, on its stack while there is room."""
-        if count.is_Integer and count * item_bytes <= self._stack_left:
-            self._stack_left -= int(count) * item_bytes
-            self.out.line(f"alignas(64) {kind} {name}[{max(int(count), 1)}];")
-        else:
-            self.on_heap(name, kind, self.spell(count))
-
-    def on_heap(self, name: str, kind: str, count: str) -> None:
-        owner = self.out.fresh(f"{name.rstrip('_')}_memory")
-        self.out.line(f"const sl::Scratch<{kind}> {owner}({count});")
-        self.out.line(f"{kind}* const {name} = {owner}.data;")
-        self.out.line(f"if (!{name}) return sl::kOutOfMemory;")
+    def array(self, name: str, kind: str, count: Expr, item_bytes: int, is_shared: bool) -> None:
+        """On the stack while there is room. Threads would copy an array that they captured."""
+        if not count.is_Integer or count * item_bytes > self._stack_left:
+            owner = self.out.fresh(f"{name.rstrip('_')}_memory")
+            self.out.line(f"const sl::Scratch<{kind}> {owner}({self.spell(count)});")
+            self.out.line(f"{kind}* const {name} = {owner}.data;")
+            self.out.line(f"if (!{name}) return sl::kOutOfMemory;")
+            return
+        self._stack_left -= int(count) * item_bytes
+        owner = self.out.fresh(f"{name.rstrip('_')}_memory") if is_shared else name
+        self.out.line(f"alignas(64) {kind} {owner}[{max(int(count), 1)}];")
+        if is_shared:
+            self.out.line(f"{kind}* const {name} = {owner};")

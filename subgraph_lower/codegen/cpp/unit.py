@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import Kernel, arguments_of, structure_of, unique
-from ...ir.cpu_plan import WORK_PER_THREAD, CpuPlan
 from ...ir.printer import Line, as_text
+from ...ir.tree import WORK_PER_THREAD, Nest
 from ..source import KernelSource, Writer
 from .attention import attention_function
 from .body import headers_for
@@ -58,44 +58,44 @@ def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
 def _kernel_source(kernel: Kernel, functions: dict[Hashable, tuple[str, Definition]]) -> CppSource:
     buffers, sizes = arguments_of(kernel)
     slots = {argument: f"args[{n}]" for n, argument in enumerate(buffers + sizes, 1)}
-    out, definitions, calls = cpp_writer(), [], []
-    for number, nest in enumerate(kernel.nests):
+    out, definitions = cpp_writer(), []
+
+    def call(nest: Nest, threads: str) -> str:
         key = structure_of(nest)
         if key not in functions:
-            name = f"{kernel.name}_nest{number}"
+            name = f"{kernel.name}_nest{len(definitions)}"
             functions[key] = name, tuple(nest_function(nest, name))
         name, definition = functions[key]
         definitions.append(definition)
         its_buffers, its_sizes = arguments_of(nest)
         args = [f"({storage_type(buffer.dtype)}*){slots[buffer]}" for buffer in its_buffers]
-        args += [*(slots[size] for size in its_sizes), "args[0]" if nest.plan.team is None else "1"]
-        calls.append((nest.plan, f"{name}({', '.join(args)})"))
+        return f"{name}({', '.join([*args, *(slots[size] for size in its_sizes), threads])})"
+
     with out.block(f'extern "C" int {kernel.name}(const i64* args) {{', "}"):
         out.line("int faults = 0;")
         # Stopping at a fault keeps later nests from updating the user's tensors.
-        for team, group in itertools.groupby(calls, lambda call: call[0].team):
-            if team is None:
-                for _, call in group:
-                    out.line(f"if (!faults) faults = {call};")
+        for child in kernel.tree.children:
+            assert isinstance(child, Nest)
+            if child.side_by_side:
+                team = [nest for nest in child.walk() if nest.unit]
+                _side_by_side(out, [(int(n.unit.work), call(n, "1")) for n in team if n.unit])
             else:
-                _side_by_side(out, list(group))
+                out.line(f"if (!faults) faults = {call(child, 'args[0]')};")
         out.line("return faults;")
-    headers = headers_for(stage.body for nest in kernel.nests for stage in nest.stages)
+    headers = headers_for(leaf.loop.body for leaf in kernel.tree.leaves)
     return CppSource.of(kernel.name, kernel.name, headers, [*definitions, tuple(out.lines)])
 
 
-def _side_by_side(out: Writer, calls: Sequence[tuple[CpuPlan, str]]) -> None:
+def _side_by_side(out: Writer, calls: Sequence[tuple[int, str]]) -> None:
     """Each thread takes the nests whose middles lie in its share of the work."""
-    ends = list(itertools.accumulate(int(plan.work) for plan, _ in calls))
-    count = f"sl::chunk_count(args[0], {len(calls)}, {ends[-1] // WORK_PER_THREAD})"
+    ends = list(itertools.accumulate(work for work, _ in calls))
+    count = f"sl::min(args[0], {max(min(len(calls), ends[-1] // WORK_PER_THREAD), 1)})"
     with out.block(f"if (const i64 chunks = {count}; !faults) {{", "}"):  # noqa: SIM117
         with out.block("faults = sl::parallel(chunks, [=](i64 chunk) {", "});"):
             out.line("int faults = 0;")
-            for (plan, call), end in zip(calls, ends):
-                middle = end - int(plan.work) // 2
-                out.line(
-                    f"if (sl::owns(chunk, chunks, {middle}, {ends[-1] + 1})) faults |= {call};"
-                )
+            for (work, call), end in zip(calls, ends):
+                owns = f"sl::owns(chunk, chunks, {end - work // 2}, {ends[-1] + 1})"
+                out.line(f"if ({owns}) faults |= {call};")
             out.line("return faults;")
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from ...ir import Loop, Replay
+from ...ir import Leaf, Replay
 from .body import BodyPrinter
 
 
-def add_atomically(ops: BodyPrinter, loop: Loop, replay: Replay) -> None:
+def add_atomically(ops: BodyPrinter, leaf: Leaf, replay: Replay) -> None:
     """Takes the target for zeros, and adds what the loop would store."""
-    target = loop.writes[0]
+    loop, target = leaf.loop, leaf.loop.writes[0]
+    axes = frozenset(level.variable for level in leaf.path).intersection(ops.lanes)
     for number, instruction in loop.body.numbered():
         if instruction.op == "store":
             # Every lane adds, even along an axis that neither the place nor the term follows.
-            axes, term = frozenset(ops.lanes), replay.values[instruction.args[0]]
+            term = replay.values[instruction.args[0]]
             ops.function.pointer(target, is_written=True)
             place = ops.address(*replay.element(instruction.attrs[0]), axes)
             arguments = place, term.text, ops.live(axes) or "None", 'sem="relaxed"'

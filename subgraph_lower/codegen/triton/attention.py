@@ -11,11 +11,24 @@ from typing import NamedTuple
 
 import torch
 
-from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, exact_quotient, expand
+from ...index import (
+    ONE,
+    ZERO,
+    Constant,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    as_expr,
+    ceil_div,
+    exact_quotient,
+    expand,
+    power_of_two,
+)
 from ...ir import Body, Buffer, View, contiguous_strides
 from ...ir.attention import Attention, BlockList, Gradients, Tile
-from ...ir.gpu_plan import blocks_in, power_of_two
-from ...launches import Config, Constant
+from ...launches import Config
 from .attention_mods import leading_parameters, print_mod
 from .function import Function, Module, TritonModule
 from .spelling import type_name
@@ -189,7 +202,7 @@ class _AttentionPrinter:
             "count": kernel.listed(gradient.span),
             "TILE": str(_ROUNDED_TILE),
         }
-        self._run(kernel, "backward.round_sums", arguments, blocks_in(gradient.span, _ROUNDED_TILE))
+        self._run(kernel, "backward.round_sums", arguments, ceil_div(gradient.span, _ROUNDED_TILE))
 
     def _turned_lists(self) -> _Lists:
         """The lists by columns of blocks. One launch makes both."""
@@ -200,10 +213,10 @@ class _AttentionPrinter:
             size if any(view.sizes[dim] != 1 for lists in given for view in lists) else ONE
             for dim, size in enumerate((self.batches, self.heads))
         )
-        rows = blocks_in(self.queries, self.plan.query_block)
-        sizes = batches, heads, blocks_in(self.keys, self.plan.key_block)
+        rows = ceil_div(self.queries, self.plan.query_block)
+        sizes = batches, heads, ceil_div(self.keys, self.plan.key_block)
         kernel, turned = _Kernel(self.roles), []
-        programs = batches * heads * blocks_in(sizes[2], _TURNED_COLUMNS)
+        programs = batches * heads * ceil_div(sizes[2], _TURNED_COLUMNS)
         kernel.out.line("program = tl.program_id(0).to(INDEX)")
         for number, lists in enumerate(given):
             counts = self._scratch("column_counts", sizes, torch.int32)
@@ -377,8 +390,8 @@ def _axis(kernel: _Kernel, size: Expr, block: Expr, tile: Expr, packed: Expr) ->
 
 def _count_tiles(size: Expr, block: Expr, tile: Expr, packed: Expr = ONE) -> Expr:
     """As `attention_tiles.count_tiles`."""
-    whole = FloorDiv(size, block) * blocks_in(block * packed, tile)
-    return whole + blocks_in(Mod(size, block) * packed, tile)
+    whole = FloorDiv(size, block) * ceil_div(block * packed, tile)
+    return whole + ceil_div(Mod(size, block) * packed, tile)
 
 
 def _quotient(size: Expr, divisor: Expr) -> Expr:

@@ -72,6 +72,9 @@ class BodyPrinter(OpsHandler[Operand]):
         indirect = (self._indirect[v] for v in found if v in self._indirect)
         return found.intersection(self.lanes).union(*indirect)
 
+    def dimension(self, axis: Variable) -> int:
+        return list(self.lanes).index(axis)
+
     def shape(self, axes: Iterable[Variable]) -> str:
         extents = (lanes.block if v in axes else "1" for v, lanes in self.lanes.items())
         return f"[{', '.join(extents)}]"

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ...index import Variable
-from ...ir import Combiner, Element, combiners
-from ...ir.gpu_plan import Tile
+from ...ir import Combiner, Element, Level, combiners
 from .body import BodyPrinter, Operand
 from .function import Function, Module
 from .spelling import filled
@@ -55,7 +54,7 @@ class Fold:
         return self.ops.define(text, value.dtype, axes)
 
     def _dimension(self, axis: Variable) -> int:
-        return list(self.ops.lanes).index(axis)
+        return self.ops.dimension(axis)
 
     def _across_lanes(
         self, call: str, values: Sequence[Operand], rest: str, axes: frozenset[Variable]
@@ -107,7 +106,7 @@ class Scan(Fold):
     def begin(self) -> None:
         self._declare("carry", [0] * len(self.combiner.dtypes), self.axes - self.folded)
 
-    def run(self, tile: Tile, operands: Sequence[Operand]) -> Sequence[Operand]:
+    def run(self, tile: Level, operands: Sequence[Operand]) -> Sequence[Operand]:
         ops, width = self.ops, len(self.combiner.dtypes)
         values, captures = operands[:width], operands[width:]
         if has_lanes := tile.variable in self.axes:
@@ -125,7 +124,7 @@ class Scan(Fold):
             )
             for a, b in zip(joined, values)
         ]
-        last = f"{tile.variable}_lane == {0 if tile.descends else ops.spell(tile.block - 1)}"
+        last = f"{tile.variable}_lane == {0 if tile.descends else ops.spell(tile.lanes - 1)}"
         for carry, value in zip(self.state, values):
             picked = (
                 has_lanes and f"sl.pick({value.text}, {last}, {self._dimension(tile.variable)})"

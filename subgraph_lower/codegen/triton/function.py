@@ -62,7 +62,7 @@ class Function:
         return self.pointers[buffer]
 
     def stem_for(self, buffer: Buffer) -> str:
-        return re.sub(r"\W", "_", buffer.name)
+        return re.sub(r"\W", "_", buffer.name).lstrip("_")
 
     def fault_word(self) -> str:
         self.checks = True

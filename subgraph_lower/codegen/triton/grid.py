@@ -1,176 +1,205 @@
-"""Prints what one program of a `Grid` does."""
+"""Prints what one program of a grid does."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
-from ...index import ZERO, Expr, Variable, ranges_of, substitute
-from ...ir import Buffer, Element, Loop, Replay
-from ...ir.gpu_plan import Grid, Tile, Walk, folded_axes
+from ...index import Expr, Variable, substitute, variables
+from ...ir import Element, Leaf, Level, Loop, Mark, Nest, Replay, unique
 from .atomics import add_atomically
-from .body import BodyPrinter, Lanes, Operand
 from .folds import Reduction, Scan
 from .function import Function, Module
+from .tiles import TilePrinter
 
 
-def print_grid(module: Module, function: Function, grid: Grid) -> None:
+def print_grid(module: Module, function: Function, grid: Nest) -> None:
     """The surrounding code defines `program`, in the type `INDEX`."""
     _GridPrinter(module, function, grid).run()
 
 
-class _StagePrinter(BodyPrinter):
-    """Hands what a stage has loaded or stored to later stages, while it is in scope."""
-
-    def __init__(self, function: Function, grid: Grid) -> None:
-        lanes = {
-            t.variable: Lanes(str(t.block), f"{t.variable}_mask" if t.is_ragged else None)
-            for t in grid.tiles
-            if t.block != 1
-        }
-        sizes = [pair for t in grid.tiles for pair in ((t.variable, t.size), (t.part, t.parts))]
-        super().__init__(function, lanes, ranges_of(sizes))
-        self.grid = grid
-        self.at_hand: dict[Element, Operand] = {}
-        self._loaded: set[Buffer] = set()
-        self._stored: set[Element] = set()
-
-    def load(self, buffer: Buffer, index: Expr, mask: Operand | None = None) -> Operand:
-        if known := self.at_hand.get(Element(buffer, index)):
-            return known
-        self._loaded.add(buffer)
-        value = super().load(buffer, index, mask)
-        if mask is None:
-            self.at_hand[Element(buffer, index)] = value
-        return value
-
-    def store(
-        self, buffer: Buffer, index: Expr, value: Operand, mask: Operand | None = None
-    ) -> None:
-        if buffer in self._loaded:
-            # Several threads may hold one lane, and all must load before any of them stores.
-            self.barrier()
-        for element in [e for e in self.at_hand if e.buffer == buffer and e not in self._stored]:
-            del self.at_hand[element]
-        if buffer not in self.grid.registers:
-            super().store(buffer, index, value, mask)
-        is_read = any(buffer in stage.reads for stage in self.grid.stages[1:])
-        if mask is None and is_read:
-            self.at_hand[Element(buffer, index)] = self.cast(value, buffer.dtype)
-            self._stored.add(Element(buffer, index))
-
-    def barrier(self) -> None:
-        self.out.line("tl.debug_barrier()")
-        self._loaded.clear()
+def _is_loop(level: Level) -> bool:
+    return level.mark is Mark.SEQUENTIAL or (level.mark is not Mark.GRID and level.passes != 1)
 
 
-class _GridPrinter:
-    def __init__(self, module: Module, function: Function, grid: Grid) -> None:
-        self.grid, self.out = grid, function.out
-        self.ops = ops = _StagePrinter(function, grid)
-        self.tiles = {tile.variable: tile for tile in grid.tiles}
+class _LeafPrinter:
+    """A fold keeps a state only if it runs over a loop, and then from the outermost such."""
+
+    def __init__(self, module: Module, ops: TilePrinter, leaf: Leaf) -> None:
+        self.ops, self.leaf, self.body = ops, leaf, leaf.loop.body
+        self.levels = {level.variable: level for level in leaf.path}
         # A descending variable counts from the other end, so that addresses rise with the lanes.
-        self.indices = {t.variable: t.size - 1 - t.variable for t in grid.tiles if t.descends}
-        self.folds: dict[tuple[int, int], Reduction | Scan] = {}
-        self.outermost: dict[tuple[int, int], Tile | None] = {}
-        for position, stage in enumerate(grid.stages):
-            axes = frozenset(axis.variable for axis in stage.axes).intersection(ops.lanes)
-            loops = grid.outer_loops + grid.inner_loops(stage)
-            for number, fold in stage.body.numbered():
-                if fold.op in ("reduce", "scan"):
-                    kind = Reduction if fold.op == "reduce" else Scan
-                    key, folded = (position, number), folded_axes(stage, fold)
-                    self.folds[key] = kind(module, ops, fold.attrs[0], axes, folded)
-                    self.outermost[key] = next((t for t in loops if t.variable in folded), None)
-        for tile in grid.tiles:
-            function.note_reach(tile.size + max(tile.blocks) * tile.splits)
+        self.indices = {x.variable: x.size - 1 - x.variable for x in leaf.path if x.descends}
+        self.folds: dict[int, Reduction | Scan] = {}
+        self.depths: dict[int, int | None] = {}
+        axes = frozenset(self.levels).intersection(ops.lanes)
+        for number, fold in self.body.numbered():
+            if fold.op in ("reduce", "scan"):
+                kind, depths = Reduction if fold.op == "reduce" else Scan, leaf.folded(fold)
+                folded = frozenset(leaf.path[depth].variable for depth in depths)
+                self.folds[number] = kind(module, ops, fold.attrs[0], axes, folded)
+                self.depths[number] = next((d for d in depths if _is_loop(leaf.path[d])), None)
 
-    def run(self) -> None:
-        self._locate_program()
-        for tile in self.grid.tiles:
-            if tile.variable in self.ops.lanes:
-                dims = [":" if v == tile.variable else "None" for v in self.ops.lanes]
-                lanes = f"tl.arange(0, {tile.block})" + f"[{', '.join(dims)}]" * (dims != [":"])
-                self.out.line(f"{tile.variable}_lane = {lanes}.to(INDEX)")
-            if not tile.is_loop:
-                self._define_axis(tile, tile.part * tile.block if tile.is_shared_out else ZERO)
-        with self._loops(self.grid.outer_loops, range(len(self.grid.stages))):
-            for position, stage in enumerate(self.grid.stages):
-                if position in self.grid.barriers:
-                    self.ops.barrier()
-                with self._loops(self.grid.inner_loops(stage), [position]):
-                    self._stage(position, stage)
+    def enter(self, depth: int) -> None:
+        for number, fold in self.folds.items():
+            if self.depths[number] == depth:
+                self.ops.locate(self.body.origin(number))
+                fold.begin()
 
-    def _locate_program(self) -> None:
-        shared_out = [tile for tile in reversed(self.grid.tiles) if tile.is_shared_out]
-        rest = "program"
-        for tile in shared_out:
-            parts = self.ops.spell.tight(tile.parts)
-            self.out.line(f"{tile.part} = {rest}" + f" % {parts}" * (tile != shared_out[-1]))
-            rest += f" // {parts}"
+    def leave(self, depth: int) -> None:
+        for number in self.folds:
+            if self.depths[number] == depth:
+                self._finish(number)
 
-    def _define_axis(self, tile: Tile, start: Expr) -> None:
-        name, spell = tile.variable, self.ops.spell
-        first = tile.size - tile.block - start if tile.descends else start
-        if name not in self.ops.lanes:
-            return self.out.line(f"{name} = tl.cast({spell(first)}, INDEX)")
-        self.out.line(f"{name} = {f'{spell(first)} + ' * (first != 0)}{name}_lane")
-        if tile.is_ragged:
-            bound = ">= 0" if tile.descends else f"< {spell(tile.size)}"
-            self.out.line(f"{name}_mask = {name} {bound}")
-
-    @contextlib.contextmanager
-    def _loops(self, tiles: Sequence[Tile], positions: Sequence[int]) -> Iterator[None]:
-        if not tiles:
-            yield
-            return
-        tile, spell = tiles[0], self.ops.spell
-        keys = [key for key in self.folds if key[0] in positions and self.outermost[key] == tile]
-        for key in keys:
-            self.ops.locate(self.grid.stages[key[0]].body.origin(key[1]))
-            self.folds[key].begin()
-        start = Variable(f"{tile.variable}_start")
-        first = spell(tile.part * tile.block) if tile.walk is Walk.SPLIT else "0"
-        # Triton would take a literal of 32 bits as unsigned.
-        end = (
-            spell.typed(tile.size)
-            if tile.size.is_Integer and tile.size >= 2**30
-            else spell(tile.size)
-        )
-        outside = dict(self.ops.at_hand)
-        with self.out.block(
-            f"for {start} in range({first}, {end}, {spell(tile.block * tile.splits)}):"
-        ):
-            self._define_axis(tile, start)
-            with self._loops(tiles[1:], positions):
-                yield
-        self.ops.at_hand = {e: v for e, v in outside.items() if self.ops.at_hand.get(e) == v}
-        for key in keys:
-            self._finish(*key)
-
-    def _stage(self, position: int, stage: Loop) -> None:
-        replay = Replay(stage.body, self.ops, indices=self.indices)
-        if stage.accumulates:
-            return add_atomically(self.ops, stage, replay)
-        for number, instruction in stage.body.numbered():
-            fold = self.folds.get((position, number))
+    def print(self) -> None:
+        replay = Replay(self.body, self.ops, indices=self.indices)
+        if self.leaf.loop.is_atomic:
+            return add_atomically(self.ops, self.leaf, replay)
+        for number, instruction in self.body.numbered():
+            fold = self.folds.get(number)
             if fold is None:
                 replay.run(number)
                 continue
-            self.ops.locate(stage.body.origin(number))
+            self.ops.locate(self.body.origin(number))
             operands = [replay.values[n] for n in instruction.args]
             if isinstance(fold, Scan):
-                replay.values[number] = fold.run(self.tiles[instruction.attrs[1]], operands)
+                replay.values[number] = fold.run(self.levels[instruction.attrs[1]], operands)
             else:
                 fold.add(operands)
-                if self.outermost[position, number] is None:
-                    self._finish(position, number)
+                if self.depths[number] is None:
+                    self._finish(number)
 
-    def _finish(self, position: int, number: int) -> None:
-        fold, body = self.folds[position, number], self.grid.stages[position].body
-        if isinstance(fold, Reduction):
-            self.ops.locate(body.origin(number))
-            targets = body.instructions[number].attrs[1:]
+    def _finish(self, number: int) -> None:
+        if isinstance(fold := self.folds[number], Reduction):
+            self.ops.locate(self.body.origin(number))
+            targets = self.body.instructions[number].attrs[1:]
             fold.finish(
                 [t and Element(t.buffer, substitute(t.offset, self.indices)) for t in targets]
             )
+
+
+class _GridPrinter:
+    def __init__(self, module: Module, function: Function, grid: Nest) -> None:
+        self.grid, self.function, self.out = grid, function, function.out
+        self.ops = ops = TilePrinter(function, grid)
+        ops.spell.names = self.names = dict[Expr, str]()
+        self.printers = [_LeafPrinter(module, ops, leaf) for leaf in grid.leaves]
+        self._serial = itertools.count()
+        levels = unique(grid.all_levels)
+        looping = {level.variable for level in levels if _is_loop(level)}
+        # Axes that no loop moves are defined once, since a reduction may end outside its leaf.
+        self._fixed = [x for x in levels if not _is_loop(x) and not variables(x.start) & looping]
+        for level, variant in itertools.product(levels, grid.unit.variants if grid.unit else ()):
+            function.note_reach(
+                substitute(level.size + level.step * level.lanes, dict(variant.constants))
+            )
+
+    def run(self) -> None:
+        with self._naming(self.grid.names):
+            self._locate_program()
+            for level in unique(self.grid.all_levels):
+                if level.mark is Mark.LANES:
+                    dims = [":" if d == level.dimension else "None" for d in range(self.ops.rank)]
+                    lanes = f"tl.arange(0, {level.lanes})" + f"[{', '.join(dims)}]" * (
+                        dims != [":"]
+                    )
+                    self.out.line(f"{level.variable}_lane = {lanes}.to(INDEX)")
+                if level in self._fixed and level.mark is not Mark.GRID:
+                    self._define_axis(level, level.start)
+            self._nest(self.grid, self.grid.levels, self.printers, 0)
+
+    def _locate_program(self) -> None:
+        parts = [level for level in reversed(self.grid.levels) if level.mark is Mark.GRID]
+        rest = "program"
+        for level in parts:
+            count = self.ops.spell.tight(level.size)
+            self.out.line(f"{level.variable} = {rest}" + f" % {count}" * (level != parts[-1]))
+            rest += f" // {count}"
+
+    def _define_axis(self, level: Level, start: Expr) -> None:
+        name, spell = level.variable, self.ops.spell
+        first = level.size - level.lanes - start if level.descends else start
+        if level.mark is not Mark.LANES:
+            return self.out.line(f"{name} = tl.cast({spell(first)}, INDEX)")
+        self.out.line(f"{name} = {f'{spell(first)} + ' * (first != 0)}{name}_lane")
+        if level.is_ragged:
+            bound = ">= 0" if level.descends else f"< {spell(level.size)}"
+            self.out.line(f"{name}_mask = {name} {bound}")
+
+    @contextlib.contextmanager
+    def _naming(self, formulas: Iterable[Expr]) -> Iterator[None]:
+        fresh = [each for each in formulas if each not in self.names]
+        for formula in fresh:
+            name = self.out.fresh(f"x{next(self._serial)}")
+            self.out.line(f"{name} = {self.ops.spell(formula)}")
+            self.names[formula] = name
+        yield
+        for formula in fresh:
+            del self.names[formula]
+
+    def _nest(
+        self, nest: Nest, levels: Sequence[Level], printers: Sequence[_LeafPrinter], depth: int
+    ) -> None:
+        """`levels` are those of the nest's that are not open yet, and `printers` its leaves'."""
+        if levels:
+            with self._opened(levels[0], printers, depth), self._naming(levels[0].names):
+                self._nest(nest, levels[1:], printers, depth + 1)
+            return
+        remaining, ops = iter(printers), self.ops
+        for child in nest.children:
+            own = list(
+                itertools.islice(remaining, 1 if isinstance(child, Loop) else len(child.leaves))
+            )
+            if any(e.buffer in ops.unseen and e not in ops.at_hand for e in own[0].body.reads):
+                ops.barrier()
+            if isinstance(child, Loop):
+                own[0].print()
+            else:
+                self._nest(child, child.levels, own, depth)
+
+    @contextlib.contextmanager
+    def _opened(self, level: Level, printers: Sequence[_LeafPrinter], depth: int) -> Iterator[None]:
+        ops = self.ops
+        if not _is_loop(level):
+            if level not in self._fixed:
+                self._define_axis(level, level.start)
+            yield
+            return
+        loops = [printer.leaf.loop for printer in printers]
+        written = {buffer for loop in loops for buffer in loop.writes}
+        passed_on = written.intersection(b for loop in loops for b in loop.reads)
+        if level.mark is Mark.SEQUENTIAL:
+            ops.forget(written)
+            if ops.unseen:
+                ops.barrier()
+        for printer in printers:
+            printer.enter(depth)
+        outside = dict(ops.at_hand)
+        with self._loop(level):
+            yield
+            if level.mark is Mark.SEQUENTIAL and passed_on.difference(self.grid.all_locals):
+                ops.barrier()
+        ops.at_hand = {e: value for e, value in outside.items() if ops.at_hand.get(e) == value}
+        for printer in printers:
+            printer.leave(depth)
+
+    @contextlib.contextmanager
+    def _loop(self, level: Level) -> Iterator[None]:
+        out, spell, start = self.out, self.ops.spell, Variable(f"{level.variable}_start")
+        # Triton would take a literal of 32 bits as unsigned.
+        is_large = level.end.is_Integer and level.end >= 2**30
+        end = spell.typed(level.end) if is_large else spell(level.end)
+        if level.holds:
+            out.line(f"{start} = tl.full([], 0, INDEX)")
+            again = lambda: f"sl.anywhere({self.ops.load(*level.holds).text}) & ({start} < {end})"
+            out.line(f"{level.variable}_goes = {again()}")
+        bounds = f"{spell(level.start)}, {end}, {spell(level.step * level.lanes)}"
+        with out.block(
+            f"while {level.variable}_goes:" if level.holds else f"for {start} in range({bounds}):"
+        ):
+            self._define_axis(level, start)
+            yield
+            if level.holds:
+                out.line(f"{start} += 1")
+                out.line(f"{level.variable}_goes = {again()}")

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 
 from ...index import ZERO, Expr
 from ...ir import Kernel, Nest, structure_of
-from ...ir.gpu_plan import Grid, launch_groups
 from ...launches import Config
 from .function import Function, Module, TritonModule
 from .grid import print_grid
@@ -15,43 +14,42 @@ from .grid import print_grid
 
 def kernel_module(kernel: Kernel) -> TritonModule:
     module = Module(kernel)
-    module.workspace += [buffer for nest in kernel.nests for buffer in nest.plan.workspace]
+    module.workspace += kernel.tree.locals
     members: dict[Hashable, str] = {}
-    grids = [grid for nest in kernel.nests for grid in nest.plan.grids]
-    for group, in_turn in launch_groups(grids):
-        configs = _configs(group[0])
+    for launch in kernel.tree.children:
+        assert isinstance(launch, Nest)
+        grids = [grid for grid in launch.walk() if grid.unit]
+        configs = _configs(grids[0])
         function = Function(configs[0].constants)
         function.out.line("program = tl.program_id(0).to(INDEX)")
-        starts = list(itertools.accumulate((grid.programs for grid in group), initial=ZERO))
-        if len(group) == 1:
-            print_grid(module, function, group[0])
-        elif in_turn:
-            for grid in group:
+        starts = list(itertools.accumulate((grid.programs for grid in grids), initial=ZERO))
+        if len(grids) == 1:
+            print_grid(module, function, grids[0])
+        elif launch.side_by_side:
+            calls = [_call(module, function, *each, members) for each in zip(grids, starts)]
+            _dispatch(function, list(zip(starts, calls)))
+        else:
+            for grid in grids:
                 function.out.line(_call(module, function, grid, ZERO, members))
                 function.out.line("tl.debug_barrier()")
-        else:
-            calls = [_call(module, function, *each, members) for each in zip(group, starts)]
-            _dispatch(function, list(zip(starts, calls)))
-        module.launch(kernel.name, function, 1 if in_turn else starts[-1], configs)
+        module.launch(kernel.name, function, starts[-1 if launch.side_by_side else 1], configs)
     return module.finish()
 
 
-def _configs(grid: Grid) -> list[Config]:
-    tuned = [tile for tile in grid.tiles if tile.block.is_Symbol]
+def _configs(grid: Nest) -> list[Config]:
+    assert grid.unit is not None
     return [
-        Config({str(tile.block): tile.blocks[number] for tile in tuned}, warps, keeps_threads=True)
-        for number, warps in enumerate(grid.warps)
+        Config({str(name): value for name, value in constants}, warps, keeps_threads=True)
+        for warps, constants in grid.unit.variants
     ]
 
 
 def _call(
-    module: Module, caller: Function, grid: Grid, start: Expr, members: dict[Hashable, str]
+    module: Module, caller: Function, grid: Nest, start: Expr, members: dict[Hashable, str]
 ) -> str:
     """Runs one member of a shared launch. Members of the same structure share a function."""
-    member = Function(leading=["program"])
+    member, key = Function(leading=["program"]), structure_of(grid)
     print_grid(module, member, grid)
-    in_registers = [buffer in grid.registers for stage in grid.stages for buffer in stage.writes]
-    key = structure_of(Nest((), grid.stages)), grid.tiles, grid.shared, *in_registers
     if key not in members:
         members[key] = module.define(f"{module.step.name}_member", member)
     first = f" - {caller.spell.tight(start)}" if start != 0 else ""

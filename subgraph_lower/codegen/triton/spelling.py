@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from ...index import (
+    Constant,
     Expr,
     FloorDiv,
     Max,
@@ -22,7 +23,6 @@ from ...index import (
     symbols,
 )
 from ...ir.dtypes import HALVES, Number, convert, value_dtype
-from ...launches import Constant
 
 
 def type_name(dtype: torch.dtype) -> str:

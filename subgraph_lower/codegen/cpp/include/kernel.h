@@ -21,8 +21,8 @@ template <int N> SL_INLINE Vec<bool, N> nonnegative(i64 first, i32 stride) {
 }
 
 // The first n lanes of x, and fill in the others.
-template <class T, int N> SL_INLINE Vec<T, N> first_or(Vec<T, N> x, i64 n, T fill) {
-  return SL_LIKELY(n == N) ? x : where(first_lanes<N>(n), x, Vec<T, N>(fill));
+template <class T, int N> SL_INLINE Vec<T, N> first_or(Vec<T, N> x, i64 n, Vec<T, N> fill) {
+  return SL_LIKELY(n == N) ? x : where(first_lanes<N>(n), x, fill);
 }
 
 // A store that goes past the cache, and so does not first read the line that it replaces.
@@ -97,13 +97,6 @@ template <class T> struct Scratch {
   Scratch(const Scratch&) = delete;
   ~Scratch() { __builtin_free(block); }
 };
-
-// A count of elements after which another thread's can follow without sharing a cache line.
-template <class T> constexpr i64 spaced(i64 count) { return count + (127 + sizeof(T)) / sizeof(T); }
-
-SL_INLINE i64 chunk_count(i64 threads, i64 tasks, i64 worthwhile) {
-  return max(min(min(threads, tasks), worthwhile), 1);
-}
 
 // The first task of a chunk.
 SL_INLINE i64 share(i64 tasks, i64 chunk, i64 chunks) {

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ...index import ONE, Expr, FloorDiv, Max, Min, exact_quotient, stride_of, variables
+from ...index import ONE, Expr, FloorDiv, Max, Min, ceil_div, exact_quotient, stride_of, variables
 from ...ir import Body, Program, unique
 from ...ir.attention import KEY, QUERY, Attention, Tile, Tiling
-from ...ir.gpu_plan import blocks_in
 
 _PROCESSORS = 132
 _LEAST_TILE = 16  # the shortest side that tensor cores take
@@ -59,7 +58,7 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
             query_gradients=_choices(_within(by_queries, rows, columns), tunes),
             key_gradients=_choices(by_keys, tunes),
         )
-    tiles = blocks_in(queries * packed, forward.queries)
+    tiles = ceil_div(queries * packed, forward.queries)
     programs = batches * FloorDiv(heads, packed) * tiles
     splits = _splits(programs, queries, keys, estimate)
     return plan._replace(forward=_choices(forward, tunes), splits=splits)

@@ -9,9 +9,9 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
-from ...index import ZERO, Expr, Variable, stride_of, variables
+from ...index import ZERO, Expr, Variable, power_of_two, stride_of, variables
 from ...ir import Element, Loop, Program
-from ...ir.gpu_plan import Grid, Tile, Walk, folded_axes, power_of_two
+from .grids import Grid, Tile, Walk, folded_axes
 
 BUSY_PROGRAMS = 64  # fewer leave most of the chip idle
 SERIAL_ITERATIONS = 16384  # a program runs this many in about the time that a launch takes

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ...index import Expr, Variable, variables
-from ...ir import Axis, Buffer, Element, Loop, Nest, Program, contiguous_strides, unique
+from ...index import Variable, variables
+from ...ir import Axis, Buffer, Element, Level, Loop, Nest, Program, unique
+from ...ir.align import align, still_shared
 from ...ir.attention import Attention
-from ...ir.gpu_plan import GpuPlan, Grid, Walk, folded_axes
-from ..axes import merge_axes
-from ..join import Group, join
+from ...ir.axes import merge_axes, retraced
+from ...machine import Machine
+from ..context import Context
+from ..split import split_reductions, split_scans
 from .attention import plan_attention
-from .partials import split_reductions, split_scans
+from .grids import Grid, Tile, Walk, folded_axes
 from .rewrite import flattened, recomputed, with_checks_outside_scans
 from .tiles import SERIAL_ITERATIONS, Tiler, with_alternatives
 
@@ -23,30 +26,41 @@ _LEAST_OCCUPANCY = 0.8
 _TUNED_ITERATIONS = 16 * SERIAL_ITERATIONS  # less takes the time of a launch, whatever the blocks
 
 
-def plan_for_gpu(program: Program, runs_on: Callable[[torch.device], bool], tunes: bool) -> Program:
-    """If it `tunes`, large grids get several configurations for the runtime to time."""
-    serial, steps = itertools.count(), list(program.steps)
+def schedule(
+    program: Program, machine: Machine, runs_on: Callable[[torch.device], bool], tunes: bool
+) -> Program:
+    """If it `tunes`, large grids get several variants for the runtime to time."""
+    serial, steps = itertools.count(), list[Any](program.steps)
     planners: dict[int, _Planner] = {}
     for number, step in enumerate(program.steps):
         if isinstance(step, Attention) and runs_on(step.device):
             steps[number] = dataclasses.replace(step, tiling=plan_attention(program, step, tunes))
         elif isinstance(step, Nest) and runs_on(step.device):
+            context = Context(program, machine, step.device, serial)
             if number - 1 in planners and planners[number - 1].absorbs(step):
                 planners[number], steps[number - 1] = planners.pop(number - 1), None
             else:
-                planners[number] = _Planner(program, step, tunes, serial)
+                planners[number] = _Planner(context, step, tunes)
     for number, planner in planners.items():
         steps[number] = planner.finish()
     return program.with_steps(step for step in steps if step is not None)
 
 
+class _Tail(NamedTuple):
+    """A loop that combines partial results, and small ones that follow it."""
+
+    stages: Sequence[Loop]
+    shared: frozenset[Variable]
+
+
 class _Planner:
     """The loops that combine partial results are planned last, so that small work can join them."""
 
-    def __init__(self, program: Program, nest: Nest, tunes: bool, serial: Iterator[int]) -> None:
-        self.program, self.nest, self.tunes, self.serial = program, nest, tunes, serial
+    def __init__(self, context: Context, nest: Nest, tunes: bool) -> None:
+        self.context, self.program, self.tunes = context, context.program, tunes
+        self.results = set(nest.writes)
         self.grids: list[Grid] = []
-        self.tails: list[Group] = []
+        self.tails: list[_Tail] = []
         stages = [with_checks_outside_scans(stage) for stage in nest.stages]
         shared = [axis.variable for axis in nest.shared]
         if len(stages) == 1 or not self._add_together(stages, shared, nest.locals):
@@ -58,15 +72,14 @@ class _Planner:
     def absorbs(self, following: Nest) -> bool:
         if len(following.stages) > 1 or not self._joins_a_tail(following.stages[0]):
             return False
-        nest = self.nest
-        self.nest = Nest((), nest.stages + following.stages, nest.locals + following.locals)
+        self.results.update(following.writes)
         return True
 
     def finish(self) -> Nest:
         self._add_tails()
-        stored = unique(b for g in self.grids for s in g.stages for b in s.writes if b in g.writes)
-        workspace = tuple(buffer for buffer in stored if buffer not in self.nest.writes)
-        return dataclasses.replace(self.nest, plan=GpuPlan(tuple(self.grids), workspace))
+        grids = tuple(grid.tree() for grid in self.grids)
+        stored = unique(buffer for grid in grids for buffer in grid.writes)
+        return Nest((), grids, tuple(buffer for buffer in stored if buffer not in self.results))
 
     def _joins_a_tail(self, stage: Loop) -> bool:
         """A mean's division, say, would otherwise cost a launch of its own."""
@@ -76,15 +89,18 @@ class _Planner:
         if len(needed) != 1 or touched.union(*map(writes, self.tails)).intersection(stage.writes):
             return False
         is_small = self.program.estimate(stage.iterations) <= SERIAL_ITERATIONS
-        if not is_small or stage.body.having("reduce", "scan"):
+        if not is_small or stage.overwrites or stage.body.having("reduce", "scan"):
             return False
-        joined = join(self.program, needed[0], stage, fewest_tasks=1, is_reread=True)
-        if joined is None or any(len(s.axes) != len(joined.shared) for s in joined.stages[1:]):
+        stages, shared, stage = align(*needed[0], stage, lambda b: self.program.estimate(b.numel))
+        shared &= {axis.variable for axis in stage.axes}
+        for earlier in stages:
+            shared = still_shared(shared, earlier, stage)
+        first, *others = stages = [*stages, stage]
+        if any(len(each.axes) != len(shared) for each in others):
             return False
-        first = joined.stages[0]
-        if any(first.reduced_by(fold) & joined.shared for fold in first.body.having("reduce")):
+        if any(first.reduced_by(fold) & shared for fold in first.body.having("reduce")):
             return False
-        self.tails[self.tails.index(needed[0])] = joined
+        self.tails[self.tails.index(needed[0])] = _Tail(stages, shared)
         return True
 
     def _add_tails(self) -> None:
@@ -104,8 +120,7 @@ class _Planner:
             return False
         stages = recomputed(stages, set(local) - _in_registers(grid, local))
         grid = dataclasses.replace(grid, stages=tuple(stages))
-        registers, barriers = _in_registers(grid, local), frozenset(_reloads(grid))
-        self._add(dataclasses.replace(grid, registers=registers, barriers=barriers))
+        self._add(dataclasses.replace(grid, registers=_in_registers(grid, local)))
         return True
 
     def _add_alone(self, stage: Loop) -> None:
@@ -117,18 +132,19 @@ class _Planner:
             spread = lambda tile: tile._replace(walk=Walk.SPREAD, splits=1)
             tiles = [spread(tile) if tile.variable == loop else tile for tile in grid.tiles]
             grid = dataclasses.replace(grid, tiles=tuple(tiles))
-        if any(tile.is_shared_out for tile in grid.tiles if tile.variable in stage.scanned):
-            preparations, stage = split_scans(stage, grid.tiles, self._allocate)
-            for totals, prefixes in preparations:
-                self.grids.append(dataclasses.replace(grid, stages=(totals,)))
-                self._add_alone(prefixes)
+        for tile in grid.tiles:
+            if tile.is_shared_out and tile.variable in stage.scanned:
+                part, others = Axis(tile.part, tile.parts), [t for t in grid.tiles if t != tile]
+                axes = [Axis(t.variable, t.size) for t in others]
+                *firsts, stage = split_scans(stage, part, tile.block, axes, self.context.allocate)
+                for totals, prefixes in zip(*firsts):
+                    self.grids.append(dataclasses.replace(grid, stages=(totals,)))
+                    self._add_alone(prefixes)
         self._add(dataclasses.replace(grid, stages=(stage,)))
 
     def _add(self, grid: Grid) -> None:
         folded = frozenset().union(*itertools.starmap(folded_axes, grid.folds()))
-        stages, finishes = zip(
-            *(split_reductions(s, grid.tiles, self._allocate) for s in grid.stages)
-        )
+        stages, finishes = zip(*(self._with_partials(s, grid.tiles) for s in grid.stages))
         grid = dataclasses.replace(grid, stages=stages)
         iterations = max(self.program.estimate(stage.iterations) for stage in stages)
         if self.tunes and iterations >= _TUNED_ITERATIONS:
@@ -138,11 +154,28 @@ class _Planner:
             ]
             grid = with_alternatives(grid, fixed)
         self.grids.append(grid)
-        self.tails += map(Group.of, itertools.chain(*finishes))
+        for finish in itertools.chain(*finishes):
+            self.tails.append(_Tail([finish], frozenset(axis.variable for axis in finish.axes)))
 
-    def _allocate(self, stem: str, dtype: torch.dtype, sizes: Sequence[Expr]) -> Buffer:
-        name = f"{stem}_{next(self.serial)}_of_{self.nest.stages[0].writes[0].name}"
-        return Buffer(name, dtype, self.nest.device, tuple(sizes), contiguous_strides(sizes))
+    def _with_partials(self, stage: Loop, tiles: Sequence[Tile]) -> tuple[Loop, list[Loop]]:
+        """The stage with each program storing its own totals, and the loops that combine them."""
+        apart, own = {}, [tile for tile in tiles if Axis(tile.variable, tile.size) in stage.axes]
+        for number, fold in stage.body.numbered():
+            reduced = stage.reduced_by(fold) if fold.op == "reduce" else frozenset()
+            if parts := [
+                Axis(t.part, t.parts) for t in own if t.variable in reduced and t.is_shared_out
+            ]:
+                kept = [Axis(t.variable, t.size) for t in own if t.variable not in reduced]
+                apart[number] = list(map(Level.over, parts + kept))
+        body, made = split_reductions(stage.body, apart, self.context.allocate)
+        # A finish is tiled in its turn, and its axes must not be named like its own parts.
+        names = {tile.part: Variable(f"{tile.variable}_totals") for tile in tiles}
+        finishes = []
+        for number, finish in made.items():
+            axes = tuple(level.axis for level in apart[number])
+            renamed = [Axis(names.get(variable, variable), size) for variable, size in axes]
+            finishes.append(retraced(Loop(axes, finish.body), renamed, names))
+        return dataclasses.replace(stage, body=body), finishes
 
 
 def _is_better_flat(tiler: Tiler, grid: Grid) -> bool:

@@ -20,7 +20,7 @@ from ...ir import (
     TracingOpsHandler,
     Value,
 )
-from ..axes import retraced
+from ...ir.axes import retraced
 
 _MOST_RELOADED = 2  # storing a value and loading it again moves as much as this many loads
 

@@ -10,12 +10,14 @@ from ..index import (
     exact_quotient,
     expand,
     is_nonnegative,
+    magnitude,
     simplify,
     stride_of,
     variables,
 )
-from ..ir import Axis, Buffer, Element, Loop
-from .axes import digit, magnitude, retraced, split_axis, strides_in, unused_variable
+from .axes import digit, retraced, split_axis, strides_in, unused_variable
+from .buffer import Buffer, Element
+from .loops import Axis, Loop
 
 
 def align(
@@ -119,3 +121,13 @@ def meet_only_within(variable: Variable, a: Loop, at_a: Expr, b: Loop, at_b: Exp
         if one_to_one and here == simplify(digit(at_b, stride, count), b.ranges):
             return True
     return False
+
+
+def still_shared(shared: frozenset[Variable], stage: Loop, loop: Loop) -> frozenset[Variable]:
+    """The axes along which `loop` reads only what `stage` wrote at the same position."""
+    for write in stage.body.writes:
+        for read in loop.body.reads:
+            if read.buffer == write.buffer:
+                pair = stage, write.offset, loop, read.offset
+                shared = frozenset(v for v in shared if meet_only_within(v, *pair))
+    return shared

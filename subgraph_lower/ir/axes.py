@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -13,13 +14,12 @@ from ..index import (
     Variable,
     exact_quotient,
     expand,
-    is_nonnegative,
-    linear,
-    operations,
-    spell,
+    magnitude,
     stride_of,
 )
-from ..ir import Axis, FoldingTracer, Loop, Program, axis_variable
+from .buffer import Element
+from .fold import FoldingTracer
+from .loops import Axis, Loop, axis_variable
 
 
 def retraced(loop: Loop, axes: Sequence[Axis], mapping: Mapping[Variable, Expr]) -> Loop:
@@ -55,10 +55,6 @@ def strides_in(index: Expr, axes: Iterable[Axis]) -> list[tuple[Axis, Expr]]:
     return [(axis, stride) for axis, stride in found if stride is not None and stride != 0]
 
 
-def magnitude(stride: Expr) -> Expr:
-    return -stride if is_nonnegative(-stride) else stride
-
-
 def digit(index: Expr, stride: Expr, size: Expr) -> Expr:
     """The position along the dimension of a dense layout that has this stride and size."""
     return Mod(FloorDiv(index, magnitude(stride)), size)
@@ -92,29 +88,13 @@ def merge_axes(loops: Sequence[Loop], shared: Collection[Variable] = ()) -> list
     return [retraced(loop, remaining(loop), absorbed) for loop in loops]
 
 
-def remove_divisions(program: Program) -> Program:
-    """Splits an axis that a reshape divides, so that the indices are linear again."""
-    return program.with_steps(
-        _without_divisions(step) if isinstance(step, Loop) else step for step in program.steps
+def redirected(loop: Loop, moves: Mapping[Element, Element]) -> Loop:
+    """`loop` with these elements somewhere else."""
+    if not moves:
+        return loop
+    move = lambda attr: moves.get(attr, attr) if isinstance(attr, Element) else attr
+    code = tuple(
+        each._replace(attrs=tuple(map(move, each.attrs))) if each.elements else each
+        for each in loop.body.instructions
     )
-
-
-def _divisions(loop: Loop) -> list[Expr]:
-    found = {each for index in loop.body.indices for each in operations(index)}
-    return sorted((each for each in found if isinstance(each, (FloorDiv, Mod))), key=spell)
-
-
-def _without_divisions(loop: Loop) -> Loop:
-    divisions = _divisions(loop)
-    for division in divisions:
-        dividend, divisor = division.args
-        for variable, size in loop.axes:
-            coefficient = linear(dividend).get(variable)
-            inner = coefficient and exact_quotient(divisor, magnitude(coefficient))
-            if inner in (None, 1, size) or variable in loop.scanned:
-                continue
-            if is_nonnegative(inner) and exact_quotient(size, inner) is not None:
-                split = split_axis(loop, variable, inner, unused_variable([loop]))
-                if len(_divisions(split)) < len(divisions):
-                    return _without_divisions(split)
-    return loop
+    return dataclasses.replace(loop, body=dataclasses.replace(loop.body, instructions=code))

@@ -1,0 +1,1 @@
+"""Rewrites from IR to IR that settle how each nest runs on one machine."""

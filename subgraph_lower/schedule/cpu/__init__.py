@@ -1,0 +1,37 @@
+"""Scheduling for processors with threads, caches and short vectors."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from ...ir import Nest, Program
+from ...ir.level import THREAD_COUNT
+from ...ir.tree import Unit
+from ...machine import Machine
+from ..context import Context
+from ..names import with_names
+from .plan import plan_nest
+from .teams import arrange
+
+__all__ = ["arrange", "schedule"]
+
+
+def schedule(program: Program, machine: Machine) -> Program:
+    hints = {**program.hints, THREAD_COUNT: max(machine.threads, 2)}
+    context = Context(dataclasses.replace(program, hints=hints), machine, torch.device("cpu"))
+    steps: list[Any] = []
+    for step in program.steps:
+        is_ours = isinstance(step, Nest) and step.device.type == "cpu"
+        steps += units_for(context, step) if is_ours else [step]
+    return program.with_steps(steps)
+
+
+def units_for(context: Context, nest: Nest, rank: int = 0) -> list[Nest]:
+    """The nests that pack its operands, and then itself."""
+    tree, copies, work, choices = plan_nest(context, nest, rank)
+    plain = lambda copy: context.but(changing=frozenset(copy.reads))
+    before = [u for each in copies for u in units_for(plain(each), Nest.of(each.axes, [each]))]
+    return [*before, with_names(tree.but(unit=Unit(work, choices)))]

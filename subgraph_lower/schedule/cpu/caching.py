@@ -1,0 +1,113 @@
+"""Tells the caches what they cannot guess: what to fetch ahead, and what not to keep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ...index import ZERO, Variable, linear, stride_of, variables
+from ...ir import Buffer, Element, Level, Loop, Mark, Nest
+from ...ir.loops import Hints
+from ..context import Context
+
+_BEYOND_CACHE_BYTES = 1 << 20
+_LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache beside this one
+_AHEAD_BYTES = 2048
+_LONG_RUN = 256
+_LINE_BYTES = 64
+
+
+def hints_for(
+    context: Context,
+    nest: Nest,
+    stages: Sequence[Loop],
+    outer: Sequence[Level],
+    inner: Sequence[Sequence[Level]],
+) -> list[Hints]:
+    """For each stage of `nest`, given its own levels."""
+    hinter = _Hinter(context, nest)
+    ahead = [hinter.coming_rows(stage, [*outer, *own]) for stage, own in zip(stages, inner)]
+    # Later stages find their row in the cache, so memory would sit idle while they compute.
+    walks = [[level.variable for level in own if _has_lanes(own)] for own in inner]
+    walkers = [n for n in range(1, len(stages)) if walks[n] == walks[0] and len(walks[0]) == 1]
+    if walkers and outer and outer[-1].step == 1:
+        busiest = max(walkers, key=lambda number: stages[number].body.cost)
+        for read in hinter.streams(stages[0], stages[0].body.reads, walks[0][0]):
+            row = stride_of(read.offset, outer[-1].variable)
+            if row and context.estimate(row) * read.buffer.dtype.itemsize <= _LONGEST_ROW_BYTES:
+                ahead[busiest].append(Element(read.buffer, read.offset + row))
+    streamed = map(hinter.streamed, stages, inner)
+    return [
+        Hints(tuple(each for each in wanted if each.buffer not in past), past)
+        for wanted, past in zip(ahead, streamed)
+    ]
+
+
+def _has_lanes(levels: Sequence[Level]) -> bool:
+    return bool(levels) and levels[-1].mark is Mark.LANES
+
+
+class _Hinter:
+    def __init__(self, context: Context, nest: Nest) -> None:
+        self.context, self.estimate, self.nest = context, context.estimate, nest
+        iterations = max(self.estimate(stage.iterations) for stage in nest.stages)
+        self.bytes = sum(
+            min(self.estimate(buffer.numel), iterations) * buffer.dtype.itemsize
+            for buffer in nest.buffers
+        )
+
+    def streamed(self, stage: Loop, levels: Sequence[Level]) -> frozenset[Buffer]:
+        """A nest that touches more than the last cache holds would evict its own results anyway.
+
+        For the graph's outputs, which are not read next, half of the cache is enough.
+        """
+        cache_bytes = self.context.machine.last_cache_bytes
+        is_static = all(each.iterations.is_Integer for each in self.nest.stages)
+        if 2 * self.bytes < cache_bytes or not is_static or self.context.changing:
+            return frozenset()
+        # Whole lines must be written at once, and only a long run along the lanes promises that.
+        if not _has_lanes(levels) or self.estimate(levels[-1].length) < _LONG_RUN:
+            return frozenset()
+        along, stores = (
+            levels[-1].variable,
+            [store.attrs[0] for store in stage.body.having("store")],
+        )
+        aligned = (
+            each for each in self.streams(stage, stores, along) if _starts_lines(each, along)
+        )
+        found = frozenset(each.buffer for each in aligned) - set(self.nest.reads)
+        return found & self.context.program.output_buffers if self.bytes < cache_bytes else found
+
+    def coming_rows(self, stage: Loop, levels: Sequence[Level]) -> list[Element]:
+        """Rows that the processor does not foresee: those of a reversed scan, or a narrow tile."""
+        if len(levels) < 2 or not _has_lanes(levels) or levels[-2].step != 1:
+            return []
+        run, found = max(self.estimate(levels[-1].length), 1), []
+        for access in self.streams(
+            stage, stage.body.reads + stage.body.writes, levels[-1].variable
+        ):
+            row = stride_of(access.offset, levels[-2].variable) or ZERO
+            run_bytes = run * access.buffer.dtype.itemsize
+            is_narrow = self.estimate(row) >= 2 * run and run_bytes <= _AHEAD_BYTES
+            if is_narrow or self.estimate(row) < 0:
+                ahead = min(max(_AHEAD_BYTES // run_bytes, 2), 8)
+                found.append(Element(access.buffer, access.offset + ahead * row))
+        return found
+
+    def streams(self, stage: Loop, accesses: Iterable[Element], lanes: Variable) -> list[Element]:
+        """One access for each large buffer that the stage runs through once, along the lanes."""
+        axes, iterations = {axis.variable for axis in stage.axes}, self.estimate(stage.iterations)
+        found = {
+            each.buffer: each
+            for each in accesses
+            if variables(each.offset) == axes
+            and stride_of(each.offset, lanes) == 1
+            and each.buffer in self.nest.buffers
+            and iterations * each.buffer.dtype.itemsize >= _BEYOND_CACHE_BYTES
+        }
+        return list(found.values())
+
+
+def _starts_lines(store: Element, lanes: Variable) -> bool:
+    """Whether each run along the lanes begins with a cache line."""
+    steps = [step for term, step in linear(store.offset).items() if term != lanes]
+    return all(step * store.buffer.dtype.itemsize % _LINE_BYTES == 0 for step in steps)

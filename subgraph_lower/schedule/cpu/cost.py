@@ -1,0 +1,205 @@
+"""What a walk costs, in cycles of one thread. The figures suit today's x86 and Arm cores alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ...index import Variable
+from ...ir import Element
+from .profile import Access, Fold, Profile
+from .walks import STRIP, Walk, candidates, could_pack
+
+_ARITHMETIC_PER_CYCLE, _LOADS_PER_CYCLE, _ISSUED_PER_CYCLE = 2, 2, 4
+_LATENCY = 4  # of an addition
+_LOOP_ENTRY = 3
+_OVERLAPPED_CHAIN = 48  # the processor runs the next chain beside one this short
+_LINE_BYTES = 64
+_SECOND_CACHE_LINE, _MEMORY_LINE = 2.5, 25  # to fetch one that the processor did not foresee
+_PACKING_CALL = 600
+_COMPILING = 12  # for each instruction, so that work which takes no time gets little code
+
+
+class Ranked(NamedTuple):
+    cost: float
+    walk: Walk
+    cycles: float  # the part of the cost that is the loop itself
+
+
+def ranked(profile: Profile, fixed: Collection[Variable] = ()) -> list[Ranked]:
+    """Every candidate, with the operands that pay for packing. The cheapest is first."""
+    found = [_Estimate(profile, walk).result() for walk in candidates(profile, fixed)]
+    return sorted(found, key=lambda each: each.cost)
+
+
+class _Estimate:
+    """Counts instructions at each depth of the walk, and takes the tightest limit of each."""
+
+    def __init__(self, profile: Profile, walk: Walk) -> None:
+        self.profile, self.walk, self.machine = profile, walk, profile.context.machine
+        sizes, self.jams = profile.sizes, dict(walk.jams)
+        self.registers = max(walk.lanes // self.machine.lanes, 1)
+        self.spread: dict[Variable, float] = {v: sizes[v] for v in walk.unrolled}
+        self.spread |= {v: sizes[v] / math.ceil(sizes[v] / n) for v, n in walk.jams}
+        loops = [(v, float(n)) for v, n in sizes.items() if v not in walk.walked | walk.unrolled]
+        if walk.strip:
+            loops.append((walk.strip, sizes[walk.strip] / STRIP))
+        loops += [(v, math.ceil(sizes[v] / n)) for v, n in walk.jams]
+        self.tail = 0.0  # the share of passes that have dead lanes
+        if walk.along:
+            passes = math.ceil(sizes[walk.along] / walk.lanes)
+            is_ragged = sizes[walk.along] % walk.lanes or walk.along not in profile.static
+            self.tail = bool(is_ragged) / passes
+            loops.append((walk.along, passes))
+        inside = [v for v in walk.inside if v not in walk.unrolled]
+        loops += [(v, STRIP if v == walk.strip else sizes[v]) for v in inside]
+        self.loops = loops
+        self.depths = {variable: depth for depth, (variable, _) in enumerate(loops, 1)}
+        self.runs = [1.0]
+        for _, trips in loops:
+            self.runs.append(self.runs[-1] * trips)
+        self.arithmetic, self.loads, self.stores, self.waits = (
+            [0.0] * len(self.runs) for _ in range(4)
+        )
+        self.latency, self.once = 0.0, 0.0
+        self.packed: set[Element] = set()
+
+    def result(self) -> Ranked:
+        profile = self.profile
+        # Long chains of dependent instructions leave the pipes idle unless several run together.
+        idle = 1 + (0.3 / self.registers if profile.cost >= 14 and self.walk.along else 0)
+        is_crowded = self.registers * profile.words * profile.cost > 18 * self.machine.registers
+        idle *= 1.25 if is_crowded and self.registers > 1 else 1
+        for moving, cost in profile.arithmetic.items():
+            self.arithmetic[self._depth(moving)] += idle * cost * self._copies(moving)
+        for access in profile.accesses:
+            self._access(access, len(self.loops) if access.is_store else self._depth(access.moving))
+        for fold in profile.folds:
+            self._fold(fold)
+        total, code = 0.0, 0.0
+        for depth, runs in enumerate(self.runs):
+            arithmetic, loads, stores = (
+                self.arithmetic[depth],
+                self.loads[depth],
+                self.stores[depth],
+            )
+            is_last = depth == len(self.loops)
+            code += arithmetic + loads + stores
+            total += runs * max(
+                arithmetic / _ARITHMETIC_PER_CYCLE,
+                loads / _LOADS_PER_CYCLE,
+                stores,
+                (arithmetic + loads + stores + 2) / _ISSUED_PER_CYCLE,
+                self.latency * is_last,
+            )
+            # The other limits are never quite hidden, and that breaks ties.
+            total += runs * (self.waits[depth] + (arithmetic + loads + stores + 2) / 32)
+            total += runs * _LOOP_ENTRY * (not is_last and self.loops[depth][1] > 1)
+        once = (self.once + code * _COMPILING) / profile.context.repeats
+        return Ranked(total + once, self.walk._replace(packed=frozenset(self.packed)), total)
+
+    def _depth(self, moving: Collection[Variable]) -> int:
+        return max((self.depths.get(v, 0) for v in moving), default=0)
+
+    def _copies(self, moving: Collection[Variable]) -> float:
+        """How many instructions one of the body becomes."""
+        vectors = self.registers if self.walk.along in moving else 1
+        return vectors * math.prod(n for v, n in self.spread.items() if v in moving)
+
+    def _access(self, access: Access, depth: int) -> None:
+        cost = self._moves(access, access.strides.get(self.walk.along, 0))
+        waits, copies = self._misses(access, depth), self._copies(access.moving)
+        if could_pack(self.profile, self.walk, access):
+            packed = self._moves(access, 1)
+            gain = self.runs[depth] * copies * (sum(cost) / 2 + waits - sum(packed) / 2)
+            if gain > (price := self._packing(access)) / self.profile.context.repeats:
+                cost, waits = packed, 0.0
+                self.once += price
+                self.packed.add(access.element)
+        self.arithmetic[depth] += copies * cost[0]
+        (self.stores if access.is_store else self.loads)[depth] += copies * cost[1]
+        self.waits[depth] += copies * waits
+
+    def _moves(self, access: Access, stride: int | None) -> tuple[float, float]:
+        """The arithmetic and the loads or stores for one register."""
+        width, size = self.machine.lanes, access.itemsize
+        converts = (3 if access.is_store else 1) * (size < 4) + 2 * access.is_masked
+        if stride == 0:
+            return 2 * converts, 1
+        if access.is_local and access.is_store and stride is not None:
+            converts, stride = converts + (stride != 1), 1  # it is laid out to suit its writer
+        words = max(size // 4, 1)
+        if stride == 1:
+            has_masks = "avx512f" in self.machine.features
+            masked = 1 if has_masks else 2 * width if size < 4 or width < 8 else 2
+            masked = max(masked, 8) if access.is_store and not has_masks else masked
+            is_repeated = (
+                not self.profile.folds and self.tail < 1 and self.walk.along in self.profile.static
+            )
+            return converts, words * (1 + self.tail * masked * (not is_repeated))
+        slow_tail = 1 + 1.5 * self.tail
+        if stride == -1 or (stride == 2 and not access.is_store):
+            return converts + 2 * words + 3 * width * self.tail, words * abs(stride)
+        return (converts + width * (1.5 if stride is None else 0.9)) * slow_tail, width * slow_tail
+
+    def _misses(self, access: Access, depth: int) -> float:
+        """The wait for one register, where the loop that it is in jumps from line to line."""
+        if not depth or access.is_local:
+            return 0.0
+        variable, trips = self.loops[depth - 1]
+        stride = access.strides.get(variable, 0)
+        footprint = self.profile.count(access.moving) * access.itemsize
+        if stride is None or trips <= 2 * STRIP or footprint <= self.machine.l1_bytes:
+            return 0.0
+        step = self.walk.lanes if variable == self.walk.along else 1
+        run = (self.walk.lanes if self.walk.along in access.moving else 1) * access.itemsize
+        if abs(stride) * access.itemsize < (_LINE_BYTES if step > 1 else max(2 * run, _LINE_BYTES)):
+            return 0.0
+        if step > 1:  # each lane has a line of its own, which the next trips further out use too
+            return self.machine.lanes * 0.5
+        is_cached = footprint <= self.machine.l2_bytes or self.profile.reuse(access) >= 16
+        line = _SECOND_CACHE_LINE if is_cached else _MEMORY_LINE
+        together = self._copies([v for v in access.moving if abs(access.strides[v] or 2) == 1])
+        return line * max(run / _LINE_BYTES, 1) / together
+
+    def _packing(self, access: Access) -> float:
+        context = self.profile.context
+        if access.element.buffer in context.program.frozen:
+            return 0.0
+        is_straight = access.strides[self.walk.along] == 1
+        return _PACKING_CALL + self.profile.count(access.moving) * (0.7 if is_straight else 1.4)
+
+    def _fold(self, fold: Fold) -> None:
+        walk, last = self.walk, len(self.loops)
+        cost = fold.cost * (2 if fold.words > 1 and self.profile.words > 1 else 1)
+        self.arithmetic[last] += cost * self._copies(self.profile.sizes)
+        shuffles = math.log2(self.machine.lanes) * (cost + 2 * fold.words)
+        inner = last  # the depth from which every loop is folded
+        while inner and self.loops[inner - 1][0] in fold.along:
+            inner -= 1
+        if walk.strip:
+            inner = last - 1
+        kept = [v for v in self.profile.sizes if v not in fold.along]
+        states = self._copies(kept) * (self.registers if walk.along in fold.along else 1)
+        chain = (
+            _LATENCY * math.sqrt(fold.cost) * math.prod(self.spread.get(v, 1) for v in fold.along)
+        )
+        if inner < last and chain * self.runs[last] / self.runs[inner] > _OVERLAPPED_CHAIN:
+            self.latency = max(self.latency, chain)
+        if fold.is_scan:
+            self.arithmetic[last] += shuffles * self.registers**1.5 * (walk.along in fold.along)
+            return
+        if walk.along in fold.along:
+            self.arithmetic[last] += 3 * self.tail * states
+            self.arithmetic[inner] += self._copies(kept) * (shuffles + cost * self.registers)
+        spilled = max(states * fold.words * len(self.profile.folds) + 3 - self.machine.registers, 0)
+        self.stores[last] += spilled
+        if any(v in fold.along for v, _ in self.loops[:inner]):  # an array of accumulators
+            self.loads[inner] += states * fold.words
+            self.stores[inner] += states * fold.words
+        assert fold.target is not None
+        stride = fold.target.strides.get(walk.along, 0)
+        arithmetic, stores = self._moves(fold.target, stride)
+        times = self.profile.count(kept) / (self.machine.lanes if stride != 0 else 1)
+        self.waits[0] += times * max(arithmetic / _ARITHMETIC_PER_CYCLE, stores)

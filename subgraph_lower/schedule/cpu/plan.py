@@ -1,0 +1,216 @@
+"""Schedules one fused nest: ranks each stage's walks, blocks the shared axes, and applies both."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...index import ONE, Expr, FloorDiv, Max, Min, Variable, ceil_div, product, simplify, stride_of
+from ...ir import Axis, Buffer, Level, Loop, Mark, Nest
+from ...ir.level import THREAD_COUNT
+from ...ir.tree import WORK_PER_CYCLE, WORK_PER_THREAD, Choice
+from ..context import Context
+from ..scratch import shrunk
+from ..split import split_reductions, split_scans
+from .blocks import Blocker, Blocks
+from .caching import hints_for
+from .cost import Ranked, ranked
+from .pack import packed, turned
+from .profile import Profile
+from .stage import StageBuilder, levels_of
+from .walks import Walk
+
+_LONG_SCAN = 4096
+_SCAN_UNIT = 64  # a multiple of every number of lanes
+_CHOICES_KEPT = 6
+
+
+class Planned(NamedTuple):
+    tree: Nest
+    copies: list[Loop]  # of operands, to be made before it
+    work: Expr
+    choices: tuple[Choice, ...]
+
+
+def thread_count(tasks: Expr, work: Expr) -> Expr:
+    worthwhile = simplify(Min(tasks, FloorDiv(work, WORK_PER_THREAD)))
+    return Min(THREAD_COUNT, simplify(Max(worthwhile, 1)))
+
+
+def plan_nest(context: Context, nest: Nest, rank: int = 0) -> Planned:
+    """`rank` says which of the costliest stage's candidates to take."""
+    return _Planner(context, nest, rank).planned()
+
+
+class _Planner:
+    def __init__(self, context: Context, nest: Nest, rank: int) -> None:
+        self.context, self.nest, self.rank = context, nest, rank
+        self.profiles: list[Profile] = []
+        self.rankings: list[list[Ranked]] = []
+
+    def planned(self) -> Planned:
+        context, nest = self.context, self.nest
+        self._rank({})
+        costliest = max(self.rankings, key=lambda ranking: ranking[0].cycles)
+        costliest.insert(0, costliest.pop(min(self.rank, len(costliest) - 1)))
+        choices = tuple(Choice(str(each.walk), each.cost) for each in costliest[:_CHOICES_KEPT])
+        work = sum(map(_work, self.profiles, (ranking[0] for ranking in self.rankings)))
+        walks = [ranking[0].walk for ranking in self.rankings]
+        if len(walks) == 1:
+            nest, walks = turned(nest, self.profiles[0], walks[0])
+            self.nest, self.profiles = nest, self.profiles * len(walks)
+        is_small = work.is_Integer and work < 2 * WORK_PER_THREAD
+        has_threads = context.has_threads and not is_small
+        blocks = Blocker(context, nest, self.profiles, walks).blocks(has_threads)
+        if len(walks) > 1 and any(walk.jams for walk in walks):
+            self._rank(blocks.tiles)
+            walks = [w if w.jams else _fitting(r, blocks) for w, r in zip(walks, self.rankings)]
+        copies, stages = zip(*(packed(context, *pair) for pair in zip(nest.stages, walks)))
+        self.nest = Nest.of(nest.shared, stages, nest.locals) if any(copies) else nest
+        if (
+            has_threads
+            and blocks.tasks < max(context.machine.threads, 2)
+            and self._can_split_scan()
+        ):
+            tree = self._scan_in_parts(walks[0], work)
+        else:
+            tree = self._blocked(walks, blocks, work)
+        return Planned(tree, [loop for each in copies for loop in each], work, choices)
+
+    def _rank(self, lengths: Mapping[Variable, int]) -> None:
+        nest, earlier = self.nest, self.rankings
+        written = {buffer for stage in nest.stages for buffer in stage.writes}
+        fixed = [axis.variable for axis in nest.shared] if len(nest.stages) > 1 else []
+        inner: dict[Buffer, int | None] = dict.fromkeys(nest.locals)
+        self.profiles, self.rankings = [], []
+        for number, stage in enumerate(nest.stages):
+            is_settled = earlier and earlier[number][0].walk.jams
+            profile = Profile(
+                self.context, stage, written, dict(inner), {} if is_settled else lengths
+            )
+            self.profiles.append(profile)
+            self.rankings.append(earlier[number] if is_settled else ranked(profile, fixed))
+            along = self.rankings[-1][0].walk.along
+            for buffer, offset in stage.body.writes:
+                if buffer in inner and along and (stride := stride_of(offset, along)):
+                    inner[buffer] = self.context.estimate(stride)
+
+    def _blocked(self, walks: Sequence[Walk], blocks: Blocks, work: Expr) -> Nest:
+        nest = self.nest
+        outer: list[Level] = []
+        windows: dict[Variable, Level | None] = {}
+        for axis in blocks.parallel + blocks.serial:
+            level, window = Level.over(axis, Mark.SERIAL), None
+            if axis.variable in blocks.tiles:
+                level, window = level.tiled("tile", blocks.tiles[axis.variable])
+            outer.append(level.but(mark=Mark.DEALT) if axis in blocks.parallel else level)
+            windows[axis.variable] = window
+        left = {a.variable: windows.get(a.variable, Level.over(a)) for a in nest.shared}
+        spans = {v: (window.start, window.length) for v, window in left.items() if window}
+        stages, smaller = shrunk(nest, spans, lambda number, v: v == walks[number].along)
+        finishes: list[Nest] = []
+        shared = [buffer for buffer in nest.locals if buffer not in smaller]
+        if blocks.parallel:
+            tasks = product(level.trips for level in outer[: len(blocks.parallel)])
+            outer.insert(
+                0, Level.over(Axis(Variable("chunk"), thread_count(tasks, work)), Mark.THREADS)
+            )
+            for number, stage in enumerate(stages):
+                apart = _partials(nest.stages[number], outer[0], blocks)
+                stages[number] = self._with_partials(stage, apart, finishes, shared)
+        children = self._children(stages, walks, outer, windows, list(smaller.values()))
+        tree = Nest(tuple(outer), children, tuple(smaller.values()))
+        return Nest((), (tree, *finishes), tuple(shared))
+
+    def _children(
+        self,
+        stages: Sequence[Loop],
+        walks: Sequence[Walk],
+        outer: Sequence[Level],
+        windows: Mapping[Variable, Level | None],
+        local: Sequence[Buffer] = (),
+    ) -> tuple[Nest, ...]:
+        inner = []
+        for stage, profile, walk in zip(stages, self.profiles, walks):
+            own = {
+                a.variable: windows.get(a.variable, Level.over(a, Mark.SERIAL)) for a in stage.axes
+            }
+            inner.append(levels_of(profile, walk, {v: each for v, each in own.items() if each}))
+        hints = hints_for(self.context, self.nest, stages, outer, inner)
+        hinted = (dataclasses.replace(stage, hints=each) for stage, each in zip(stages, hints))
+        depths = dict.fromkeys(local, len(outer))
+        return tuple(
+            StageBuilder(profile, walk, stage, depths).tree(tuple(outer), levels)
+            for profile, walk, stage, levels in zip(self.profiles, walks, hinted, inner)
+        )
+
+    def _with_partials(
+        self, stage: Loop, apart: dict[int, list[Level]], finishes: list[Nest], local: list[Buffer]
+    ) -> Loop:
+        """Each thread folds its own share of a reduction, and one then folds the shares."""
+        body, made = split_reductions(stage.body, apart, self.context.allocate)
+        for number, finish in made.items():
+            local += finish.partials
+            axes = tuple(level.axis for level in apart[number])
+            finishes.append(self._serial(Loop(axes, finish.body)))
+        return dataclasses.replace(stage, body=body)
+
+    def _serial(self, loop: Loop) -> Nest:
+        context = self.context.but(has_threads=False, changing=frozenset(loop.reads))
+        return plan_nest(context, Nest.of(loop.axes, [loop])).tree
+
+    def _can_split_scan(self) -> bool:
+        stage, *others = self.nest.stages
+        scans = stage.body.having("scan")
+        if others or len(scans) != 1 or stage.body.having("reduce", "check", "as_index"):
+            return False
+        has_masks = any(len(store.args) > 1 for store in stage.body.having("store"))
+        in_place = not set(stage.reads).isdisjoint(stage.writes)
+        return not (has_masks or in_place) and self.profiles[0].count(stage.scanned) >= _LONG_SCAN
+
+    def _scan_in_parts(self, walk: Walk, work: Expr) -> Nest:
+        """There is one more part than threads: the first needs no prefix, the last no total."""
+        (stage,), index = self.nest.stages, Variable("part")
+        (axis,) = [each for each in stage.axes if each.variable in stage.scanned]
+        wanted = thread_count(axis.size, work) + 1
+        length = _SCAN_UNIT * Max(ceil_div(axis.size, wanted * _SCAN_UNIT), 1)
+        part = Axis(index, ceil_div(axis.size, length))
+        others = [each for each in stage.axes if each != axis]
+        split = split_scans(stage, part, length, others, self.context.allocate, finishes_first=True)
+        window = {axis.variable: Level.window(axis, Mark.SERIAL, index * length, length)}
+        every, count = Level.over(part, Mark.THREADS), Max(part.size - 1, 1)
+        first, later = every.but(end=count, length=count), every.but(start=ONE, length=count)
+        in_parts = lambda level, loop: Nest(
+            (level,), self._children([loop], [walk], [level], window)
+        )
+        (totals,), (prefixes,) = split.totals, split.prefixes
+        children = in_parts(first, totals), self._serial(prefixes), in_parts(later, split.rest)
+        return Nest(
+            (), children, (*prefixes.writes, *(b for b in totals.writes if b not in stage.writes))
+        )
+
+
+def _partials(stage: Loop, chunk: Level, blocks: Blocks) -> dict[int, list[Level]]:
+    dealt, apart = {axis.variable for axis in blocks.parallel}, {}
+    for number, fold in stage.body.numbered():
+        if fold.op == "reduce" and dealt & (reduced := stage.reduced_by(fold)):
+            apart[number] = [
+                chunk,
+                *(Level.over(a) for a in stage.axes if a.variable not in reduced),
+            ]
+    return apart
+
+
+def _work(profile: Profile, best: Ranked) -> Expr:
+    each = max(round(best.cycles * WORK_PER_CYCLE / profile.iterations), 1)
+    return profile.loop.iterations * each
+
+
+def _fitting(ranking: Sequence[Ranked], blocks: Blocks) -> Walk:
+    """The best walk that does not jam, and whose panels do not straddle the tiles."""
+    return next(
+        walk
+        for _, walk, _ in ranking
+        if not walk.jams and not (walk.has_panels and blocks.tiles.get(walk.along, 0) % walk.lanes)
+    )

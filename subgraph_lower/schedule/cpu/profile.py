@@ -1,0 +1,135 @@
+"""A loop as plain numbers, which the cost model can go through for many candidates."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ...index import Variable, operations, stride_of, symbols, variables
+from ...ir import PRIMITIVES, Buffer, Element, Instruction, Loop, combiners
+from ...ir.body import index_cost
+from ..context import Context
+
+Axes = frozenset[Variable]
+
+
+class Access(NamedTuple):
+    element: Element
+    moving: Axes
+    strides: Mapping[Variable, int | None]  # None where each position has an index of its own
+    is_store: bool
+    is_masked: bool
+    is_local: bool
+    can_pack: bool  # nothing writes it while the nest runs, so a copy would do as well
+
+    @property
+    def itemsize(self) -> int:
+        return self.element.buffer.dtype.itemsize
+
+
+class Fold(NamedTuple):
+    along: Axes
+    is_scan: bool
+    cost: int  # of one combination
+    words: int  # of 32 bits, in its state
+    target: Access | None
+
+
+class Profile:
+    """`written` is all that the nest writes. `inner` has the stride that each local keeps last."""
+
+    def __init__(
+        self,
+        context: Context,
+        loop: Loop,
+        written: Collection[Buffer] = (),
+        inner: Mapping[Buffer, int | None] | None = None,
+        lengths: Mapping[Variable, int] | None = None,
+    ) -> None:
+        self.context, self.loop, self._inner = context, loop, inner or {}
+        self._written = {*written, *loop.writes, *context.changing}
+        self.sizes = {v: max(context.estimate(size), 1) for v, size in loop.axes}
+        self.sizes |= {
+            v: min(n, self.sizes[v]) for v, n in (lengths or {}).items() if v in self.sizes
+        }
+        self.static = frozenset(v for v, size in loop.axes if size.is_Integer)
+        self.arithmetic: dict[Axes, float] = collections.defaultdict(float)
+        self.accesses: list[Access] = []
+        self.folds: list[Fold] = []
+        self.factors: list[tuple[Axes, Axes]] = []  # of each sum of products, what each one reads
+        body, every = loop.body, frozenset(self.sizes)
+        self.words = 2 if any(i.dtype and i.dtype.itemsize == 8 for i in body.instructions) else 1
+        self._moving: dict[int, Axes] = {}
+        for number, instruction in body.numbered():
+            own = (variables(index) & every for index in instruction.indices)
+            inputs = (self._moving[n] for n in instruction.inputs)
+            self._moving[number] = (
+                every if instruction.op == "scan" else frozenset().union(*own, *inputs)
+            )
+            self._add(number, instruction)
+        for operation in {each for index in body.indices for each in operations(index)}:
+            self.arithmetic[self._behind(operation)] += index_cost(operation)
+        self.cost = sum(self.arithmetic.values())
+
+    @property
+    def iterations(self) -> int:
+        return math.prod(self.sizes.values())
+
+    def count(self, axes: Collection[Variable]) -> int:
+        return math.prod(self.sizes[v] for v in axes)
+
+    def reuse(self, access: Access) -> int:
+        """How many iterations touch each element."""
+        return self.iterations // self.count(access.moving)
+
+    def _add(self, number: int, instruction: Instruction) -> None:
+        op, dtype, args, attrs = instruction
+        moving, loop = self._moving[number], self.loop
+        if op in PRIMITIVES:
+            self.arithmetic[moving] += PRIMITIVES[op].cost * (
+                2 if dtype and dtype.itemsize == 8 else 1
+            )
+        elif op in ("cast", "index_value", "nonnegative", "check"):
+            self.arithmetic[moving] += 1.5
+        elif op in ("load", "store"):
+            is_store = op == "store"
+            self.accesses.append(self._access(attrs[0], is_store, len(args) > is_store))
+        elif op in ("reduce", "scan"):
+            combiner, is_scan = attrs[0], op == "scan"
+            along = frozenset(attrs[1:]) if is_scan else loop.reduced_by(instruction)
+            target = None if is_scan else self._access(instruction.elements[0], True, False)
+            words = sum(max(each.itemsize // 4, 1) for each in combiner.dtypes)
+            self.folds.append(Fold(along, is_scan, combiner.body.cost, words, target))
+            term = loop.body.instructions[args[0]]
+            if not is_scan and term.op == "mul" and combiner == combiners.total(combiner.dtypes[0]):
+                self.arithmetic[self._moving[args[0]]] -= words  # it is part of the addition
+                self.factors.append((self._moving[term.args[0]], self._moving[term.args[1]]))
+
+    def _behind(self, index: object) -> Axes:
+        """The axes that an index moves along, also through indices that are read from tensors."""
+        found = variables(index)
+        read = (self._moving[int(v.name[1:])] for v in found if v.name[0] == "j")
+        return found.intersection(self.sizes).union(*read)
+
+    def _access(self, element: Element, is_store: bool, is_masked: bool) -> Access:
+        buffer, offset = element
+        indirect = [v for v in variables(offset) if v.name[0] == "j"]
+        looked_up = frozenset().union(*map(self._behind, indirect))
+        strides: dict[Variable, int | None] = {}
+        for v in self._behind(offset):
+            stride = None if v in looked_up else stride_of(offset, v)
+            known = None if stride is None else self.context.estimate(stride)
+            is_known = stride is None or stride.is_Integer
+            strides[v] = known if is_known or abs(known or 0) > 2 else 3
+        if not is_store and (last := self._inner.get(buffer)) not in (None, 1):
+            strides = {v: 1 if s == last else s and s * 64 for v, s in strides.items()}
+        outer = {
+            s
+            for s in symbols(offset)
+            if s not in self.sizes and s not in self.context.program.hints
+        }
+        can_pack = not (is_store or is_masked or outer or buffer in self._written)
+        is_local = buffer in self._inner
+        return Access(element, frozenset(strides), strides, is_store, is_masked, is_local, can_pack)

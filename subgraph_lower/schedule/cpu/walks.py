@@ -1,0 +1,144 @@
+"""The candidates for running one loop on one thread."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from ...index import Variable
+from ...ir import Element
+from .profile import Access, Profile
+
+STRIP = 8  # rows that are folded in registers before an array of accumulators is touched
+_MOST_UNROLLED_TRIPS = 16
+_JAMS = 2, 3, 4, 6, 8, 12
+_LEAST_REUSE = 4
+
+
+class Walk(NamedTuple):
+    """The order is: other axes, the jammed axes' tiles, the lanes, `inside`, the jammed trips."""
+
+    along: Variable | None = None  # the axis of the lanes; None for scalar code
+    lanes: int = 1
+    inside: tuple[Variable, ...] = ()  # folded axes, whose accumulators then stay in registers
+    strip: Variable | None = None  # one of those, of which only `STRIP` rows are inside
+    jams: tuple[tuple[Variable, int], ...] = ()  # several trips at once, which share their loads
+    unrolled: frozenset[Variable] = frozenset()  # innermost axes with no loop left
+    packed: frozenset[Element] = frozenset()  # read from copies that are laid out for this walk
+    has_panels: bool = False  # the lanes' axis is cut into whole registers and a narrower rest
+    across: Variable | None = None  # the loop only copies, from this axis's order into the lanes'
+
+    @property
+    def walked(self) -> frozenset[Variable]:
+        """The axes that it needs more than one position of."""
+        return frozenset(filter(None, [*self.inside, *dict(self.jams), self.along, self.across]))
+
+    def granule(self, variable: Variable) -> int:
+        """A block of this axis must be a multiple of this."""
+        return self.lanes if variable == self.along else dict(self.jams).get(variable, 1)
+
+    def __str__(self) -> str:
+        words = [f"{self.lanes} lanes along {self.along}" if self.along else "scalar"]
+        words += [f"{count} of {variable} at once" for variable, count in self.jams]
+        if self.inside:
+            rows = f"{STRIP} rows of " * bool(self.strip)
+            words.append(f"{rows}{', '.join(map(str, self.inside))} in registers")
+        words += [f"{name} packed" for name in sorted(each.buffer.name for each in self.packed)]
+        return ", ".join(words)
+
+
+def candidates(profile: Profile, fixed: Collection[Variable]) -> Iterator[Walk]:
+    """Folded axes that are `fixed` belong to levels further out, and cannot go inside the lanes."""
+    loop, machine = profile.loop, profile.context.machine
+    axes = [axis.variable for axis in loop.axes]
+    alongs: list[Variable | None] = [*reversed(axes)] if profile.context.has_lanes else []
+    if loop.accumulates:  # lanes must not collide, and across rows they are slower than none
+        alongs = [v for v in alongs[:1] if v not in loop.ordered]
+    elif loop.overwrites and len(loop.ordered) > 1:  # the last of two colliding values must win
+        last = [v for v in axes if v in loop.ordered][-1]
+        alongs = [v for v in alongs if v not in loop.ordered or v == last]
+    if not alongs or len(profile.static) == len(axes):
+        alongs.append(None)
+    for along in alongs:
+        counts = [machine.lanes * n for n in (1, 2, 4)] if along else [1]
+        for lanes in counts:
+            if along and lanes > machine.lanes and lanes > 1.5 * profile.sizes[along]:
+                continue
+            for inside, strip in _insides(profile, along, fixed):
+                is_kept = all(not f.is_scan and along not in f.along for f in profile.folds)
+                walk = Walk(along, lanes, inside, strip)
+                walk = walk._replace(has_panels=bool(along and inside and not strip and is_kept))
+                for jams in _jams(profile, walk):
+                    yield _unrolled(profile, walk._replace(jams=jams), fixed)
+
+
+def _insides(
+    profile: Profile, along: Variable | None, fixed: Collection[Variable]
+) -> Iterator[tuple[tuple[Variable, ...], Variable | None]]:
+    folds = [fold.along for fold in profile.folds if not fold.is_scan and along not in fold.along]
+    movable = [v for v in profile.sizes if v not in profile.loop.ordered and v not in fixed]
+    folded = tuple(v for v in movable if v != along and any(v in each for each in folds))
+    if folded:
+        yield folded, None
+        if along and len(folds) == len(profile.folds) and profile.sizes[folded[-1]] > 2 * STRIP:
+            yield folded[-1:], folded[-1]
+        elif along and len(folded) > 1:
+            yield folded[-1:], None
+    if along or not folded:
+        yield (), None
+
+
+def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], ...]]:
+    """Only a loop whose accumulators are in registers gains by doing several at once."""
+    yield ()
+    folded = frozenset().union(*(fold.along for fold in profile.folds))
+    is_across = walk.along in folded
+    if (
+        walk.strip
+        or profile.loop.ordered
+        or not (is_across or (folded and folded <= {*walk.inside}))
+    ):
+        return
+    kept = [v for v in profile.sizes if v not in folded and v != walk.along]
+    shares = lambda v: any(v not in a.moving and a.moving & folded for a in profile.accesses)
+    kept = sorted(filter(shares, kept), key=lambda v: -min(profile.sizes[v], 24))[:3]
+    machine = profile.context.machine
+    each = sum(fold.words for fold in profile.folds) * max(walk.lanes // machine.lanes, 1)
+    counts = lambda v: [n for n in sorted({*_JAMS, profile.sizes[v]}) if n <= profile.sizes[v]]
+    for chosen in [
+        *itertools.combinations(kept, 1),
+        *itertools.combinations(kept, 2 if is_across else 4),
+    ]:
+        for numbers in itertools.product(*map(counts, chosen)):
+            if each * numbers[0] * numbers[-1] ** (len(numbers) - 1) <= machine.registers - 3:
+                yield tuple(zip(chosen, numbers))
+
+
+def _unrolled(profile: Profile, walk: Walk, fixed: Collection[Variable]) -> Walk:
+    """A short loop around very little work is slower than none.
+
+    Where the lanes are further out, locals stay in registers only if no loop indexes them.
+    """
+    context = profile.context
+    inner = [v for v in profile.sizes if v not in walk.walked and v not in fixed]
+    inner = [*(() if walk.along or walk.jams else inner), *walk.inside]
+    size = profile.cost + len(profile.accesses) + len(profile.folds)
+    for _, count in walk.jams:
+        size *= count
+    budget, unrolled = 64 if context.has_lanes else 320, set()
+    for variable in reversed(inner):
+        trips = STRIP if variable == walk.strip else profile.sizes[variable]
+        size *= trips
+        if variable == walk.strip or variable not in profile.static:
+            break
+        if trips > _MOST_UNROLLED_TRIPS or (size > budget and trips > 2):
+            break
+        unrolled.add(variable)
+    return walk._replace(unrolled=frozenset(unrolled))
+
+
+def could_pack(profile: Profile, walk: Walk, access: Access) -> bool:
+    is_reused = profile.reuse(access) * profile.context.repeats >= _LEAST_REUSE
+    is_kept = access.element.buffer in profile.context.program.frozen
+    return access.can_pack and walk.along in access.moving and (is_reused or is_kept)

@@ -1,0 +1,4 @@
+"""Scheduling for GPUs: grids of programs, each over a tile."""
+
+from .launches import arrange
+from .plan import schedule
