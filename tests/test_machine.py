@@ -30,6 +30,7 @@ def test_a_named_machine_lowers_alike_on_any_host(name, monkeypatch):
     kernels = lambda: subgraph_lower.lower(softmax, x, machine=name).kernels
     here = kernels()
     pretend(monkeypatch, features=AVX512, caches=(1024, 2048, 4096))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1000)
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-march=x86-64")
     monkeypatch.setenv("CXX", "/no/compiler")
     assert [kernel.source for kernel in here] == [kernel.source for kernel in kernels()]

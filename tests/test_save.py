@@ -101,6 +101,8 @@ const stage = document.getElementById("stage");
 stage.value = "lower";
 stage.dispatchEvent(new Event("change"));
 seen.lowered = texts("#ir .line");
+press("#views button", "schedule");
+seen.schedule = document.getElementById("text").innerText;
 press("#views button", "memory");
 seen.memory = document.getElementById("text").innerText;
 seen.flowShown = document.getElementById("flow").checkVisibility();
@@ -159,6 +161,8 @@ def test_the_page_links_its_panes_and_keeps_markup_as_text(marked_up, tmp_path):
     assert "call aten.mm" in seen["fromStep"]["ir"] and "@" in seen["fromStep"]["python"]
     assert seen["lowered"] == [line.strip() for line in marked_up.ir(after="lower").splitlines()]
     assert any("tanh_backward" in line for line in seen["backward"])
+    assert all(line in seen["schedule"] for line in marked_up.kernels[0].plan.splitlines())
+    assert "chosen" in seen["schedule"] and "times as long" in seen["schedule"]
     assert "for the backward" in seen["memory"] and MARKUP in seen["memory"]
     assert "peak of" in seen["backwardMemory"] and not seen["flowShown"]
 

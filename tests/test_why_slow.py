@@ -1,6 +1,7 @@
 """What the reports say of memory, of graph breaks, and of what bounds a kernel."""
 
 import re
+import textwrap
 
 import attention_support
 import pytest
@@ -12,6 +13,7 @@ import subgraph_lower
 from subgraph_lower import lower
 from subgraph_lower.report import limits, memory
 from subgraph_lower.report.profile import KernelTime
+from subgraph_lower.report.schedules import explain_schedules
 
 
 def layer(x, first, second):
@@ -128,3 +130,21 @@ def test_limits_follow_the_work_and_the_blocks_that_a_mask_lists(monkeypatch):
     attend = lambda q, mask: subgraph_lower.flex_attention(q, q, q, block_mask=mask)
     narrow, wide = (timed(attend, q, mask).arithmetic_seconds for mask in masks)
     assert wide == pytest.approx(2 * narrow)
+
+
+def test_the_schedule_shows_the_tree_and_the_candidates_that_lost():
+    graph = lower(lambda x: x.softmax(-1), torch.randn(300, 500), machine="avx2")
+    text = explain_schedules(graph._runner.compiled)
+    assert textwrap.indent(graph.kernels[0].plan, "  ") in text
+    ratios = [float(each) for each in re.findall(r"([\d.]+) times as long", text)]
+    assert text.count("chosen") == graph.kernels[0].nests and ratios and min(ratios) >= 1
+
+
+def test_explain_says_which_product_ran_and_why(monkeypatch):
+    function, args = lambda x, w: (x @ w).relu(), (torch.randn(64, 96), torch.randn(96, 128))
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
+    own = lower(function, *args, machine="avx2")
+    row = rf"\n  mm +test_why_slow.py:\d+ +{own.kernels[-1].name} .* next best .* times as long"
+    assert re.search(row, own.explain())
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "aten")
+    assert re.search(r"\n  mm +test_why_slow.py:\d+ .*library", lower(function, *args).explain())

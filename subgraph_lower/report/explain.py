@@ -18,6 +18,7 @@ from ..pipeline import CompiledGraph
 from . import memory
 from .kernels import kernels_of, launches, origins_in
 from .runner import Runner
+from .schedules import own_products
 from .text import byte_size, counted, short_name, table
 
 _FRAME = re.compile(r'^\s*File "(.*)", line \d+, in (.*)$', re.MULTILINE)
@@ -46,10 +47,15 @@ def explain_fusion(runner: Runner) -> str:
         (short_name(each.operator), place(each.source), _why(each.reason, each.expected))
         for each in fallbacks
     ]
+    products = [
+        (short_name(origin.operator), place(origin.source), *how)
+        for origin, *how in own_products(compiled)
+    ]
     breaks = [runner.graph_break] if runner.graph_break else []
     sections = [
         _table(("kernel", "nests", "moves", "fused"), fused, right=(1, 2)),
         _table(("not fused", "at", "why"), unfused),
+        _table(("product", "at", "in", "runs as"), products),
         _table(("subgraph", "at", "became"), _subgraphs(compiled)),
         _table(("ends at a graph break", "why"), [(each.source, each.reason) for each in breaks]),
     ]

@@ -12,8 +12,10 @@ from ..codegen.source import KernelSource
 from ..index import product, variables
 from ..ir import loops_in
 from ..ir.attention import Attention
+from ..ir.level import Level, Mark
 from ..ir.loops import origins_of
 from ..ir.printer import as_text, format_step, nest_lines
+from ..ir.tree import Leaf
 from ..machine import Machine
 from ..pipeline import CompiledGraph
 from ..runtime import compiler
@@ -69,7 +71,7 @@ class Kernel:
     @property
     def bytes_moved(self) -> int:
         """Bytes read and written, counting an element once for each nest that touches it."""
-        return sum(_bytes_moved(part, self._program) for part in self._parts)
+        return sum(_bytes_moved(*each, self._program) for each in parts_of(self._step))
 
     def assembly(self) -> str:
         """What the C++ compiler makes of it, under the flags of a real build."""
@@ -105,21 +107,39 @@ def kernels_of(compiled: CompiledGraph) -> tuple[Kernel, ...]:
     return tuple(Kernel(*each, machine_for(each[2].target)) for each in found)
 
 
-def _bytes_moved(part: Any, program: ir.Program) -> int:
+def parts_of(step: Any) -> Iterator[tuple[Any, list[Leaf]]]:
+    """Each nest with its leaves, whose paths start at the kernel. Attention has no leaves."""
+
+    def units(nest: ir.Nest, path: tuple[Level, ...]) -> Iterator[tuple[Any, list[Leaf]]]:
+        if nest.unit:
+            yield nest, list(nest.leaves_under(path, {}))
+            return
+        for child in nest.children:
+            if isinstance(child, ir.Nest):
+                yield from units(child, path + nest.levels)
+
+    return units(step.tree, ()) if isinstance(step, ir.Kernel) else iter([(step, [])])
+
+
+def axes_around(leaf: Leaf) -> list[ir.Axis]:
+    """Those of one trip, and those of the loops with state around it."""
+    return [*leaf.whole.axes, *(x.axis for x in leaf.path if x.mark is Mark.SEQUENTIAL)]
+
+
+def _bytes_moved(part: Any, leaves: list[Leaf], program: ir.Program) -> int:
     total = 0
     for side in ("reads", "writes"):
         for buffer in getattr(part, side):
             bounds = [buffer.numel, buffer.span]
-            if loops := loops_in(part):  # which may touch only a slice, or a few rows of a table
-                uses = [(loop, e) for loop in loops for e in getattr(loop.body, side)]
-                bounds.append(sum(_reach(loop, e) for loop, e in uses if e.buffer == buffer))
+            if leaves:  # which may touch only a slice, or a few rows of a table
+                uses = [(leaf, e) for leaf in leaves for e in getattr(leaf.loop.body, side)]
+                bounds.append(sum(_reach(leaf, e) for leaf, e in uses if e.buffer == buffer))
             total += min(map(program.estimate, bounds)) * buffer.dtype.itemsize
     return total
 
 
-def _reach(loop: ir.Loop, element: ir.Element) -> Any:
+def _reach(leaf: Leaf, element: ir.Element) -> Any:
     """At most how many different elements one load or store touches."""
-    used = variables(element.offset)
-    if not used <= {axis.variable for axis in loop.axes}:
-        return loop.iterations
-    return product(axis.size for axis in loop.axes if axis.variable in used)
+    axes, used = axes_around(leaf), element.offset.free_symbols
+    is_direct = variables(element.offset) <= {axis.variable for axis in axes}
+    return product(axis.size for axis in axes if axis.variable in used or not is_direct)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from .. import ir
-from ..ir import loops_in
+from ..index import product
 from ..ir.attention import Attention
 from ..machine import KB, MB, Machine
+from .kernels import axes_around, parts_of
 
 _COPY_BYTES = 256 * KB, 256 * MB  # a smaller copy would time the call, and a larger tell no more
 
@@ -28,7 +29,8 @@ def operations(step: Any, program: ir.Program, args: Sequence[Any]) -> int:
     if isinstance(step, Attention):
         count = _attention_operations(step, program, dict(zip(ir.arguments_of(step)[0], args)))
     else:
-        count = sum(program.estimate(each.iterations) * each.body.cost for each in loops_in(step))
+        trips = lambda leaf: program.estimate(product(axis.size for axis in axes_around(leaf)))
+        count = sum(trips(x) * x.loop.body.cost for _, leaves in parts_of(step) for x in leaves)
     return count * (1 + is_wide)
 
 

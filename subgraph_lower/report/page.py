@@ -18,6 +18,7 @@ from .explain import explain_fusion, explain_memory, function_name
 from .kernels import Kernel, kernels_of, origins_in
 from .memory import shape_of
 from .runner import Runner
+from .schedules import explain_schedules
 from .text import byte_size, counted, graph_lines, short_name
 
 _FOLDER = Path(__file__).parent
@@ -70,6 +71,7 @@ class _Graph:
             "summary": f"{counted(len(kernels), 'kernel')}, {counted(len(fallbacks), 'fallback')}",
             "views": {
                 "explain": explain_fusion(self._runner),
+                "schedule": explain_schedules(compiled),
                 "memory": explain_memory(self._runner),
             },
             "places": [places.get(origin[2:4]) for origin in self._origins],

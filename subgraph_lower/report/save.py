@@ -18,6 +18,7 @@ from .explain import explain, function_name
 from .page import page
 from .reproducer import reproducer
 from .runner import Runner
+from .schedules import explain_schedules
 from .text import graph_lines
 
 _log = logging.getLogger("subgraph_lower")
@@ -71,6 +72,7 @@ def _save_files(runner: Runner, folder: Path) -> None:
     compiled = runner.compiled
     _save_graph(compiled.module, compiled.options, compiled.program.name, folder)
     _write(folder / "explain.txt", explain(runner))
+    _write(folder / "schedule.txt", explain_schedules(compiled))
     for number, (stage, program) in enumerate(compiled.stages.items()):
         _write(folder / "ir" / f"{number:02}_{stage}.txt", format_program(program))
     for source in compiled.sources.values():
