@@ -5,18 +5,28 @@ import types
 
 import torch
 from torch._higher_order_ops.associative_scan import associative_scan
+from torch._higher_order_ops.scan import scan
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_leaves
 
 import subgraph_lower
 
 OURS = "subgraph_lower"
-_OUR_OPS = types.SimpleNamespace(
-    scan=subgraph_lower.associative_scan, attend=subgraph_lower.flex_attention
-)
-_TORCH_OPS = types.SimpleNamespace(  # On CPU, torch has only the generic scan.
-    scan=functools.partial(associative_scan, combine_mode="generic"), attend=flex_attention
-)
+
+
+def operators(who, device="cpu"):
+    if who == OURS:
+        ours = subgraph_lower
+        return types.SimpleNamespace(
+            scan=ours.associative_scan, loop=ours.scan, attend=ours.flex_attention
+        )
+    # Torch fuses an associative scan only in Inductor and on a GPU.
+    mode = "pointwise" if who == "inductor" and device != "cpu" else "generic"
+    return types.SimpleNamespace(
+        scan=functools.partial(associative_scan, combine_mode=mode),
+        loop=subgraph_lower.scan if who == "eager" else scan,  # uncompiled, ours is a Python loop
+        attend=flex_attention,
+    )
 
 
 def tensors(tree):
@@ -26,14 +36,14 @@ def tensors(tree):
 class Contender:
     """One's own copy of a program, with the same inputs as everyone's. Calling it runs it once."""
 
-    def __init__(self, build, who, scale):
+    def __init__(self, build, who, scale, device="cpu", options=None):
         torch.manual_seed(0)
-        ops = _OUR_OPS if who == OURS else _TORCH_OPS
-        self.program = program = build(ops, lambda size: max(round(size * scale), 1))
-        if who == "eager":
-            function = program.by_hand() if program.by_hand else program.function
-        else:
-            function = torch.compile(program.function, backend=who, dynamic=False)
+        with torch.device(device):
+            program = build(operators(who, device), lambda size: max(round(size * scale), 1))
+            function = program.by_hand() if who == "eager" and program.by_hand else program.function
+        if who != "eager":
+            function = torch.compile(function, backend=who, dynamic=False, options=options)
+        self.program = program
         self._function = program.driver(function) if program.driver else function
         self._leaves = [each for each in tensors(program.args) if each.requires_grad]
         self.seed = None
@@ -43,7 +53,8 @@ class Contender:
         if not self.program.trains:
             return result
         if self.seed is None:
-            self.seed = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
+            generator = torch.Generator().manual_seed(1)
+            self.seed = torch.randn(result.shape, generator=generator).to(result)
         return result, torch.autograd.grad(result, self._leaves, self.seed)
 
     def first_result(self):

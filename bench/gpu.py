@@ -4,18 +4,20 @@
 
 It needs torch, Triton and pytest, but no network and no install step, and it ends within nine
 minutes: what does not fit is listed as skipped. `--rehearse` runs the same steps without a GPU, at
-small sizes in Triton's interpreter, and its times mean nothing.
+small sizes in Triton's interpreter and with no limit on the total, and its times mean nothing.
 """
 
 import argparse
 import concurrent.futures
+import dataclasses
 import functools
+import itertools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
-import types
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -24,57 +26,39 @@ sys.path.insert(0, str(ROOT))
 import programs  # noqa: E402
 import torch  # noqa: E402
 import triton.testing  # noqa: E402
-from contenders import OURS, check, tensors  # noqa: E402
-from torch._higher_order_ops.associative_scan import associative_scan  # noqa: E402
-from torch.nn.attention.flex_attention import flex_attention  # noqa: E402
+from contenders import OURS, Contender, check  # noqa: E402
 
 import subgraph_lower  # noqa: E402
 
-GROUPS = "scan", "reduce", "pointwise", "attention", "optimizer"
-SCALES = {"cuda": 8, "cpu": 0.001}
-TEST_SECONDS, TOTAL_SECONDS = 200, 510
+GROUPS = "scan", "loop", "attention", "reduce", "pointwise", "product", "optimizer"
+SCALES = {"cuda": 8, "cpu": 0.002}
+TEST_SECONDS, PROGRAM_SECONDS, TOTAL_SECONDS = 200, 90, 510
+REHEARSAL_SLACK = 100  # what those limits are multiplied by
 
 
 def scan_one_long_row(ops, n):
     return programs.recurrence(ops, (n(1 << 21),), 0)
 
 
-def selected(pattern):
+def in_bfloat16(build, ops, n):
+    """As attention is run on a GPU."""
+    program = build(ops, n)
+    args = tuple(x.detach().bfloat16().requires_grad_(x.requires_grad) for x in program.args)
+    return dataclasses.replace(program, args=args, tolerance=4e-2)
+
+
+def selected(patterns):
+    """The groups take turns, so that a run that is cut short has measured some of each."""
     builds = {"scan_one_long_row": scan_one_long_row, **programs.PROGRAMS}
-    in_order = [name for group in GROUPS for name in builds if name.startswith(group)]
-    return {name: builds[name] for name in in_order if pattern in name}
-
-
-def operators(who):
-    if who == OURS:
-        scan, attend = subgraph_lower.associative_scan, subgraph_lower.flex_attention
-    else:
-        mode = "generic" if who == "eager" else "pointwise"
-        scan, attend = functools.partial(associative_scan, combine_mode=mode), flex_attention
-    return types.SimpleNamespace(scan=scan, attend=attend)
-
-
-def prepared(name, build, who, device):
-    """A function that runs the program once, and the tolerance of its results."""
-    torch.manual_seed(0)
-    with torch.device(device):
-        program = build(operators(who), lambda size: max(round(size * SCALES[device]), 2))
-        by_hand = who == "eager" and program.by_hand
-        function, args = by_hand() if by_hand else program.function, program.args
-    if name.startswith("attention"):  # as it is run on a GPU
-        args = [x.detach().bfloat16().requires_grad_(x.requires_grad) for x in args]
-    if who != "eager":
-        options = {"target": "triton"} if who == OURS else None
-        function = torch.compile(function, backend=who, dynamic=False, options=options)
-    leaves = [each for each in tensors(args) if each.requires_grad]
-
-    def run():
-        result = function(*args)
-        if program.trains:
-            return result, torch.autograd.grad(result, leaves, result.detach())
-        return args if result is None else result
-
-    return run, 4e-2 if name.startswith("attention") else program.tolerance
+    groups = [[name for name in builds if name.startswith(group)] for group in GROUPS]
+    names = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups)))
+    return {
+        name: functools.partial(in_bfloat16, builds[name])
+        if name.startswith("attention")
+        else builds[name]
+        for name in names
+        if any(pattern in name for pattern in patterns)
+    }
 
 
 def milliseconds(run, device):
@@ -86,22 +70,70 @@ def milliseconds(run, device):
     return 1e3 * (time.perf_counter() - start)
 
 
-def measure(name, build, device):
-    row, expected = {}, None
-    for who in ("eager", OURS, "inductor") if device == "cuda" else ("eager", OURS):
+def contenders_on(device):
+    return ("eager", OURS, "inductor") if device == "cuda" else ("eager", OURS)
+
+
+def measure(build, device):
+    """Yields the figures or the error of each contender in turn."""
+    expected = None
+    for who in contenders_on(device):
         torch.compiler.reset()
         try:
-            run, tolerance = prepared(name, build, who, device)
+            options = {"target": "triton"} if who == OURS else None
+            run = Contender(build, who, SCALES[device], device, options)
             start = time.perf_counter()
-            results = [each.detach().clone() for each in tensors(run())]
-            first_call = time.perf_counter() - start
+            results = [each.clone() for each in run.first_result()]
             subgraph_lower.check_faults()
-            if who == "eager":
-                expected = results
-            check(results, expected, tolerance)
-            row[who] = {"ms": milliseconds(run, device), "first_call_seconds": first_call}
-        except Exception as error:  # one failure must not cost the other measurements
-            row[who] = {"error": f"{type(error).__name__}: {error}"[:2000]}
+            first_call = time.perf_counter() - start
+            expected = results if who == "eager" else expected
+            if expected is not None:
+                check(results, expected, run.program)
+            yield {"ms": milliseconds(run, device), "first_call_seconds": first_call}
+        except Exception as error:
+            yield {"error": f"{type(error).__name__}: {error}"[:2000]}
+
+
+def measure_all(builds, device, pipe):
+    for build in builds:
+        for cell in measure(build, device):
+            pipe.send(cell)
+
+
+def run_programs(builds, device, deadline, seconds_each):
+    """Yields each name with its row. Any failure ends the process that measures, and a new one goes
+    on with the next program: after a bad address, every later use of the GPU would fail too."""
+    context, pending = multiprocessing.get_context("forkserver"), dict(builds)
+    context.set_forkserver_preload(["torch._dynamo"])
+    while pending and time.monotonic() < deadline:
+        pipe, childs_end = context.Pipe(duplex=False)
+        child = context.Process(target=measure_all, args=([*pending.values()], device, childs_end))
+        child.start()
+        childs_end.close()
+        try:
+            for name in list(pending):
+                row = receive_row(
+                    pipe, child, device, min(deadline, time.monotonic() + seconds_each)
+                )
+                del pending[name]
+                yield name, row
+                if any("error" in cell for cell in row.values()):
+                    break
+        finally:
+            child.kill()
+            child.join()
+
+
+def receive_row(pipe, child, device, deadline):
+    row = {}
+    for who in contenders_on(device):
+        try:
+            if not pipe.poll(max(deadline - time.monotonic(), 0)):
+                return {**row, who: {"error": "out of time"}}
+            row[who] = pipe.recv()
+        except EOFError:
+            child.join()
+            return {**row, who: {"error": f"the process ended with status {child.exitcode}"}}
     return row
 
 
@@ -118,9 +150,9 @@ def in_child(arguments, seconds):
     return (done.stdout + done.stderr).decode(), done.returncode
 
 
-def run_tests(pattern):
+def run_tests(pattern, seconds):
     """The files run side by side, since compiling takes most of their time."""
-    deadline = time.monotonic() + TEST_SECONDS
+    deadline = time.monotonic() + seconds
 
     def run(path):
         arguments = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-k", pattern, path]
@@ -136,40 +168,40 @@ def run_tests(pattern):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
-    parser.add_argument("-k", default="", help="only programs whose name contains this")
+    parser.add_argument("-k", nargs="+", default=[""], help="only programs with one of these words")
     parser.add_argument("--tests", default="", help="only tests that match this, as in pytest -k")
+    parser.add_argument("--skip-tests", action="store_true", help="only time the programs")
     parser.add_argument("--rehearse", action="store_true", help="use the interpreter, not a GPU")
-    parser.add_argument("--time-on", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.time_on:
-        for name, build in selected(args.k).items():
-            print("\nROW", json.dumps([name, measure(name, build, args.time_on)]), flush=True)
-        return 0
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("there is no GPU here. --rehearse runs the same steps without one")
+    if not (builds := selected(args.k)):
+        parser.error(f"no program matches. They are: {', '.join(selected(['']))}")
 
-    deadline, device = time.monotonic() + TOTAL_SECONDS, "cpu" if args.rehearse else "cuda"
-    tests = run_tests(args.tests)
-    output, _ = in_child([__file__, "--time-on", device, "-k", args.k], deadline - time.monotonic())
-    rows = dict(json.loads(line[4:]) for line in output.splitlines() if line.startswith("ROW "))
+    device, slack = ("cpu", REHEARSAL_SLACK) if args.rehearse else ("cuda", 1)
+    deadline = time.monotonic() + slack * TOTAL_SECONDS
+    tests = {} if args.skip_tests else run_tests(args.tests, slack * TEST_SECONDS)
+    for path, result in tests.items():
+        print(f"{path:40} {result['outcome']}")
     report = {
         "device": "interpreter" if args.rehearse else torch.cuda.get_device_name(),
         "versions": {"torch": torch.__version__, "triton": triton.__version__},
         "tests": tests,
-        "programs": rows,
-        "skipped": [name for name in selected(args.k) if name not in rows],
+        "programs": (rows := {}),
+        "skipped": list(builds),
     }
     args.out.write_text(json.dumps(report, indent=1))
-    for path, result in tests.items():
-        print(f"{path:40} {result['outcome']}")
-    for name, row in rows.items():
+    for name, row in run_programs(builds, device, deadline, slack * PROGRAM_SECONDS):
+        rows[name] = row
+        report["skipped"].remove(name)
+        args.out.write_text(json.dumps(report, indent=1))  # so that it survives an interruption
         cells = (
             f"{who} {r['ms']:.3f} ms" if "ms" in r else f"{who} failed" for who, r in row.items()
         )
-        print(f"{name:32}", ", ".join(cells))
+        print(f"{name:32}", ", ".join(cells), flush=True)
     print(f"skipped: {', '.join(report['skipped']) or 'nothing'}. Wrote {args.out}")
     failed = any(result["outcome"] in ("failed", "out of time") for result in tests.values())
-    return int(failed or not rows or any("error" in row[OURS] for row in rows.values()))
+    return int(failed or not rows or any("ms" not in row.get(OURS, {}) for row in rows.values()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The suite's programs. The first word of a name is its group.
 
-Each is a function of `ops`, the scan and attention of whoever runs it, and of `n`, which scales
+Each is a function of `ops`, the scans and attention of whoever runs it, and of `n`, which scales
 one size so that the work grows in proportion.
 """
 
@@ -216,6 +216,80 @@ def attention_window_train(ops, n):
     near = lambda b, h, i, j: (i - j).abs() <= 96
     by_hand = lambda keep: lambda q, k, v: F.scaled_dot_product_attention(q, k, v, keep)
     return attention(ops, (1, n(4), 1536, 64), near, by_hand, trains=True)
+
+
+@program
+def attention_written_out_train(ops, n):
+    def attend(q, k, v):
+        return (q @ k.mT / 8).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+
+    keep, heads = torch.ones(512, 512, dtype=torch.bool).tril(), n(12)
+    args = tuple(normal(1, heads, 512, 64, grad=True) for _ in range(3))
+    return Program(attend, args, trains=True, flops=2 * 7 * heads * int(keep.sum()) * 64)
+
+
+@program
+def loop_delta_rule(ops, n):
+    def step(state, now):
+        q, k, v, decay = now
+        state = state * decay[..., None, None]
+        error = v - (k[..., None] * state).sum(-2)
+        state = state + k[..., None] * error[..., None, :]
+        return state, (q[..., None] * state).sum(-2)
+
+    length = n(256)
+    q, k, v = (F.normalize(normal(length, 8, 32), dim=-1) for _ in range(3))
+    run = lambda *xs: ops.loop(step, xs[0].new_zeros(8, 32, 32), xs)[1]
+    return Program(run, (q, k, v, torch.rand(length, 8)))
+
+
+@program
+def loop_elman_train(ops, n):
+    def run(x, weight):
+        def step(hidden, now):
+            hidden = (now + hidden @ weight).tanh()
+            return hidden, hidden.clone()
+
+        return ops.loop(step, x.new_zeros(16, 64), x)[1]
+
+    args = normal(n(128), 16, 64, grad=True), (normal(64, 64) / 16).requires_grad_()
+    return Program(run, args, trains=True, flops=None)
+
+
+@program
+def loop_leaky_neurons(ops, n):
+    def step(potential, current):
+        potential = 0.875 * potential + current
+        fires = potential > 1
+        return torch.where(fires, 0.0, potential), fires.float()
+
+    run = lambda currents: ops.loop(step, currents.new_zeros(4096), currents)[1]
+    return Program(run, (torch.rand(n(256), 4096),))
+
+
+@program
+def product_gated_mlp_bf16(ops, n):
+    def layer(x, gate, up, down):
+        return x + (F.silu(x @ gate) * (x @ up)) @ down
+
+    weights = (normal(*shape) / 16 for shape in [(256, 768), (256, 768), (768, 256)])
+    args = tuple(each.bfloat16() for each in (normal(n(1024), 256), *weights))
+    return Program(layer, args, flops=None, tolerance=3e-2)
+
+
+@program
+def product_narrow_layers(ops, n):
+    def field(points, first, second, last):
+        return ((points @ first).tanh() @ second).tanh() @ last
+
+    args = normal(n(40_000), 3), normal(3, 32), normal(32, 32) / 6, normal(32, 4)
+    return Program(field, args, flops=None)
+
+
+@program
+def product_vocabulary_loss(ops, n):
+    args = normal(n(512), 128), normal(8000, 128) / 11, torch.randint(8000, (n(512),))
+    return Program(lambda x, table, y: F.cross_entropy(x @ table.T, y), args, flops=None)
 
 
 def optimizer(step, shapes, states):
