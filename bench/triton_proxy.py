@@ -2,34 +2,44 @@
 
     python bench/triton_proxy.py [-k scan]
 
-It prints a Markdown table of launches, bytes moved and registers. These are proxies, not timings.
+It prints a Markdown table with ours / Inductor's in each cell. These are proxies, not timings.
 Both compilers get the same forward and backward ATen graphs. Inductor, on fake CUDA tensors, runs
-its decompositions, lowering and scheduler, but not its FX passes or its autotuner.
+its decompositions, lowering and scheduler, but not its FX passes or its autotuner. It needs those
+for loops and optimizers, so only our figures are given there.
+
+Instructions are summed, and programs are the fewest, over the launches that touch a large tensor.
+A library's product counts as a launch that moves its operands, and adds no instructions.
 """
 
 import argparse
 import contextlib
 import copy
+import math
 import re
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 import triton
-from gpu import OURS, operators, selected
+from contenders import OURS, operators
+from gpu import selected
+from machine_code import instructions_per_element
 from torch import fx
 from torch._inductor import config, debug, decomposition, graph, virtualized
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
 import subgraph_lower
-from subgraph_lower.ir import Kernel
+from subgraph_lower.index import substitute, symbols
+from subgraph_lower.ir import Call
 from subgraph_lower.options import Options
 from subgraph_lower.pipeline import compile_graph
-from subgraph_lower.runtime.triton_compile import load_module, resources_of
+from subgraph_lower.runtime.triton_compile import build, load_module, resources_of
+from subgraph_lower.runtime.triton_variants import variant_for
 
 GPU = torch.device("cuda", 0)
 H100 = DeviceProperties(
@@ -37,11 +47,24 @@ H100 = DeviceProperties(
 )
 
 
-class Figures(NamedTuple):
+SM_90 = GPUTarget("cuda", 90, 32)
+FLEX_OPTIONS = {  # as torch's wrapper fills them in on a GPU
+    **dict.fromkeys(["PRESCALE_QK", "ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS"], False),
+    **{"BACKEND": "AUTO", "WRITE_DQ": True, "OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": False},
+}
+COLUMNS = "Launches", "MB moved", "Registers", "Bytes spilled", "Instructions", "Programs per SM"
+
+
+class Function(NamedTuple):
+    binary: object
+    programs: int
+    elements: int  # of its largest tensor
+
+
+class Graph(NamedTuple):
     launches: int
     nbytes: int  # counting an element once for each launch that reads or writes it
-    registers: int
-    spills: int
+    functions: list[Function]
 
 
 def retraced(module, device, mode, table=None):
@@ -58,23 +81,46 @@ def retraced(module, device, mode, table=None):
         return make_fx(module, table)(*inputs), inputs
 
 
-def bytes_moved(grid):
-    nbytes = 0
-    for side in ("reads", "writes"):
-        accesses = {e: stage.iterations for stage in grid.stages for e in getattr(stage.body, side)}
-        for buffer in getattr(grid, side):
-            reached = sum(count for each, count in accesses.items() if each.buffer == buffer)
-            nbytes += min(buffer.numel, reached) * buffer.dtype.itemsize
-    return nbytes
+def relabelled(module, device, mode):
+    """The same without tracing again, which flex attention's subgraphs would not survive."""
+    parts = {name: relabelled(child, device, mode)[0] for name, child in module.named_children()}
+    module = fx.GraphModule(parts, copy.deepcopy(module.graph))
+    like = lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+    for node in module.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+        if "flex_attention" in str(node.target) and node.op == "call_function":
+            node.update_arg(len(node.args) - 3, FLEX_OPTIONS)
+        if "val" in node.meta:
+            with mode:
+                node.meta["val"] = tree_map_only(torch.Tensor, like, node.meta["val"])
+    module.recompile()
+    return module, [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+
+
+def bytes_of(buffers):
+    return sum(int(min(each.numel, each.span)) * each.dtype.itemsize for each in buffers)
 
 
 def ours(module):
-    compiled = compile_graph(module, Options(target="triton"))
-    kernels = [step for step in compiled.program.steps if isinstance(step, Kernel)]
-    built = [compiled.sources[kernel.name].compile_for("sm_90") for kernel in kernels]
-    nbytes = sum(bytes_moved(g) for k in kernels for g in k.nests)
-    functions = [(f.registers, f.spills) for each in built for f in each.functions]
-    return Figures(len(functions), int(nbytes), *map(max, zip(*functions)))
+    compiled = compile_graph(module, Options(target="triton", machine="h100"))
+    launches, nbytes, functions = 0, 0, []
+    for step in compiled.program.all_steps():
+        if isinstance(step, Call):
+            launches += bool(step.reason)
+            nbytes += bytes_of([*step.reads, *step.writes]) if step.reason else 0
+            continue
+        source = compiled.sources[step.name]
+        for launch, built in zip(source.script.launches, source.compile_for("sm_90").functions):
+            variant = variant_for(launch, [0] * len(launch.buffers), {})
+            binary = build(load_module(source.text), launch, built.config, variant, SM_90)
+            constants = {
+                each: built.config.constants[each.name] for each in symbols(launch.programs)
+            }
+            programs = int(substitute(launch.programs, constants))
+            functions.append(Function(binary, programs, max(each.numel for each in launch.buffers)))
+            launches, nbytes = launches + 1, nbytes + bytes_of(launch.buffers)
+    return Graph(launches, nbytes, functions)
 
 
 @contextlib.contextmanager
@@ -93,9 +139,13 @@ def pretending_to_have_an_h100():
 def inductor(module):
     mode, scope = FakeTensorMode(), virtualized.V
     with pretending_to_have_an_h100():
-        # Decompositions call tensor methods that a CPU build refuses on fake CUDA tensors.
-        module, _ = retraced(module, torch.device("cpu"), mode, decomposition.select_decomp_table())
-        module, inputs = retraced(module, GPU, mode)
+        if any("flex_attention" in str(node.target) for node in module.graph.nodes):
+            module, inputs = relabelled(module, GPU, mode)
+        else:  # Decompositions call tensor methods that a CPU build refuses on fake CUDA tensors.
+            table = decomposition.select_decomp_table()
+            module, inputs = retraced(
+                retraced(module, torch.device("cpu"), mode, table)[0], GPU, mode
+            )
         lowering = graph.GraphLowering(module, inputs)
         with (
             mode,
@@ -107,37 +157,62 @@ def inductor(module):
             text = lowering.codegen()[0].value
             nbytes = lowering.count_bytes()[0]
         sections = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", text, re.DOTALL)
-        usage = [_usage(getattr(load_module(source), name)) for name, source in sections]
-    return Figures(len(re.findall(r"triton_\w+\.run\(", text)), nbytes, *map(max, zip(*usage)))
+        functions = [_inductors(name, source, text) for name, source in sections]
+    return Graph(len(re.findall(r"triton_\w+\.run\(|extern_kernels\.", text)), nbytes, functions)
 
 
-def _usage(kernel):
+def _inductors(name, source, host):
+    kernel = getattr(load_module(source), name)
     meta, first = kernel.triton_meta, kernel.configs[0]
     constants = {**meta["constants"], **first.kwargs}
-    source = triton.compiler.ASTSource(kernel.fn, meta["signature"], constants, meta["configs"][0])
-    options = {"num_warps": first.num_warps, "num_stages": first.num_stages}
-    return resources_of(triton.compile(source, GPUTarget("cuda", 90, 32), options))[1:]
+    ast = triton.compiler.ASTSource(kernel.fn, meta["signature"], constants, meta["configs"][0])
+    binary = triton.compile(
+        ast, SM_90, {"num_warps": first.num_warps, "num_stages": first.num_stages}
+    )
+    if name.startswith("triton_tem"):  # A template's grid ends its arguments.
+        grid = re.search(rf"{name}\.run\(.*, (\d+), (\d+), (\d+), stream", host).groups()
+        return Function(binary, math.prod(map(int, grid)), math.inf)
+    sizes = {axis: int(n) for axis, n in re.findall(r"(\w+)numel = (\d+)", source)}
+    blocks = [-(-sizes.get(axis, 1) // constants.get(f"{axis.upper()}BLOCK", 1)) for axis in "xy"]
+    return Function(binary, math.prod(blocks), math.prod(sizes.values()))
 
 
-def total(compiler, modules):
-    launches, nbytes, registers, spills = zip(*map(compiler, modules))
-    return Figures(sum(launches), sum(nbytes), max(registers), max(spills))
+def figures(compiler, modules):
+    graphs = list(map(compiler, modules))
+    functions = [each for graph in graphs for each in graph.functions]
+    usage = [resources_of(each.binary)[1:] for each in functions] or [(0, 0)]
+    most = max((each.elements for each in functions), default=0)
+    large = [each for each in functions if 4 * each.elements >= most]
+    return (
+        sum(graph.launches for graph in graphs),
+        f"{sum(graph.nbytes for graph in graphs) / 1e6:.1f}",
+        *map(max, zip(*usage)),
+        f"{sum(instructions_per_element(each.binary) for each in large):.1f}",
+        f"{min((each.programs for each in large), default=0) / H100.multi_processor_count:.2f}",
+    )
+
+
+def graphs_of(program, **options):
+    lowered = subgraph_lower.lower(program.function, *program.args, target="triton", **options)
+    return [each.graph for each in (lowered, lowered.backward) if each]
+
+
+def row(name, build_program):
+    program = build_program(operators(OURS), lambda size: size)
+    mine, theirs = figures(ours, graphs_of(program)), ["–"] * len(COLUMNS)
+    if not name.startswith(("loop", "optimizer")):
+        # Naming the softmax keeps written-out attention from becoming an operator of ours.
+        theirs = figures(inductor, graphs_of(program, fallback_ops=["_softmax"]))
+    return f"| `{name}` | " + " | ".join(f"{a} / {b}" for a, b in zip(mine, theirs)) + " |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("-k", default="", help="only programs whose name contains this")
-    pattern = parser.parse_args().k
-    print("| Program | Launches | MB moved | Registers | Bytes spilled |\n|---|---|---|---|---|")
-    for name, build in selected(pattern).items():
-        if name.startswith(("attention", "optimizer")):
-            continue  # Inductor needs a CUDA build for the one, and its FX passes for the other
-        program = build(operators(OURS), lambda size: size)
-        lowered = subgraph_lower.lower(program.function, *program.args, target="triton")
-        modules = [each.graph for each in (lowered, lowered.backward) if each]
-        both = [total(compiler, modules) for compiler in (ours, inductor)]
-        both = [each._replace(nbytes=f"{each.nbytes / 1e6:.1f}") for each in both]
-        print(f"| `{name}` |", " | ".join(f"{a} / {b}" for a, b in zip(*both)), "|", flush=True)
+    parser.add_argument("-k", nargs="+", default=[""], help="only programs with one of these words")
+    builds = selected(parser.parse_args().k)
+    print(f"| Program | {' | '.join(COLUMNS)} |\n" + "|---" * (1 + len(COLUMNS)) + "|")
+    for name in sorted(builds):
+        print(row(name, builds[name]), flush=True)
 
 
 if __name__ == "__main__":
