@@ -1,4 +1,10 @@
+import gc
+import logging
 import os
+
+# Idle threads would spin on the cores that other workers need. Read as the libraries load.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 import torch
@@ -6,6 +12,21 @@ import torch
 os.environ["SUBGRAPH_LOWER_VERIFY"] = "1"  # the verifier runs after every pass
 # Tests watch and patch the compiler, which a cached graph skips. test_graph_cache.py turns it on.
 os.environ["SUBGRAPH_LOWER_CACHE_GRAPHS"] = "0"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and sympy have imported
+    gc.set_threshold(20_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    """Given pytest's handlers, torch would print every graph and guard into its trace log."""
+    logging.getLogger("torch.__trace").handlers.clear()
 
 
 @pytest.fixture(autouse=True)
