@@ -9,6 +9,7 @@ import torch
 from ..machine import Machine
 
 _LEAST_SAVING = 15e-6  # less in each call would not repay a second of compiling
+_FEWEST_ROWS = 4  # fewer queries take as long, since fetching the keys bounds them
 
 
 class Work(NamedTuple):
@@ -18,6 +19,7 @@ class Work(NamedTuple):
     width: int
     dtype: torch.dtype
     is_causal: bool
+    group: int = 1  # heads that share their keys
 
 
 class Rates(NamedTuple):
@@ -34,7 +36,8 @@ def our_seconds(work: Work, machine: Machine) -> float:
     """Of one thread, forward. The backward pass follows the forward's choice."""
     panel = 2 * machine.lanes
     padded = work._replace(
-        queries=_round_up(work.queries, 4),
+        heads=work.heads // work.group,
+        queries=_round_up(work.queries * work.group, _FEWEST_ROWS),
         keys=(work.keys + _round_up(work.keys, panel)) // 2,  # only the first product pads them
         width=(work.width + _round_up(work.width, panel)) // 2,  # and only the second pads this
     )
@@ -49,13 +52,14 @@ def aten_seconds(work: Work, machine: Machine) -> float:
         of_peak = 2.0 if machine.has_amx else 0.7
     else:
         of_peak = 0.3
-    return _seconds(work, 512, Rates(of_peak, 1e-6), machine)
+    padded = work._replace(queries=max(work.queries, _FEWEST_ROWS), group=1)
+    return _seconds(padded, 512, Rates(of_peak, 1e-6), machine)
 
 
 def _seconds(work: Work, keys_at_once: int, rates: Rates, machine: Machine) -> float:
     keys = work.keys
     if work.is_causal:  # the keys of an average query, in whole steps
-        keys = min(keys, (min(work.queries, 2 * keys) + keys_at_once) // 2)
+        keys = min(keys, (min(work.queries // work.group, 2 * keys) + keys_at_once) // 2)
     peak = machine.flops / machine.threads
     products = 4 * work.queries * keys * work.width / (peak * rates.of_peak)
     return work.heads * (products + rates.seconds_per_head)

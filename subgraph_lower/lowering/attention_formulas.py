@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -121,10 +122,7 @@ class Formulas:
 
 def hides(score: Value, raw: Value) -> Value:
     """Where a choice has made `score` minus infinity, whatever finite `raw` it started from."""
-    ops, tainted = score.tracer, {raw.number}
-    for number, instruction in enumerate(ops.instructions):
-        if tainted.intersection(instruction.inputs):
-            tainted.add(number)
+    ops, tainted = score.tracer, _computed_from(raw)
     found: dict[int, Value] = {}
 
     def visit(value: Value) -> Value:
@@ -143,6 +141,23 @@ def hides(score: Value, raw: Value) -> Value:
         return ops.constant(value.constant == -math.inf, torch.bool)
 
     return visit(score)
+
+
+def where_kept(score: Value, raw: Value) -> Value:
+    """`score` without a last choice of minus infinity, which `hides` has found."""
+    if score.definition.op == "where" and score.operands[0].number not in _computed_from(raw):
+        for one, other in itertools.permutations(score.operands[1:]):
+            if one.constant == -math.inf:
+                return where_kept(other, raw)
+    return score
+
+
+def _computed_from(value: Value) -> set[int]:
+    found = {value.number}
+    for number, instruction in enumerate(value.tracer.instructions):
+        if found.intersection(instruction.inputs):
+            found.add(number)
+    return found
 
 
 def _without_ones(shape: Sequence[Any]) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ from .nodes import Unsupported, aten, example, packet_of
 from .site import Position, checked_index
 
 Entry = tuple[Position, Value]
+_TRUE_DIVISIONS = str(aten.div.Tensor), str(aten.div.Scalar)
 
 
 class _ScoreTracer(FoldingTracer):
@@ -39,6 +40,14 @@ class _ScoreTracer(FoldingTracer):
 
     def constant(self, value: Number, dtype: torch.dtype) -> Value:
         return super().constant(value, self._widened(dtype))
+
+    def apply(self, op: str, *operands: Value | Number) -> Value:
+        """A constant that divides the raw score is part of the product's scale."""
+        if op == "div" and operands[0] is self.score and isinstance(operands[1], Value):
+            is_plain = self.origin and self.origin.operator in _TRUE_DIVISIONS
+            if is_plain and 1e-6 < (divisor := operands[1].constant or 0) < 1e6:
+                return super().apply("mul", self.score, 1 / divisor)
+        return super().apply(op, *operands)
 
     def check(self, holds: Value, fault: Fault) -> None:
         super().check(holds | ~self.visible, fault)

@@ -14,7 +14,7 @@ from ..ir import Body, FoldingTracer, HostValue, Value, View
 from ..ir.attention import Attention, Gradients, position_axes
 from ..ir.dtypes import value_dtype
 from .attention_blocks import blocks_around
-from .attention_formulas import Formulas, hides
+from .attention_formulas import Formulas, hides, where_kept
 from .attention_pattern import SOFTMAXES, VIEWS, Pattern, find_attention
 from .attention_places import Matrix, Size, shape_of, strides_as
 from .graph import GraphLowering
@@ -85,8 +85,8 @@ class _Region:
         site, pattern = self.site, self.pattern
         out, logsumexp = list(self.given.values())[-2:] if pattern.of_out else site.results
         out, logsumexp = self._by_heads(out, pattern.exits["out"].result), self._rows(logsumexp)
-        formulas = self._formulas()
-        score = formulas.ops.finish(self._modified(formulas)[0])
+        modified, raw, _ = self._modified(self._formulas())
+        score = raw.tracer.finish(modified if pattern.of_out else where_kept(modified, raw))
         kept, sees_all = self._mask(), self._is_not_finite(logsumexp) if pattern.of_out else None
         blocks = blocks_around(site, self.axes, kept, sees_all)
         if kept and sees_all:

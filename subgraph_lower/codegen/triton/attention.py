@@ -143,10 +143,8 @@ class _AttentionPrinter:
 
     def backward(self, gradients: Gradients) -> None:
         step, rows = self.step, self.step.query.sizes[:3]
-        mean = self._scratch("mean", rows)
-        top, rest = (
-            self._scratch(n, rows) if gradients.recounts else None for n in ("top", "rest")
-        )
+        mean, rest = self._scratch("mean", rows), self._scratch("rest", rows)
+        top = self._scratch("top", rows) if gradients.recounts else None
         sums = {buffer: self._sums_for(buffer) for buffer in gradients.captured}
         self.module.zeroed += sums.values()
 

@@ -23,8 +23,8 @@ class Backward(NamedTuple):
     of_out: Any  # a Tensor, or None for zero
     logsumexp: Any
     mean: Any  # for each query, the weighted mean of the gradients of its weights
-    top: Any  # with `rest`, a logsumexp in two parts; None if the saved one is trusted
-    rest: Any  # to base 2
+    top: Any  # with `rest`, the logsumexp in two parts; None if the saved one is trusted
+    rest: Any  # to base 2; infinite for a row with no score, which makes its weights 0
     joint: Any  # a Mod, or None if scores are not modified
 
 
@@ -40,7 +40,8 @@ def query_gradients(
         mean -= tiles.scaled(direct.to(p.dtype), p.log_unit)
     tl.store(tiles.addresses(g.mean, rows), mean, rows.live)
     row, query = Span(rows.batch, head, block, True), tiles.load_tile(p.query, rows)
-    softmax = _softmax(p, g, rows) if g.top is None else _recount(p, g, rows, row, query)
+    softmax = _trusted(p, g, rows) if g.top is None else _recount(p, g, rows, row, query)
+    tl.store(tiles.addresses(g.rest, rows), softmax[1], rows.live)
     total, failed = tiles.sweep(
         p,
         Walk(p.keys, p.partial, p.full, row, head // p.group, 0, 1),
@@ -70,10 +71,8 @@ def _recount(p: Problem, g: Backward, rows: Span, row: Span, query: tl.tensor) -
             tl.full(top.shape, 0, tl.int32),
         )
         top, total = state
-    rest = tl.where(total == 0, p.empty_weight, tl.log2(total))
-    top = tl.where(total == 0, INFINITY, top)
+    top, rest = tiles.finite(top), tl.where(total == 0, INFINITY + p.empty_weight, tl.log2(total))
     tl.store(tiles.addresses(g.top, rows), top, rows.live)
-    tl.store(tiles.addresses(g.rest, rows), rest, rows.live)
     return top, rest
 
 
@@ -162,7 +161,10 @@ def _visit_queries(
     at, query = tiles.keys_by_queries(keys, rows), tiles.load_tile(p.query, rows)
     raw = tiles.scaled(tiles.products(p, key, query), p.scale)
     scores, visible, failed = tiles.modified(p, raw, at, failed, IS_PARTIAL)
-    top, rest = _softmax(p, own[0], rows)
+    rest = tl.load(tiles.addresses(own[0].rest, rows), rows.live, 0.0)
+    top = rest  # which is not read then
+    if own[0].top is not None:
+        top = tl.load(tiles.addresses(own[0].top, rows), rows.live, 0.0)
     weights = _weights(p, own[0], scores, top[None, :], rest[None, :])
     of_out = _incoming(p, own[0], rows)
     of_value = tiles.add_weighted(p, tiles.times_factor(p, weights, at, failed), of_out, of_value)
@@ -184,15 +186,10 @@ def _incoming(p: Problem, g: Backward, rows: Span) -> tl.tensor:
 
 
 @triton.jit
-def _softmax(p: Problem, g: Backward, rows: Span) -> tl.tuple:
-    """`top` and `rest`. A row with no score has an infinite one, which makes its weights 0."""
-    if g.top is None:
-        saved = tl.load(tiles.addresses(g.logsumexp, rows), rows.live, 0.0)
-        rest = tiles.scaled(saved, LOG2E / p.log_unit)
-        return tl.zeros_like(rest), tl.where(saved == -INFINITY, INFINITY + p.empty_weight, rest)
-    else:
-        top = tl.load(tiles.addresses(g.top, rows), rows.live, 0.0)
-        return top, tl.load(tiles.addresses(g.rest, rows), rows.live, 0.0)
+def _trusted(p: Problem, g: Backward, rows: Span) -> tl.tuple:
+    saved = tl.load(tiles.addresses(g.logsumexp, rows), rows.live, 0.0)
+    rest = tiles.scaled(saved, LOG2E / p.log_unit)
+    return rest, tl.where(saved == -INFINITY, INFINITY + p.empty_weight, rest)
 
 
 @triton.jit

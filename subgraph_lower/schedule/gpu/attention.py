@@ -47,6 +47,9 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
         by_keys = by_keys._replace(queries=min(by_keys.queries, 32))
     if estimate(batches * heads * queries) < _PROCESSORS * forward.queries:
         forward = _within(forward, _WARP_GROUP_ROWS, columns)
+    is_plain = not (step.score.instructions or step.factor or (step.mask and step.mask.reads))
+    if is_plain and itemsize == 2 and width <= 64 and rows >= _WARP_GROUP_ROWS:
+        forward = forward._replace(keys=2 * forward.keys)  # registers allow half as many rescalings
     if rows <= _LEAST_TILE and 2 * forward.keys * width * itemsize <= _DECODING_BYTES:
         forward = forward._replace(keys=2 * forward.keys)  # decoding waits for memory alone
     forward = _within(forward, rows, columns)
