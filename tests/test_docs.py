@@ -28,6 +28,8 @@ def test_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys)
     script = tmp_path / f"{page.stem}.py"
     script.write_text("\n".join(code for kind, code in blocks_of(page) if kind == "python"))
     monkeypatch.chdir(tmp_path)
+    if page.stem == "deploying":  # A bundle holds cached graphs.
+        monkeypatch.setenv("SUBGRAPH_LOWER_CACHE_GRAPHS", "1")
     try:
         runpy.run_path(str(script))
     finally:
