@@ -31,6 +31,11 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
             lambda p, target: target.plan(p, options), TARGETS.values(), program
         )
 
+    def fuse(program: Program) -> Program:
+        devices = {buffer.device.type for step in program.steps for buffer in step.writes}
+        target = "triton" if "triton" in map(options.target_for, devices) else "cpp"
+        return passes.fuse(program, options.machine_for(target))
+
     def arrange(nests: Sequence[Nest]) -> Nest:
         target = options.target_for(nests[0].device.type)
         assert target is not None
@@ -40,7 +45,7 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
         "inline": passes.inline,
         "remove_divisions": passes.remove_divisions,  # fusion can only match linear indices
         "cut": passes.cut_at_conditions,  # before fusion, which rejoins pieces that share work
-        "fuse": functools.partial(passes.fuse, machine=options.machine_for("cpp")),
+        "fuse": fuse,
         "update_inputs": passes.update_inputs,  # after fusion, which settles who reads first
         "reuse": passes.reuse_operands,
         "plan": plan,

@@ -71,7 +71,8 @@ class _Schedule:
         self._groups: dict[Buffer, list[_Slot]] = defaultdict(list)
         self._takes_over = {each.new: each.old for each in handovers(program)}
         self._reach = _largest_consumers(program)
-        self._fewest_tasks = max(4, 2 * machine.threads)
+        # On a GPU, one more launch costs more than a few idle multiprocessors do.
+        self._fewest_tasks = 4 if machine.is_gpu else max(4, 2 * machine.threads)
         for step in program.steps:
             self._add(step)
         self.slots.sort(key=lambda slot: slot.position)
