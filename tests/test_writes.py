@@ -152,3 +152,8 @@ def test_a_new_value_that_takes_back_part_of_the_old_one():
         x.copy_(new)
 
     check(program, randn(60, 70), randn(60, 70))
+
+
+def test_a_lone_copy_has_no_masks_along_its_rows():
+    graph = check(lambda a, b: torch.cat([b, a, b], 1), randn(300, 200), randn(300, 1), nests=1)
+    assert "nonnegative" not in graph.ir("fuse")

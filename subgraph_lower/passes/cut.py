@@ -30,10 +30,13 @@ _SMALLEST_LOOP = 2048
 _THINNEST_SHARE = 1 / 8  # a thinner border costs less as a mask than as another loop
 _MANY_MASKED = 9  # with this many masked loads, as of a `cat` in a `cat`, a thin border goes too
 _MOST_PIECES = 12
+_LONG_ROW = 48
+_MOVES = {"load", "store", "constant", "cast", "nonnegative", "and_", "where"}
 
 
 def cut_at_conditions(program: Program) -> Program:
     updated = {value for _, value in program.updates}
+    fusable = {b for step in program.steps if isinstance(step, Loop) for b in step.reads}
     steps = []
     for step in program.steps:
         if isinstance(step, Loop) and not (step.overwrites or step.body.having("reduce", "scan")):
@@ -41,19 +44,24 @@ def cut_at_conditions(program: Program) -> Program:
             masked = sum(bool(load.args) for load in step.body.having("load"))
             is_large = program.estimate(step.iterations) >= _SMALLEST_LOOP
             always = not updated.isdisjoint(step.writes) or (is_large and masked >= _MANY_MASKED)
-            steps += _pieces(program, step, always)
+            is_lone = fusable.isdisjoint(step.writes) and _only_moves(step)
+            steps += _pieces(program, step, always, is_lone)
         else:
             steps.append(step)
     return program.with_steps(steps)
 
 
-def _pieces(program: Program, loop: Loop, always: bool) -> list[Loop]:
+def _only_moves(loop: Loop) -> bool:
+    return all(each.op in _MOVES for each in loop.body.instructions)
+
+
+def _pieces(program: Program, loop: Loop, always: bool, is_lone: bool) -> list[Loop]:
     done: list[Loop] = []
     pending = [loop]
     while pending:
         piece = pending.pop()
         roomy = len(done) + len(pending) + 2 <= _MOST_PIECES
-        if roomy and (cut := next(_cuts(program, piece, always, loop), None)):
+        if roomy and (cut := next(_cuts(program, piece, always, is_lone, loop), None)):
             pending += reversed(_cut(piece, *cut))
         else:
             done.append(piece)
@@ -61,7 +69,7 @@ def _pieces(program: Program, loop: Loop, always: bool) -> list[Loop]:
 
 
 def _cuts(
-    program: Program, piece: Loop, always: bool, whole: Loop
+    program: Program, piece: Loop, always: bool, is_lone: bool, whole: Loop
 ) -> Iterator[tuple[Axis, Expr, Expr]]:
     """Each axis, with a condition on it and the first position at which that has flipped."""
     if not always and program.estimate(whole.iterations) < _SMALLEST_LOOP:
@@ -80,7 +88,14 @@ def _cuts(
             is_kink = condition not in masks
             if is_kink and not (flip.is_Integer and axis.size.is_Integer and 0 < share < 1):
                 continue
-            if always or is_kink or _THINNEST_SHARE <= share <= 1 - _THINNEST_SHARE:
+            # In a lone copy, masks in every vector of a long row would be most of the work.
+            is_long = program.estimate(axis.size) >= _LONG_ROW
+            if (
+                always
+                or is_kink
+                or (is_lone and is_inner and is_long)
+                or _THINNEST_SHARE <= share <= 1 - _THINNEST_SHARE
+            ):
                 yield axis, condition, simplify(Min(Max(flip, 0), axis.size))
 
 
