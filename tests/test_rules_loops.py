@@ -297,3 +297,24 @@ def test_errors_are_eagers(fn, message):
     for version in (fn, through_rules(fn, set())):
         with pytest.raises((RuntimeError, IndexError), match=message):
             version(torch.tensor([2.0, 0.5]))
+
+
+@either_sizes
+def test_windows_are_folded_back(dynamic):
+    def fn(x):
+        columns = F.unfold(x, (3, 2), dilation=(2, 1), padding=(1, 0), stride=(2, 3))
+        return columns, x.unfold(2, 4, 2), x.unfold(-1, 2, 3), F.fold(x[0, :, :4], (3, 11), 2)
+
+    if dynamic:
+        fn = lambda x: x.unfold(2, 4, 2) * 2
+    assert_like_eager(fn, trainable(2, 3, 9, 20), dynamic=dynamic)
+
+
+def test_distances_and_buckets():
+    def fn(a, b, edges):
+        buckets = [torch.bucketize(a, edges, right=right) for right in (False, True)]
+        return torch.cdist(a, b, p=1), torch.cdist(a[0], b), buckets
+
+    a, edges = torch.randn(2, 6, 5), torch.tensor([-1.0, 0, 0, 2])
+    a[0, 0, :4] = torch.tensor([NAN, 0, 2, -INF])
+    assert_like_eager(fn, a, torch.randn(7, 5), edges)

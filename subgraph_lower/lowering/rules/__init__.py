@@ -10,6 +10,7 @@ from . import (
     division,
     dropout,
     elementary,
+    folding,
     indexing,
     losses,
     movement,

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,15 +12,10 @@ import torch
 from ...index import (
     ONE,
     ZERO,
-    Expr,
     FloorDiv,
-    Max,
-    Min,
     Mod,
-    as_expr,
     dot,
     estimate,
-    exact_quotient,
     product,
 )
 from ...ir import FoldingTracer, Value, View, combiners, contiguous_strides
@@ -33,127 +26,22 @@ from ..site import Position, Site, checked_index, position_dtype
 from .arithmetic import is_nan
 from .division import div
 from .indexing import add_at
+from .sliding import Adaptive, Sliding, Windows, every_tap, locate_tap
 from .validity import require, require_dtype, require_sizes
 
-_MOST_UNROLLED = 32
 _FEWEST_CHANNELS = 8  # that are worth a vector
-
-# An index that a window touches along one dim, and whether it really belongs to the window.
-Tap = tuple[Expr, Value]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sliding:
-    """Windows of one width along one dim. The first and last may hang over the edge."""
-
-    size: Expr
-    pooled: Expr
-    width: int
-    stride: int
-    padding: int
-    dilation: int = 1
-    counts_padding: bool = False
-
-    @property
-    def taps(self) -> Expr:
-        return as_expr(self.width)
-
-    def tap(self, ops: FoldingTracer, window: Expr, number: Expr) -> Tap:
-        index = window * self.stride - self.padding + number * self.dilation
-        if self.padding == 0 and number == 0:
-            return index, ops.nonnegative(ZERO)
-        return index, ops.within(index, 0, self.size)
-
-    def first(self, window: Expr) -> Expr:
-        start = window * self.stride - self.padding
-        return Max(start, Mod(start, self.dilation))
-
-    def count(self, window: Expr) -> Expr:
-        start, margin = window * self.stride - self.padding, self.padding * self.counts_padding
-        return Min(start + self.width, self.size + margin) - Max(start, -margin)
-
-    def transposed(self) -> _Covering:
-        return _Covering(self)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Covering:
-    """For each element, the sliding windows that span it."""
-
-    of: _Sliding
-
-    @property
-    def taps(self) -> Expr:
-        return as_expr(-(-self.span // self.of.stride))
-
-    @property
-    def span(self) -> int:
-        return (self.of.width - 1) * self.of.dilation + 1
-
-    def tap(self, ops: FoldingTracer, index: Expr, number: Expr) -> Tap:
-        padded, stride = index + self.of.padding, self.of.stride
-        window = FloorDiv(padded, stride) - number
-        reaches = ops.nonnegative(self.span - 1 - Mod(padded, stride) - number * stride)
-        return window, reaches & ops.within(window, 0, self.of.pooled)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Adaptive:
-    """`pooled` windows that share `size` elements as evenly as they can."""
-
-    size: Expr
-    pooled: Expr
-
-    @property
-    def taps(self) -> Expr:
-        if self.size.is_Integer and self.pooled.is_Integer:
-            common = math.gcd(int(self.size), int(self.pooled))
-            return FloorDiv(self.size - common + 2 * self.pooled - 1, self.pooled)
-        return exact_quotient(self.size, self.pooled) or FloorDiv(self.size - 1, self.pooled) + 2
-
-    def tap(self, ops: FoldingTracer, window: Expr, number: Expr) -> Tap:
-        return self.first(window) + number, ops.nonnegative(self.count(window) - 1 - number)
-
-    def first(self, window: Expr) -> Expr:
-        return FloorDiv(window * self.size, self.pooled)
-
-    def count(self, window: Expr) -> Expr:
-        return FloorDiv((window + 1) * self.size - 1, self.pooled) + 1 - self.first(window)
-
-    def transposed(self) -> _Adaptive:
-        return _Adaptive(self.pooled, self.size)
-
-
-Windows = Sequence[Any]  # one of the classes above for each of the trailing dims
 
 
 def _sliding(
     rank: int, x: View, pooled: View, width: Any, stride: Any, padding: Any, **more: Any
-) -> list[_Sliding]:
+) -> list[Sliding]:
     each = lambda n: list(n) * (rank // len(n)) if isinstance(n, (list, tuple)) else [n] * rank
     options = map(each, (width, stride or width, padding, more.pop("dilation", 1)))
-    return [_Sliding(*row, **more) for row in zip(x.sizes[-rank:], pooled.sizes[-rank:], *options)]
+    return [Sliding(*row, **more) for row in zip(x.sizes[-rank:], pooled.sizes[-rank:], *options)]
 
 
-def _adaptive(rank: int, x: View, pooled: View) -> list[_Adaptive]:
-    return list(map(_Adaptive, x.sizes[-rank:], pooled.sizes[-rank:]))
-
-
-def _tap(
-    ops: FoldingTracer, windows: Windows, at: Position, numbers: Sequence[Expr]
-) -> tuple[Position, Value]:
-    rank = len(windows)
-    taps = [each.tap(ops, *where) for each, *where in zip(windows, at[-rank:], numbers)]
-    indices, conditions = zip(*taps)
-    return (*at[:-rank], *indices), functools.reduce(ops.and_, conditions)
-
-
-def _unrolled(windows: Windows) -> list[tuple[Expr, ...]] | None:
-    """Every tap of a small window. One formula can then be vectorised across windows."""
-    count = product(each.taps for each in windows)
-    if not count.is_Integer or count > _MOST_UNROLLED:
-        return None
-    return list(itertools.product(*[map(as_expr, range(each.taps)) for each in windows]))
+def _adaptive(rank: int, x: View, pooled: View) -> list[Adaptive]:
+    return list(map(Adaptive, x.sizes[-rank:], pooled.sizes[-rank:]))
 
 
 def _reduce_windows(site: Site, windows: Windows, combiner: Any, term: Any) -> list[View]:
@@ -163,7 +51,7 @@ def _reduce_windows(site: Site, windows: Windows, combiner: Any, term: Any) -> l
     extra = len(windows)
     into = [View(t.buffer, t.sizes + (ONE,) * extra, t.strides + (ZERO,) * extra) for t in folded]
     sizes = (*result.sizes, *(each.taps for each in windows))
-    formula = lambda ops, at: term(ops, *_tap(ops, windows, at[:rank], at[rank:]))
+    formula = lambda ops, at: term(ops, *locate_tap(ops, windows, at[:rank], at[rank:]))
     site.reduce(combiner, sizes, range(rank, rank + extra), formula, into)
     return folded
 
@@ -172,12 +60,12 @@ def _window_sums(
     site: Site, windows: Windows, x: View
 ) -> Callable[[FoldingTracer, Position], Value]:
     term = lambda ops, source, inside: ops.where(inside, site.read(ops, x, source, mask=inside), 0)
-    taps = _unrolled(windows)
+    taps = every_tap(windows)
     if taps is None:
         (totals,) = _reduce_windows(site, windows, combiners.total(value_dtype(x.dtype)), term)
         return lambda ops, at: site.read(ops, totals, at)
     return lambda ops, at: functools.reduce(
-        ops.add, [term(ops, *_tap(ops, windows, at, numbers)) for numbers in taps]
+        ops.add, [term(ops, *locate_tap(ops, windows, at, numbers)) for numbers in taps]
     )
 
 
@@ -224,7 +112,7 @@ def _maximum(site: Site, x: View, windows: Windows) -> None:
         first = [each.first(index) for each, index in zip(windows, at[-len(windows) :])]
         best, place = ops.constant(lowest(dtype), dtype), flat(ops, first)
         for numbers in taps or ():
-            source, inside = _tap(ops, windows, at, numbers)
+            source, inside = locate_tap(ops, windows, at, numbers)
             value = read(ops, source, inside)
             wins = (value > best) | is_nan(ops, value)
             best, place = ops.where(wins, value, best), ops.where(wins, flat(ops, source), place)
@@ -240,7 +128,7 @@ def _maximum(site: Site, x: View, windows: Windows) -> None:
         place = site.read(ops, places, at)
         return ops.maximum(place, ~place)
 
-    if taps := _unrolled(windows):
+    if taps := every_tap(windows):
         return site.loop(values.sizes, unrolled)
     combiner = combiners.arg_extremum(dtype, narrow, largest=True)
     peaks, places = _reduce_windows(site, windows, combiner, candidate)
@@ -262,13 +150,13 @@ def _maximum_backward(site: Site, grad: View, indices: View, windows: Windows) -
     steps, narrow, taps = (
         contiguous_strides(image),
         position_dtype(product(image)),
-        _unrolled(covering),
+        every_tap(covering),
     )
 
     def asked(ops: FoldingTracer, at: Position) -> Value:
         own, shares = ops.index_value(dot(at[-rank:], steps), narrow), []
         for numbers in reversed(taps or ()):  # in the order in which eager adds
-            window, exists = _tap(ops, covering, at, numbers)
+            window, exists = locate_tap(ops, covering, at, numbers)
             won = exists & ops.eq(site.read(ops, indices, window, narrow, exists), own)
             shares.append(ops.where(won, site.read(ops, grad, window, mask=exists), 0))
         return functools.reduce(ops.add, shares)

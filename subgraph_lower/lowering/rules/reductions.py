@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...index import ONE, ZERO, dot, product
+from ...index import ONE, ZERO, Expr, as_expr, dot, product
 from ...ir import Combiner, FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten, example
@@ -108,6 +108,23 @@ def isin(site: Site, x: View, choices: View, *, assume_unique: bool, invert: boo
     site.define(site.result, found)
 
 
+@loops(aten.bucketize.Tensor)
+def bucketize(site: Site, x: View, edges: View, *, out_int32: bool, right: bool) -> None:
+    if not edges.numel.is_Integer or edges.numel > _MOST_COMPARED or edges.dtype != x.dtype:
+        raise Unsupported("it sorts or searches", expected=True)
+    require(edges.rank == 1 and x.dtype != torch.bool, "its operands")
+
+    def passed(ops: FoldingTracer, at: Position) -> Value:
+        """A NaN passes every edge."""
+        value, count = site.read(ops, x, at), ops.constant(0, torch.int32)
+        for number in range(edges.numel):
+            edge = site.read(ops, edges, [as_expr(number)])
+            count += ops.cast(~(edge > value if right else edge >= value), torch.int32)
+        return count
+
+    site.define(site.result, passed)
+
+
 def _mean(site: Site, x: View, dims: list[int], dtype: torch.dtype, into: View | None) -> View:
     read = lambda ops, at: site.read(ops, x, at, dtype)
     (total,) = site.reduce(combiners.total(dtype), x.sizes, dims, read)
@@ -161,16 +178,16 @@ loops(aten.var.correction, aten.var_mean.correction)(_spread(root=False))
 loops(aten.std.correction, aten.std_mean.correction)(_spread(root=True))
 
 
-@loops(aten.linalg_vector_norm.default)
-def vector_norm(site: Site, x: View, order: Any, dim: Dims, keepdim: bool, *, dtype: Any) -> None:
+def _norm(
+    site: Site, into: View, sizes: Sequence[Expr], dims: list[int], order: Any, element: Formula
+) -> None:
     if not isinstance(order, (int, float)):
         raise Unsupported("its order is known only at run time")
-    dims, dtype = reduced_dims(x, dim), value_dtype(site.result.dtype)
-    result = with_kept_dims(site.result, x, dims)
+    dtype = value_dtype(into.dtype)
     raised = lambda ops, base, power: power_of_number(ops, base, ops.constant(power, torch.float64))
 
     def term(ops: FoldingTracer, at: Position) -> Value:
-        value = site.read(ops, x, at, dtype)
+        value = ops.cast(element(ops, at), dtype)
         if order == 0:
             return ops.ne(value, 0)
         if math.isinf(order):
@@ -178,9 +195,32 @@ def vector_norm(site: Site, x: View, order: Any, dim: Dims, keepdim: bool, *, dt
         return value * value if order == 2 else raised(ops, ops.abs(value), order)
 
     combiner = combiners.extremum(dtype, order > 0) if math.isinf(order) else combiners.total(dtype)
-    (total,) = site.reduce(combiner, x.sizes, dims, term)
+    (total,) = site.reduce(combiner, sizes, dims, term)
     root = 1 if order == 0 or math.isinf(order) else 1 / order
-    site.define(result, lambda ops, at: raised(ops, site.read(ops, total, at), root))
+    site.define(into, lambda ops, at: raised(ops, site.read(ops, total, at), root))
+
+
+@loops(aten.linalg_vector_norm.default)
+def vector_norm(site: Site, x: View, order: Any, dim: Dims, keepdim: bool, *, dtype: Any) -> None:
+    dims, read = reduced_dims(x, dim), lambda ops, at: site.read(ops, x, at)
+    _norm(site, with_kept_dims(site.result, x, dims), x.sizes, dims, order, read)
+
+
+@loops(aten._cdist_forward.default)
+def distances(site: Site, a: View, b: View, order: Any, mode: int | None) -> None:
+    # For the other orders ATen loses NaNs, and it may use a matrix product for the second.
+    is_long = not all(x.sizes[-2].is_Integer and x.sizes[-2] <= 25 for x in (a, b))
+    if order not in (1, 2) or (order == 2 and (mode == 1 or (not mode and is_long))):
+        raise Unsupported("linear algebra", expected=True)
+    require(a.dtype == b.dtype and a.dtype in (torch.float32, torch.float64), "its dtypes")
+    result = site.result
+
+    def difference(ops: FoldingTracer, at: Position) -> Value:
+        *batch, row, column, k = at
+        return site.read(ops, a, (*batch, row, k)) - site.read(ops, b, (*batch, column, k))
+
+    into = View(result.buffer, (*result.sizes, ONE), (*result.strides, ZERO))
+    _norm(site, into, (*result.sizes, a.sizes[-1]), [result.rank], order, difference)
 
 
 def _arg_extremum(largest: bool) -> Callable[..., None]:
