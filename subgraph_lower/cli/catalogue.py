@@ -16,6 +16,7 @@ from ..ir.dtypes import dtype_name
 from ..lowering.nodes import aten, is_view, mutates
 from ..lowering.reasons import missing_rule
 from ..lowering.registry import LOOPS, POINTWISE
+from ..lowering.rules.products import PRODUCTS
 from ..targets import TARGETS
 from .probe import fused_dtypes
 
@@ -64,7 +65,7 @@ def _overloads() -> Iterator[Any]:
 def _entry(op: Any, decomposed: dict[Any, Any]) -> dict[str, Any]:
     kind, reason = _classify(op, decomposed)
     dtypes = fused_dtypes(op) if kind in ("pointwise", "loops") else None
-    if dtypes == [] and (why := missing_rule(op)) and why.expected:
+    if (dtypes == [] or op in PRODUCTS) and (why := missing_rule(op)) and why.expected:
         kind, reason = "library", f"{why.reason} (special cases are fused)"
     return {
         "name": str(op),
