@@ -126,7 +126,7 @@ def test_explain_says_what_each_subgraph_became():
     def model(q, matrices):
         attended = flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score.tanh())
         sums = associative_scan(lambda a, b: a + b, attended, dim=2)
-        products = associative_scan(lambda a, b: a @ b, matrices, dim=0)
+        products = associative_scan(lambda a, b: a * b.sum(), matrices, dim=0)
         return torch.cond(sums.sum() > 0, torch.sin, torch.cos, (products,)).sort().values
 
     graph = lower(model, torch.randn(1, 1, 32, 16), torch.randn(2, 3, 3))

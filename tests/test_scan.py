@@ -202,7 +202,6 @@ class DoubledGradient(torch.autograd.Function):
 
 
 NOT_FUSED = {
-    "aten.mm, which is not pointwise": (lambda a, b: a @ b, torch.float64),
     "aten.sum, which": (lambda a, b: a * b.sum(), torch.float64),
     "aten.t, which": (lambda a, b: (a.t() * b.t()).t(), torch.float64),
     "aten.exp, on complex numbers": (lambda a, b: a.exp().log() + b, torch.complex128),

@@ -20,6 +20,8 @@ from ..lowering.nodes import aten, example, is_view, mutates
 from ..lowering.reasons import missing_rule
 from ..lowering.registry import LOOPS, POINTWISE
 from .aten_graph import base_of
+from .operators.loops.graph import is_random
+from .operators.loops.operators import steps
 from .tied_embeddings import add_rows_directly
 
 # Rules that are as cheap as a pointwise one. The others pass over a row, or more, per element.
@@ -56,7 +58,10 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwa
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
         if node not in forward or node.op != "call_function" or _is_free(node):
             continue
-        if not _is_cheap(node) or not all(map(_fuses_operands, _consumers(node) - forward)):
+        if node.target is steps and is_random(node):  # Even a checkpoint cannot replay its draws.
+            for each in (node, *node.users):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif not _is_cheap(node) or not all(map(_fuses_operands, _consumers(node) - forward)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         elif _is_better_recomputed(node, forward):
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch import Tensor
-from torch._higher_order_ops import BaseHOP
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from . import exported, scan_leaves
+from .lifting import Region, lift, requiring_grad, runner
 from .scan_dispatch import scan
 from .scan_generic import generic_scan
 
-__all__ = ["associative_scan"]
+__all__ = ["associative_scan", "scan_region"]
 
 
 def associative_scan(
@@ -33,8 +33,8 @@ def associative_scan(
         xs: A tensor or a pytree of tensors, of any dtypes, whose shapes broadcast.
         dim: The axis to scan.
         reverse: Start from the last element. What has been accumulated stays the first argument.
-        combine_mode: A pointwise `combine_fn` is fused in either mode. Any other runs through the
-            generic algorithm, which is reported as a fallback unless this is "generic".
+        combine_mode: A `combine_fn` that is pointwise, or multiplies small matrices, is fused in
+            either mode. Any other is reported as a fallback unless this is "generic".
 
     Returns:
         New tensors, in a pytree like `xs`.
@@ -63,89 +63,43 @@ def associative_scan(
         ys = generic_scan(step, [leaf.movedim(dim, 0) for leaf in leaves], (), reverse)
         return pytree.tree_unflatten([y.movedim(0, dim) for y in ys], spec)
 
-    count = len(leaves)
-    stand_ins = _stand_ins(leaves, dim)
+    count, expect_pointwise = len(leaves), combine_mode == "pointwise"
 
-    def body(*args: Any) -> list[Tensor]:
-        return _shaped_like(args[2 * count :], step(args[:count], args[count : 2 * count]))
+    def region(untraced: bool = False) -> list[Tensor]:
+        if untraced:
+            return scan(step, leaves, (), dim, reverse, expect_pointwise)
+        operands = _two_slices(leaves, dim, reverse, expect_pointwise)
+        return _all_slices(step(operands[:count], operands[count:]), leaves)
 
-    results = _lifted_scan(
-        body,
-        *stand_ins,
-        stand_ins=stand_ins,
-        leaves=leaves,
-        dim=dim,
-        reverse=reverse,
-        expect_pointwise=combine_mode == "pointwise",
-    )
-    return pytree.tree_unflatten(results, spec)
+    return pytree.tree_unflatten(lift(_as_scan, region), spec)
 
 
 _scan_untraced = torch.compiler.disable(scan)
 
 
 @torch.compiler.allow_in_graph
-def _stand_ins(leaves: list[Tensor], dim: int) -> list[Tensor]:
-    """Left operands, right operands and results, for Dynamo to trace with. None is ever read."""
-    slices = [leaf.new_empty(leaf.shape[:dim] + leaf.shape[dim + 1 :]) for leaf in leaves * 2]
-    return _requiring_grad_like(slices, leaves) + [torch.empty_like(leaf) for leaf in leaves]
+def _two_slices(leaves: list[Tensor], dim: int, *options: Any) -> list[Tensor]:
+    shapes = [leaf.shape[:dim] + leaf.shape[dim + 1 :] for leaf in leaves]
+    return requiring_grad([x.new_empty(shape) for x, shape in zip(leaves * 2, shapes * 2)])
 
 
 @torch.compiler.allow_in_graph
-def _shaped_like(outputs: Sequence[Any], slices: list[Tensor]) -> list[Tensor]:
-    """Dynamo believes that an operator returns what its body does, so tell it the scan's shapes.
-
-    The scan itself passes None for `outputs`, and gets the combiner's results.
-    """
-    if outputs[0] is None:
-        return slices
-    return _requiring_grad_like([torch.empty_like(output) for output in outputs], slices)
+def _all_slices(combined: list[Tensor], leaves: list[Tensor]) -> list[Tensor]:
+    return requiring_grad([torch.empty_like(leaf) for leaf in leaves])
 
 
-def _requiring_grad_like(tensors: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
-    """Dynamo drops the backward of an `autograd.Function` whose inputs seem to need no gradient."""
-    for source in sources:
-        if source.requires_grad:
-            link = source.real.sum()
-            return [
-                x + link.to(x.dtype) if x.is_floating_point() or x.is_complex() else x
-                for x in tensors
-            ]
-    return tensors
+def _as_scan(traced: Any) -> Callable[..., Any]:
+    return runner(traced, _run_region)
 
 
-class _LiftedScan(BaseHOP):
-    """Makes Dynamo trace the combiner, and pass all that it captures as operands.
-
-    It is never dispatched: calling it runs the scan, so no backend sees it after AOTAutograd.
-    """
-
-    @torch.compiler.disable
-    def __call__(
-        self,
-        body: Callable[..., Sequence[Tensor]],
-        *operands: Any,
-        stand_ins: Sequence[Tensor],
-        leaves: Sequence[Tensor],
-        **options: Any,
-    ) -> tuple[Tensor, ...]:
-        # Dynamo orders operands by first use and drops unused ones, so find them by identity.
-        position = {id(stand_in): i for i, stand_in in enumerate(stand_ins)}
-        captures = [operand for operand in operands if id(operand) not in position]
-        order = [position.get(id(operand)) for operand in operands]
-
-        def step(left: Sequence[Tensor], right: Sequence[Tensor], *captured: Any) -> list[Tensor]:
-            own, rest = [*left, *right, *[None] * len(left)], iter(captured)
-            return list(_located(body)(*[next(rest) if i is None else own[i] for i in order]))
-
-        return tuple(scan(step, leaves, captures, **options))
+def scan_region(module: fx.GraphModule, operands: Sequence[Any]) -> Region | None:
+    """The region, if it is that of an `associative_scan`."""
+    is_scan = any(node.target is _two_slices for node in module.graph.nodes)
+    return Region(module, operands, _two_slices, _all_slices) if is_scan else None
 
 
-def _located(body: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-    """Interpreting a graph, unlike calling it, passes the user's lines on to what is traced."""
-    if not isinstance(body, torch.fx.GraphModule):  # Dynamo could not trace it.
-        return body
-    return torch.fx.Interpreter(body).run
-
-
-_lifted_scan = _LiftedScan("subgraph_lower_associative_scan")
+def _run_region(module: fx.GraphModule, *operands: Any) -> Any:
+    region = Region(module, operands, _two_slices, _all_slices)
+    leaves, *options = region.arguments
+    step = lambda left, right, *captures: region.call([*left, *right], captures)
+    return region.finish(scan(step, leaves, region.captures, *options))

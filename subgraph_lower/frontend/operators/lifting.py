@@ -7,14 +7,17 @@ a loop. When the graph runs, or AOTAutograd traces it, the region is handed to a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper as lift
+from torch._subclasses.fake_tensor import is_fake
 
-__all__ = ["Region", "backend_name", "lift", "requiring_grad"]
+__all__ = ["Region", "is_traced_for_us", "lift", "requiring_grad", "runner"]
 
 
 class Region:
@@ -26,10 +29,13 @@ class Region:
             next(node for node in self._nodes if node.target is mark) for mark in marks
         )
         self._given = dict(zip(module.graph.find_nodes(op="placeholder"), operands))
+        returned: Any = self._closing.args[0]
         self._captured = [
             node
-            for node, value in self._given.items()
-            if not isinstance(value, Tensor) or set(node.users) - {self._opening, self._closing}
+            for node in self._given
+            if node in returned
+            or set(node.users) - {self._opening, self._closing}
+            or not isinstance(node.meta.get("example_value"), Tensor)
         ]
         self.captures = [self._given[node] for node in self._captured]
         self.arguments: Any = self._run(self._given, self._opening)  # those of the first mark
@@ -54,16 +60,31 @@ class Region:
         return interpreter.fetch_args_kwargs_from_env(stop)[0]
 
 
+def runner(region: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """What to call with a region's operands. If Dynamo could not trace it, it is still Python."""
+    if isinstance(region, fx.GraphModule):
+        return functools.partial(run, region)
+    return functools.partial(region, untraced=True)
+
+
 def requiring_grad(tensors: list[Tensor]) -> list[Tensor]:
     """Dynamo drops the backward of an `autograd.Function` whose inputs seem to need no gradient."""
+    if not torch.is_grad_enabled():
+        return tensors
     return [
         x.requires_grad_().clone() if x.is_floating_point() or x.is_complex() else x
         for x in tensors
     ]
 
 
-def backend_name() -> str:
+def is_traced_for_us(values: Sequence[Any]) -> bool:
+    """Whether a graph is being made of these, for a backend that can run our loops.
+
+    Inductor has no code for them, and aot_eager runs them with other strides than were traced.
+    """
     try:
-        return InstructionTranslator.current_tx().output.compiler_fn.__name__
+        backend = InstructionTranslator.current_tx().output.compiler_fn.__name__
     except AttributeError:  # Something other than Dynamo is tracing.
-        return ""
+        backend = ""
+    is_traced = any(is_fake(value) for value in values if isinstance(value, Tensor))
+    return is_traced and not backend.startswith(("inductor", "aot_eager"))

@@ -31,7 +31,7 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 from .scan_combiner import PointwiseCombiner
 
-__all__ = ["pointwise_scan", "snapshot"]
+__all__ = ["outside_checkpoints", "pointwise_scan", "snapshot"]
 
 _Entry = tuple[int, int]  # (i, j): how much of leaf j's total flows back into leaf i's.
 
@@ -99,6 +99,16 @@ def _only_in_backward() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def outside_checkpoints() -> Iterator[None]:
+    """The modes that checkpoints trace with, one for each, do not know torch's loop operators."""
+    modes = _CachingTorchDispatchMode, _CachedTorchDispatchMode
+    with contextlib.ExitStack() as stack:
+        while isinstance(_get_current_dispatch_mode(), modes):
+            stack.enter_context(_pop_mode_temporarily())
+        yield
+
+
 def _scan_node(
     combine: Callable[..., list[Tensor]],
     xs: Sequence[Tensor],
@@ -116,11 +126,7 @@ def _scan_node(
         xs = [torch.cat([x, x.new_ones(1, *x.shape[1:])]) for x in xs]
     if sum(isinstance(value, Tensor) for value in captures) > 1:  # They may be views of one.
         captures = [value.clone() if isinstance(value, Tensor) else value for value in captures]
-    # The modes that checkpointing traces with do not know this operator.
-    in_checkpoint = isinstance(
-        _get_current_dispatch_mode(), (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
-    )
-    with _pop_mode_temporarily() if in_checkpoint else contextlib.nullcontext(), torch.no_grad():
+    with outside_checkpoints(), torch.no_grad():
         ys = associative_scan_op(combine_fn, xs, tuple(captures))
     ys = [y[:length] if may_be_empty else y for y in ys]
     return [y.flip(0) if reverse else y for y in ys]

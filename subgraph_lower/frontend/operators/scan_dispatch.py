@@ -1,4 +1,4 @@
-"""Sends a scan to torch's `associative_scan` node if it is pointwise, or else down the generic way.
+"""Sends a scan to torch's node if it is pointwise, to a loop if it is small, or the generic way.
 
 This runs below Dynamo: on real tensors, or while AOTAutograd traces.
 """
@@ -14,12 +14,13 @@ from typing import Any
 import torch
 import torch.fx.traceback
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import scan_complex
+from .lifting import is_traced_for_us
+from .loops.combiners import scan_by_steps
 from .scan_autograd import pointwise_scan
 from .scan_combiner import NotFusible, PointwiseCombiner
 from .scan_generic import Step, generic_scan
@@ -29,10 +30,6 @@ __all__ = ["FALLBACK_MARK", "scan"]
 
 # Nodes of a scan that fell back carry the reason as `node.meta["custom"][FALLBACK_MARK]`.
 FALLBACK_MARK = "subgraph_lower_fallback"
-
-# Inductor has no code for it on CPU. aot_eager runs torch's version, whose strides are not those
-# that were traced.
-_MISHANDLE_THE_NODE = ("inductor", "aot_eager")
 
 _log = logging.getLogger("subgraph_lower.scan")
 
@@ -51,12 +48,14 @@ def scan(
     ys = None
     if not is_fake(xs[0]):
         _try_on_copies(step, xs, captures)
-    elif not _backend_name().startswith(_MISHANDLE_THE_NODE):
+    elif is_traced_for_us(xs):
         try:
             ys = _fused(step, xs, captures, dim, reverse)
         except NotFusible as refusal:
+            ys = scan_by_steps(step, xs, captures, dim, reverse, only_products=expect_pointwise)
             reason = f"associative_scan runs through the generic algorithm: {refusal}"
-            _log_once(logging.WARNING if expect_pointwise else logging.DEBUG, reason)
+            if ys is None:
+                _log_once(logging.WARNING if expect_pointwise else logging.DEBUG, reason)
             if expect_pointwise:
                 mark = torch.fx.traceback.annotate({FALLBACK_MARK: reason})
     if ys is None:
@@ -129,10 +128,3 @@ def _laid_out_like(leaf: Tensor, y: Tensor) -> Tensor:
         return y
     order = wanted.dim_order()
     return y.permute(order).contiguous().permute([order.index(axis) for axis in range(y.dim())])
-
-
-def _backend_name() -> str:
-    try:
-        return InstructionTranslator.current_tx().output.compiler_fn.__name__
-    except AttributeError:  # Something other than Dynamo is tracing.
-        return ""

@@ -18,14 +18,16 @@ from .loops.autograd import MutatingStep
 from .loops.scan import run_loop
 from .loops.while_loop import differentiable_while_loop
 from .scan_dispatch import scan
+from .scan_sweep import sweep_large_states
 
 __all__ = ["repair"]
 
 
 def repair(graph_module: fx.GraphModule) -> None:
     """Reroutes the loops in a Dynamo graph and its subgraphs, in place."""
-    for module in graph_module.modules():
+    for module in list(graph_module.modules()):
         if isinstance(module, fx.GraphModule):
+            sweep_large_states(module)
             # Keywords name the operands that the loop writes to, which only torch's can do.
             nodes = [x for x in module.graph.nodes if x.target in _REROUTED]
             for node in (node for node in nodes if not any(node.kwargs.values())):
@@ -67,7 +69,8 @@ def _while_loop(
     test: fx.GraphModule, body: fx.GraphModule, carries: Sequence[Any], captures: Sequence[Any]
 ) -> Sequence[Any]:
     operands = [*carries, *captures]
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands):
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in operands)
+    if trains and all(isinstance(carry, Tensor) for carry in carries):  # Dynamo allows no others.
         return differentiable_while_loop(_interpreted(test), _interpreted(body), carries, captures)
     return torch.ops.higher_order.while_loop(test, body, carries, captures)  # type: ignore
 

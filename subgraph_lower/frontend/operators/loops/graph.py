@@ -29,7 +29,16 @@ from ....ir import leaves
 from ....lowering.nodes import aten, example, is_view, packet_of
 from ...decompositions import decompositions
 
-__all__ = ["Layout", "StepGraph", "elements", "is_alias", "is_product", "is_random", "trace"]
+__all__ = [
+    "Layout",
+    "StepGraph",
+    "elements",
+    "has_weight",
+    "is_alias",
+    "is_product",
+    "is_random",
+    "trace",
+]
 
 Table = Mapping[Any, Callable[..., Any]]
 
@@ -192,6 +201,11 @@ def _is_named(node: Any) -> bool:
 
 def is_product(node: fx.Node) -> bool:
     return packet_of(node) in _PRODUCTS
+
+
+def has_weight(node: fx.Node, varying: Container[Any]) -> bool:
+    """Whether it is a product of something that varies with a matrix that does not."""
+    return is_product(node) and (node.args[-2] in varying) != (node.args[-1] in varying)
 
 
 def is_alias(node: fx.Node) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from ....lowering.nodes import aten, example, packet_of
-from .graph import StepGraph, elements, is_alias, is_product
+from .graph import StepGraph, elements, has_weight, is_alias
 from .saving import is_costly, stacking_limit
 
 __all__ = ["Motion"]
@@ -62,9 +62,8 @@ class Motion:
             sources = [source for source in graph.sources(node) if source in self.varying]
             if node in needed or node in self._before or not self._is_movable(node):
                 continue
-            has_weight = is_product(node) and not self.varying.issuperset(node.args[-2:])
             follows = not self._after.isdisjoint(sources)
-            if (has_weight or follows) and all(map(self.can_stack, sources)):
+            if (follows or has_weight(node, self.varying)) and all(map(self.can_stack, sources)):
                 self._after.add(node)
 
     def can_stack(self, node: fx.Node) -> bool:
@@ -97,6 +96,11 @@ class Motion:
         self.at_all_steps([node for node in nodes if node in self.varying])
         return {node: self.known[node] for node in [*nodes, *self.sizes]}
 
+    def apply(self, node: fx.Node, operands: dict[fx.Node, Tensor]) -> Any:
+        """Runs one node on other values for those of its operands that vary."""
+        self._compute([source for source in self.graph.sources(node) if source not in self.varying])
+        return self.graph.evaluate(self._fixed() | operands, [node])[0]
+
     def once(self, node: fx.Node) -> Any:
         self._compute([node])
         return self.known[node]
@@ -107,7 +111,7 @@ class Motion:
             involved = self.graph.ancestors(missing, self.known)
             self._compute([x for x in involved if x not in self.varying and _is_tensor(x)])
             stacks = [node for node in involved if node in self.known and node in self.varying]
-            fixed = {node: x for node, x in self.known.items() if node not in self.varying}
+            fixed = self._fixed()
             step: Callable[..., Any] = lambda *rows: self.graph.evaluate(
                 fixed | dict(zip(stacks, rows)), missing
             )
@@ -115,8 +119,10 @@ class Motion:
         return [self.known[node] for node in nodes]
 
     def _compute(self, nodes: Sequence[fx.Node]) -> None:
-        fixed = {node: x for node, x in self.known.items() if node not in self.varying}
-        self.known.update(zip(nodes, self.graph.evaluate(fixed, nodes)))
+        self.known.update(zip(nodes, self.graph.evaluate(self._fixed(), nodes)))
+
+    def _fixed(self) -> dict[fx.Node, Any]:
+        return {node: x for node, x in self.known.items() if node not in self.varying}
 
     def _is_movable(self, node: fx.Node) -> bool:
         if node.op != "call_function" or node in self._pinned or not _can_batch(node):

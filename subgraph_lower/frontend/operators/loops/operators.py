@@ -37,13 +37,16 @@ from torch._higher_order_ops.utils import autograd_not_implemented, redirect_to_
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, track_tensor_tree
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+from torch.utils.checkpoint import (
+    _CachedTorchDispatchMode,
+    _CachingTorchDispatchMode,
+)
 
 from ....ir import control
 from ....lowering.nodes import example
 from .graph import StepGraph
 
-__all__ = ["empty_stack", "steps", "steps_back"]
+__all__ = ["steps", "steps_back"]
 
 
 class _LoopOperator(HigherOrderOperator):
@@ -63,7 +66,11 @@ class _LoopOperator(HigherOrderOperator):
 
     def _run(self, *args: Any) -> Any:
         runnable = [StepGraph(x).run if isinstance(x, fx.GraphModule) else x for x in args[:-1]]
-        return tuple(self._driver(*runnable))
+        results = self._driver(*runnable)
+        first = len(args[-7])  # The outputs follow the carries.
+        for n, dim in enumerate(args[-1], first):
+            results[n] = results[n].movedim(0, dim).contiguous().movedim(dim, 0)
+        return tuple(results)
 
     def _run_fake(self, mode: FakeTensorMode, *args: Any) -> Any:
         with mode:
@@ -83,7 +90,7 @@ class _LoopOperator(HigherOrderOperator):
             return context.wrap_tensors(self(*unwrapped))
 
 
-def empty_stack(row: Tensor, length: Any, dim: int = 0) -> Tensor:
+def _empty_stack(row: Tensor, length: Any, dim: int = 0) -> Tensor:
     """Room for `length` such rows, which is contiguous once axis 0 has moved to `dim`."""
     shape = [*row.shape[:dim], length, *row.shape[dim:]]
     return torch.empty(shape, dtype=row.dtype, device=row.device).movedim(dim, 0)
@@ -100,9 +107,9 @@ def _fake_steps(
     dims: Sequence[int],
 ) -> tuple[Tensor, ...]:
     rows = example(step.graph.output_node().args[0])[len(carries) :]
-    stacks = [empty_stack(row, length, dim) for row, dim in zip(rows, dims, strict=True)]
+    stacks = [_empty_stack(row, length, dim) for row, dim in zip(rows, dims, strict=True)]
     ys = [y.new_empty_strided(y.shape, y.stride()) for y in stacks]  # which are not views
-    kept = [empty_stack(carry, (length + chunk - 1) // chunk) for carry in carries if chunk]
+    kept = [_empty_stack(carry, (length + chunk - 1) // chunk) for carry in carries if chunk]
     return *[each.new_empty(each.shape) for each in carries], *ys, *map(torch.empty_like, kept)
 
 

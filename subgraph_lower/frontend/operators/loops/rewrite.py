@@ -28,7 +28,9 @@ def simplify_loops(module: fx.GraphModule, table: Table) -> None:
         _replace(module, node, table)
         module.graph.eliminate_dead_code(lambda each: each in loops or _stays(each))
     if loops:
-        module.delete_all_unused_submodules()
+        named = {node.target for node in module.graph.find_nodes(op="get_attr", sort=False)}
+        for name in [name for name in module._modules if name not in named]:
+            delattr(module, name)
         module.recompile()
     for child in module.children():
         if isinstance(child, fx.GraphModule):

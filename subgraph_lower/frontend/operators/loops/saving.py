@@ -10,21 +10,21 @@ import networkx
 import torch
 from torch import fx
 
-from ....lowering.nodes import aten, example, packet_of
+from ....lowering.nodes import example
 from ....lowering.registry import LOOPS, POINTWISE
-from .graph import StepGraph, elements, is_alias, is_product, is_random
+from .graph import StepGraph, elements, has_weight, is_alias, is_product, is_random
 
 __all__ = ["choose_saved", "chunk_for", "is_costly", "may_be_saved", "stacking_limit"]
 
 
-def stacking_limit(graph: StepGraph, carries: Sequence[fx.Node], rows: Iterable[fx.Node]) -> int:
+def stacking_limit(graph: StepGraph, carries: Sequence[fx.Node], rows: Sequence[fx.Node]) -> int:
     """The most elements that a value may have to be kept for every step.
 
     That is a few times what a step reads and writes anyway. The vectors of a cell count too, since
     they are far smaller than the work of multiplying them by its weights.
     """
-    moved = sum(map(elements, set(rows)))
-    if any(packet_of(node) in (aten.mm, aten.addmm) for node in graph.nodes):
+    moved, varying = sum(map(elements, set(rows))), graph.descendants([*carries, *rows])
+    if any(has_weight(node, varying) for node in graph.nodes):
         moved += sum(elements(carry) for carry in carries if example(carry).dim() <= 2)
     return max(3 * moved, 256)
 

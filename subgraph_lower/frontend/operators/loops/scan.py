@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .. import exported
-from ..lifting import Region, backend_name, lift, requiring_grad
+from ..lifting import Region, is_traced_for_us, lift, requiring_grad, runner
 from . import checks
 from .autograd import Loop, MutatingStep, Step
 
@@ -99,9 +97,7 @@ def _all_steps(outputs: list[Tensor], carried: int, length: int, dim: int) -> li
 
 
 def _as_loop(traced: Any) -> Callable[..., Any]:
-    if not isinstance(traced, fx.GraphModule):  # Dynamo could not trace the step.
-        return functools.partial(traced, untraced=True)
-    return functools.partial(_run_region, traced)
+    return runner(traced, _run_region)
 
 
 def _run_region(module: fx.GraphModule, *operands: Any) -> Any:
@@ -122,9 +118,8 @@ def run_loop(
     dim: int = 0,
 ) -> list[Tensor]:
     """Runs below Dynamo. It makes a loop operator if what is tracing knows one."""
-    tensors = [each for each in (*carries, *rows, *captures) if isinstance(each, Tensor)]
-    is_plain = any(map(is_fake, tensors)) and not any(map(is_traceable_wrapper_subclass, tensors))
-    if is_plain and not backend_name().startswith(("inductor", "aot_eager")):
+    operands = [*carries, *rows, *captures]
+    if is_traced_for_us(operands) and not any(map(is_traceable_wrapper_subclass, operands)):
         numbers = (torch.SymFloat, torch.SymBool)
         captures = [guard_scalar(x) if isinstance(x, numbers) else x for x in captures]
         return Loop(step, carries, rows, captures)(length, reverse, dim)

@@ -6,6 +6,7 @@ the loop, and a sum over the batch waits until then too, which keeps the batch's
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ __all__ = ["Totals", "term_added_to"]
 
 Later = Callable[[], Tensor]  # A value that can be computed once the loop has run.
 
-_LINEAR = {aten.clone, aten.neg, aten._to_copy}
+_LINEAR = {aten.clone, aten.neg, aten.mul, aten._to_copy}
 
 
 def term_added_to(carry: fx.Node, following: fx.Node) -> fx.Node | None:
@@ -41,6 +42,7 @@ def _is_plain_sum(node: fx.Node) -> bool:
 class Totals:
     def __init__(self, motion: Motion) -> None:
         self._motion, self._graph = motion, motion.graph
+        self._planned: dict[fx.Node, Later] = {}
         # New carries: each adds up a node, which is first summed over some axes.
         self.running: list[tuple[fx.Node, list[int]]] = []
         self.results: list[Tensor] = []  # their last values, once the loop has run
@@ -50,11 +52,16 @@ class Totals:
         if term not in self._motion.varying:
             return False
         if _is_plain_sum(term) or self._is_linear(term):
-            return any(map(self.gains, self._graph.sources(term)))
+            return any(map(self.gains, self._terms(term)))
         return self._is_sum(term) or self._is_outer(term) or self._is_scatter(term)
 
     def of(self, node: fx.Node) -> Later:
         """The sum of a node over all steps."""
+        if node not in self._planned:
+            self._planned[node] = functools.cache(self._plan(node))
+        return self._planned[node]
+
+    def _plan(self, node: fx.Node) -> Later:
         motion = self._motion
         if node in motion.varying and motion.is_at_hand(node):
             motion.stack(node, or_its_base=True)
@@ -65,7 +72,7 @@ class Totals:
             for source in self._graph.sources(node):
                 motion.stack(source, or_its_base=True)
             return lambda: self._product(node) if self._is_outer(node) else self._scatter(node)
-        sources = self._graph.sources(node)
+        sources = self._terms(node)
         if self._is_sum(node) and not (motion.is_at_hand(sources[0]) or self.gains(sources[0])):
             totals = [self._carried(sources[0], _inner_axes(node))]
         else:
@@ -83,7 +90,7 @@ class Totals:
         if self._is_sum(node):  # Some of its axes may have one element by now.
             (total,) = totals.values()
             return aten.sum(total, *node.args[1:])
-        return self._graph.evaluate(self._motion.sizes | totals, [node])[0]
+        return self._motion.apply(node, totals)
 
     def _product(self, node: fx.Node) -> Tensor:
         """The steps become part of the axis that the product sums over."""
@@ -113,11 +120,8 @@ class Totals:
         if node.target is not aten.index_put.default or node.args[3:] != (True,):
             return False
         table, indices, values = self._scatter_operands(node)
-        is_zero = packet_of(table) is aten.zeros or (
-            packet_of(table) is aten.full and table.args[1] == 0
-        )
         are_numbers = all(x is not None and example(x).dtype != torch.bool for x in indices)
-        return is_zero and are_numbers and self._can_stack([*indices, values])
+        return _is_zero(table) and are_numbers and self._can_stack([*indices, values])
 
     def _is_outer(self, node: fx.Node) -> bool:
         """A product of two small things that vary."""
@@ -133,13 +137,35 @@ class Totals:
         return is_sum and example(node.args[0]).is_floating_point()
 
     def _is_linear(self, node: fx.Node) -> bool:
-        sources = self._graph.sources(node)
-        is_view = is_alias(node) and packet_of(node) is not aten.as_strided
-        if not (is_view or packet_of(node) in _LINEAR) or len(sources) != 1:
+        """In the one operand that varies."""
+        sources, packet, args = self._terms(node), packet_of(node), node.args
+        if len(sources) != 1 or args.count(sources[0]) != 1:
             return False
-        both = example([node, sources[0]])
-        are_real = all(isinstance(x, Tensor) and x.is_floating_point() for x in both)
-        return are_real and both[0].device == both[1].device
+        result, operand = example([node, sources[0]])
+        if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (result, operand)):
+            return False
+        if packet is aten.where:
+            return any(map(_is_zero, args[1:]))
+        if packet is aten.masked_fill:
+            return _is_zero(args[2])
+        if packet is aten.div:
+            return args[0] is sources[0] and not node.kwargs
+        if packet is aten.mm:  # The total will be in at least float32.
+            return bool(result.dtype == _wide(node))
+        is_view = is_alias(node) and packet is not aten.as_strided
+        return (is_view or packet in _LINEAR) and result.device == operand.device
+
+    def _terms(self, node: fx.Node) -> list[fx.Node]:
+        """The operands whose totals give this node's."""
+        sources = self._graph.sources(node)
+        return sources if _is_plain_sum(node) else [x for x in sources if x in self._motion.varying]
+
+
+def _is_zero(value: Any) -> bool:
+    if not isinstance(value, fx.Node):
+        return bool(value == 0)
+    fills = {aten.zeros: (0,), aten.full: value.args[1:], aten.scalar_tensor: value.args}
+    return fills.get(packet_of(value), ())[:1] == (0,)
 
 
 def _inner_axes(total: fx.Node) -> list[int]:

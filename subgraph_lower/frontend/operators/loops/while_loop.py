@@ -11,28 +11,17 @@ import torch
 from torch import Tensor
 from torch._guards import detect_fake_mode
 
-from ..scan_autograd import snapshot
+from ..scan_autograd import outside_checkpoints, snapshot
 from .autograd import Loop, Step, Tape
 
 __all__ = ["differentiable_while_loop"]
 
 
 def differentiable_while_loop(
-    test: Step, body: Step, carries: Sequence[Any], captures: Sequence[Any]
-) -> list[Any]:
-    """Carries that are Python integers are tensors while the loop runs."""
-    is_number = [not isinstance(carry, Tensor) for carry in carries]
-    as_tensor = lambda x: x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.int64)
-
-    def unpacked(values: Sequence[Any]) -> list[Any]:
-        numbers = [x.item() if flag else x for x, flag in zip(values, is_number)]
-        return [*numbers, *values[len(carries) :]]
-
-    tensor_test = lambda *args: [as_tensor(x).bool() for x in test(*unpacked(args))]
-    tensor_body = lambda *args: list(map(as_tensor, body(*unpacked(args))))
-    with _reading_numbers():
-        loop = Loop(tensor_body, list(map(as_tensor, carries)), (), captures)
-        return unpacked(_While.apply(loop, tensor_test, *loop.operands))
+    test: Step, body: Step, carries: Sequence[Tensor], captures: Sequence[Any]
+) -> list[Tensor]:
+    loop = Loop(body, carries, (), captures)
+    return list(_While.apply(loop, test, *loop.operands))
 
 
 @contextlib.contextmanager
@@ -51,12 +40,11 @@ class _While(torch.autograd.Function):
 
         carries, _, captures = loop.split(operands)
         start = torch.zeros((), dtype=torch.int64, device=carries[0].device)
-        trips, *lasts = torch.ops.higher_order.while_loop(
-            lambda _, *args: test(*args)[0],
-            counted,
-            (start, *map(_dense_copy, carries)),
-            tuple(captures),
-        )
+        operands_of_loop = (start, *map(_dense_copy, carries)), tuple(captures)
+        with outside_checkpoints():
+            trips, *lasts = torch.ops.higher_order.while_loop(
+                lambda _, *args: test(*args)[0], counted, *operands_of_loop
+            )
         ctx.loop = loop
         ctx.numbers = [None if isinstance(each, Tensor) else each for each in operands]
         ctx.save_for_backward(
