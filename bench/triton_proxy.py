@@ -8,7 +8,8 @@ its decompositions, lowering and scheduler, but not its FX passes or its autotun
 for loops and optimizers, so only our figures are given there.
 
 Instructions are summed, and programs are the fewest, over the launches that touch a large tensor.
-A library's product counts as a launch that moves its operands, and adds no instructions.
+A library's product counts as a launch that moves its operands, and adds no instructions. A loop
+that the host runs counts one trip.
 """
 
 import argparse

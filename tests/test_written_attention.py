@@ -79,7 +79,14 @@ def recomputed(q, k, v, bias):
     return checkpoint(attend, q, k, v, use_reentrant=False).sin()
 
 
+def with_empty_rows_zeroed(q, k, v, bias):
+    keep = (bias > 0) & (bias[..., :1] > 0)
+    weights = (q @ k.mT + bias).masked_fill(~keep, -INF).softmax(-1)
+    return weights.masked_fill(~keep, 0) @ v
+
+
 SPELLINGS = [
+    with_empty_rows_zeroed,
     by_einsum,
     by_baddbmm,
     grouped,
@@ -132,6 +139,7 @@ class Reversed(torch.autograd.Function):
         lambda q, k, v: (weights := (q @ k.mT).softmax(-1)) @ v + weights[..., :4],
         lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
         lambda q, k, v: (q @ k.mT).softmax(-1).square() @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1).masked_fill(k[..., :1] > 0, 0) @ v,
         lambda q, k, v: Reversed.apply((q @ k.mT).softmax(-1)) @ v,
     ],
 )

@@ -45,7 +45,7 @@ COPIES = {aten.clone, aten._to_copy}
 _PRODUCTS = {aten.mm.default, aten.bmm.default}
 _WITH_ADDEND = {aten.addmm.default, aten.baddbmm.default}
 _SUMS = {aten.sum.default, aten.sum.dim_IntList}
-_SCALINGS = {aten.mul, aten.div, aten.native_dropout_backward}
+_SCALINGS = {aten.mul, aten.div, aten.native_dropout_backward, aten.masked_fill}
 
 
 class Stage(enum.Enum):
@@ -108,6 +108,13 @@ class Pattern:
         batches = math.prod(size for is_last, size in groups if not is_last)
         return batches, math.prod(size for is_last, size in groups if is_last)
 
+    @property
+    def empty_weight(self) -> float:
+        """In a row whose scores are all minus infinity."""
+        scalings = self.scalings(self.exits["out"].scores)
+        is_zeroed = any(packet_of(each) is aten.masked_fill for each in scalings)
+        return 0.0 if is_zeroed or self.softmax.target is aten._safe_softmax.default else math.nan
+
     def operand(self, node: fx.Node) -> fx.Node:
         """The first one that has an element for each score."""
         return next(each for each in node.all_input_nodes if each in self.places)
@@ -166,10 +173,22 @@ class Pattern:
         # holds only if the weights are merely scaled.
         dtype = example(self.product).dtype
         _require(len(operands) == 1 and example(node).dtype in (dtype, value_dtype(dtype)))
-        if packet_of(node) not in COPIES:
+        if packet_of(node) is aten.masked_fill:
+            _require(self._hides_again(node))
+        elif packet_of(node) not in COPIES:
             _require(packet_of(node) in _SCALINGS and node.args.count(operands[0]) == 1)
             _require(not node.kwargs and (node.args[0] in operands or packet_of(node) is aten.mul))
         self._add(node, place, *stages)
+
+    def _hides_again(self, fill: fx.Node) -> bool:
+        """Whether it zeroes just what was hidden before the softmax, as is done for empty rows."""
+        before = self.behind_views(self.operand(self.softmax))
+        return (
+            before.target is fill.target is aten.masked_fill.Scalar
+            and (before.args[2], fill.args[2]) == (-math.inf, 0)
+            and same(self.places[before], self.places[self.operand(fill)])
+            and _is_same_formula(before.args[1], fill.args[1])
+        )
 
     def _visit_softmax_backward(self, node: fx.Node) -> None:
         incoming, weights = node.all_input_nodes[0], node.all_input_nodes[-1]
@@ -252,6 +271,14 @@ class Pattern:
 def _require(holds: bool) -> None:
     if not holds:
         raise _Mismatch
+
+
+def _is_same_formula(a: Any, b: Any) -> bool:
+    if not isinstance(a, fx.Node) or not isinstance(b, fx.Node) or a is b:
+        return bool(a == b)
+    is_alike = (a.target, a.kwargs, len(a.args)) == (b.target, b.kwargs, len(b.args))
+    is_pure = a.target in POINTWISE or packet_of(a) in VIEWS
+    return is_alike and is_pure and all(map(_is_same_formula, a.args, b.args))
 
 
 def _sides(product: fx.Node) -> tuple[Matrix, Matrix]:

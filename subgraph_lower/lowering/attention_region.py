@@ -99,7 +99,7 @@ class _Region:
             *(out, logsumexp if is_saved else None, None, site.origin),
             gradients=self._gradients(pattern.of_out) if pattern.of_out else None,
             factor=self._factor(),
-            empty_weight=0.0 if pattern.softmax.target is aten._safe_softmax.default else math.nan,
+            empty_weight=pattern.empty_weight,
         )
         site.steps.append(step)
 
