@@ -55,7 +55,7 @@ class Contender:
         if self.seed is None:
             generator = torch.Generator().manual_seed(1)
             self.seed = torch.randn(result.shape, generator=generator).to(result)
-        return result, torch.autograd.grad(result, self._leaves, self.seed)
+        return result, torch.autograd.grad(result, self._leaves, self.seed, materialize_grads=True)
 
     def first_result(self):
         """A program that returns nothing is judged by the arguments that it changes."""
