@@ -104,6 +104,8 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   T shift[kRows], inverse[kRows];  // a weight is exp(score - shift) * inverse
   T mean_gradient[kRows];  // of the weights, under the weights
   Panels live_in_row[kRows];
+  Partial<T, 1> recounted[kTileRows];
+  alignas(64) T staged[N * round_up(max(kKeyDim, kValueDim), N)];
 
   // Zeroes the padding that strips overhang, and the gradient of an output that has none.
   void clear() {
@@ -120,7 +122,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
     for (int r = 0; r < tile.rows; ++r) {
       const i64 b = tile.batch, h = tile.head[r], i = tile.query[r];
       alignas(64) T out[kOutRow];
-      pack_rows<kValueDim>(out, 0, N, t.out.at(b, h, i), 0, t.out.column, 1, T(1));
+      pack_row<kValueDim>(out, t.out, tile, r);
       Panel<T> dot = T(0);
       for (int at = 0; at < kValueDim; at += N)
         dot = fma(load_panel(out + at), load_panel(out_gradients[r] + at), dot);
@@ -139,8 +141,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   __attribute__((noinline)) int recount(const Problem<S>& p, const BlockRow& blocks,
                                         const Mods<Mask, Score, Factor>& mods) {
     int error = 0;
-    Partial<T, 1> rows[kTileRows];
-    for (int r = 0; r < tile.rows; ++r) rows[r].clear();
+    for (int r = 0; r < tile.rows; ++r) recounted[r].clear();
     for (i64 from = 0; chunk.advance(blocks, from, p.keys, kHides<Mask>); from = chunk.next_start) {
       key_columns.pack(chunk, p.key, tile);
       for (int row = 0, height; row < tile.rows; row += height) {
@@ -150,14 +151,16 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
         key_columns.template score<Product, kQueryRow>(height, queries[row], live, weights[0],
                                                        kScoreRow);
         for (int r = 0; r < count; ++r) {
-          const auto modified = mods.score(tile.batch, tile.head[row + r], tile.query[row + r], error);
-          Partial<T, 1>& state = rows[row + r];
+          const i64 h = tile.head[row + r], i = tile.query[row + r];
+          const auto modified = mods.score(tile.batch, h, i, error);
+          Partial<T, 1>& state = recounted[row + r];
           state.raise_to(reduce_max(chunk.modify(modified, r, live, weights[r], T(1), state.top)));
           state.exponentiate(weights[r], live, [](int) { return T(1); });
         }
       }
     }
-    for (int r = 0; r < tile.rows; ++r) set_softmax(p, r, rows[r].top, rows[r].sum());
+    for (int r = 0; r < tile.rows; ++r)
+      set_softmax(p, r, recounted[r].top, recounted[r].sum());
     return error;
   }
 
@@ -202,8 +205,8 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   template <class L>
   void store_panel_sums(const BackwardTensors<S, L>& t, const PanelSums& sums, i64 b, i64 h, i64 j,
                         int n) {
-    store_transposed<kKeyDim>(t.key_gradient, sums.key[0], key_columns.staged, b, h, j, n);
-    store_transposed<kValueDim>(t.value_gradient, sums.value[0], value_columns.staged, b, h, j, n);
+    store_transposed<kKeyDim>(t.key_gradient, sums.key[0], b, h, j, n);
+    store_transposed<kValueDim>(t.value_gradient, sums.value[0], b, h, j, n);
   }
 
  private:
@@ -216,8 +219,8 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   // Turns row `r` of the strip from raw scores into weights, and from the gradient of the weights
   // into that of the raw scores.
   template <class Factor, class Joint>
-  SL_INLINE void differentiate(const Factor& factor, const Joint& joint, int row, int r, Panels live,
-                               f64* captured, int& error) {
+  SL_INLINE void differentiate(const Factor& factor, const Joint& joint, int row, int r,
+                               Panels live, f64* captured, int& error) {
     row += r;
     next_keys.step(), next_values.step();
     const auto gradient_of = joint(tile.batch, tile.head[row], tile.query[row], captured, error);
@@ -265,15 +268,14 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   }
 
   template <int kWidth>
-  static void store_transposed(const Tensor<S>& to, const T* sums, T* staged, i64 b, i64 h, i64 j,
-                               int n) {
+  void store_transposed(const Tensor<S>& to, const T* sums, i64 b, i64 h, i64 j, int n) {
     if (to.row == 1) {  // as the gradient of `key.T` is laid out
       for (int d = 0; d < kWidth; ++d)
         store(to.at(b, h, j) + d * to.column, load_panel(sums + d * N), n);
       return;
     }
     constexpr int kStagedRow = round_up(kWidth, N);
-    transpose_rows(staged, kStagedRow, sums, N, round_up(kWidth, kLanes), N);
+    pack(staged, kStagedRow, N, Matrix<const T>{sums, 0, 1, N}, N, kWidth);
     for (int l = 0; l < n; ++l)
       unpack_row<kWidth>(to.at(b, h, j + l), to.column, staged + l * kStagedRow, T(1));
   }

@@ -59,7 +59,8 @@ template <class T, int kValueDim> struct Partial {
 
   // Turns scores that are no higher than `top` into weights, adds those to the total, and then
   // multiplies each panel by `factor(panel)`.
-  template <class Factor> SL_INLINE void exponentiate(T* scores, Panels live, const Factor& factor) {
+  template <class Factor>
+  SL_INLINE void exponentiate(T* scores, Panels live, const Factor& factor) {
     // Where every score is minus infinity, any finite shift gives weights of zero.
     const Panel<T> shift = top == -kInfinity<T> ? T(0) : top;
     Panel<T> added = T(0);
@@ -91,8 +92,8 @@ template <class T, int kValueDim> struct Partial {
     // The running maximum ignores NaN, which shows in the sum. So does a top of plus infinity.
     const f64 max_score = all == all || top == kInfinity<T> ? top : all;
     if (to.max_score.data) *to.max_score.at(b, h, i) = max_score * p.log_unit;
-    if (to.logsumexp.data)
-      *to.logsumexp.at(b, h, i) = (all == all ? max_score + natural_log(all) : max_score) * p.log_unit;
+    if (!to.logsumexp.data) return;
+    *to.logsumexp.at(b, h, i) = (max_score + (all == all ? natural_log(all) : 0)) * p.log_unit;
   }
 };
 
@@ -147,7 +148,8 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
       }
       live &= chunk.partial;
     }
-    return reduce_max(chunk.modify(modified, r, live, scores[r], Operands::kScaled ? 1 : scale, top));
+    scale = Operands::kScaled ? 1 : scale;
+    return reduce_max(chunk.modify(modified, r, live, scores[r], scale, top));
   }
 
   template <class Factor>

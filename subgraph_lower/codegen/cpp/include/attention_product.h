@@ -2,26 +2,20 @@
 #pragma once
 
 #include "attention_sparsity.h"
+#include "pack.h"
 
 namespace sl::attention {
 
-// Widens and scales `rows` rows of kWidth numbers. Panel q of row r goes to
-// `to + r * to_row + q * to_panel`, with zeros past the width.
+// The rows of one head of a tensor, from row `i` on.
+template <class S> Matrix<S> rows_from(const Tensor<S>& tensor, i64 b, i64 h, i64 i) {
+  return {tensor.at(b, h, i), 0, tensor.row, tensor.column};
+}
+
+// Widens one row of kWidth numbers, and fills its last panel up with zeros.
 template <int kWidth, class T, class S>
-__attribute__((noinline)) void pack_rows(T* to, i64 to_row, i64 to_panel, const S* from,
-                                         i64 from_row, i64 from_column, int rows, T scale) {
-  constexpr int N = kPanel<T>;
-  for (int r = 0; r < rows; ++r, to += to_row, from += from_row) {
-    int q = 0;
-    if (from_column == 1)
-#pragma GCC unroll 4
-      for (; q < kWidth / N; ++q) store_panel(to + q * to_panel, load<N>(from + q * N, N) * scale);
-    for (; q * N < kWidth; ++q) {
-      const int n = min(N, kWidth - q * N);
-      store_panel(to + q * to_panel,
-                  load_strided<N>(from + q * N * from_column, from_column, n) * scale);
-    }
-  }
+void pack_row(T* to, const Tensor<const S>& from, const Tile& tile, int r) {
+  const Matrix<const S> row{from.at(tile.batch, tile.head[r], tile.query[r]), 0, 0, from.column};
+  pack(to, 0, kPanel<T>, row, 1, kWidth);
 }
 
 // Scales a row of kWidth numbers, and rounds it into a tensor.
@@ -36,22 +30,6 @@ __attribute__((noinline)) void unpack_row(S* to, i64 to_column, const T* from, T
                   min(N, kWidth - at));
 }
 
-// Transposes `rows` by `columns` numbers. Both are multiples of kLanes.
-template <class T>
-__attribute__((noinline)) void transpose_rows(T* to, i64 to_row, const T* from, i64 from_row,
-                                              int rows, int columns) {
-  for (int r = 0; r < rows; r += kLanes)
-    for (int c = 0; c < columns; c += kLanes) {
-      Vec<T, kLanes> block[kLanes];
-#pragma GCC unroll 16
-      for (int l = 0; l < kLanes; ++l)
-        block[l] = load<kLanes>(from + (r + l) * from_row + c, kLanes);
-      transpose(block);
-#pragma GCC unroll 16
-      for (int l = 0; l < kLanes; ++l) store(to + (c + l) * to_row + r, block[l], kLanes);
-    }
-}
-
 // The keys or values of a chunk with a panel of keys in each row: the right operand of a product
 // that sums over the head dimension.
 template <class T, int kWidth, int kPanels> struct Columns {
@@ -59,20 +37,14 @@ template <class T, int kWidth, int kPanels> struct Columns {
   static constexpr int kDepth = round_up(kWidth, N);
 
   alignas(64) T panel[kPanels][kDepth * N];
-  alignas(64) T staged[N * kDepth];
 
   template <class S>
   void pack(const Chunk<T, kPanels>& chunk, const Tensor<const S>& from, const Tile& tile) {
     for (Panels left = chunk.listed; left; left = without_first(left)) {
-      const int p = first_of(left), n = chunk.lanes(p);
-      const S* rows = from.at(tile.key_batch, tile.key_head, chunk.key(p));
-      if (kSame<S, T> && kWidth == kDepth && from.column == 1 && n == N) {
-        transpose_rows(panel[p], N, (const T*)rows, from.row, N, kDepth);
-        continue;
-      }
-      pack_rows<kWidth>(staged, kDepth, N, rows, from.row, from.column, n, T(1));
-      if (n < N) __builtin_memset(staged + n * kDepth, 0, (N - n) * kDepth * sizeof(T));
-      transpose_rows(panel[p], N, staged, kDepth, N, kDepth);
+      const int p = first_of(left);
+      const auto rows = rows_from(from, tile.key_batch, tile.key_head, chunk.key(p));
+      sl::pack(panel[p], N, 0, rows.transposed(), kWidth, chunk.lanes(p));
+      __builtin_memset(panel[p] + kWidth * N, 0, (kDepth - kWidth) * N * sizeof(T));
     }
   }
 
@@ -104,9 +76,8 @@ template <class T, int kWidth, int kPanels> struct Rows {
     keys = chunk.end - chunk.start;
     for (Panels left = chunk.listed; left; left = without_first(left)) {
       const int p = first_of(left), n = chunk.lanes(p);
-      pack_rows<kWidth>(slice[0] + p * N * N, N, kSlice,
-                        from.at(tile.key_batch, tile.key_head, chunk.key(p)), from.row, from.column,
-                        n, T(1));
+      const auto rows = rows_from(from, tile.key_batch, tile.key_head, chunk.key(p));
+      sl::pack(slice[0] + p * N * N, N, kSlice, rows, n, kWidth);
       for (int s = 0; n < N && s < kSlices; ++s)
         __builtin_memset(slice[s] + (p * N + n) * N, 0, (N - n) * N * sizeof(T));
     }
@@ -156,9 +127,11 @@ template <class T> constexpr int panels_in(int bytes, int width, int most_keys) 
 // Packs the rows of a tile, and zeroes those that the last strip has beyond them.
 template <int kWidth, int kRow, class T, class S>
 void pack_tile(T (*to)[kRow], const Tensor<const S>& from, const Tile& tile, T scale) {
-  for (int r = 0; r < tile.rows; ++r)
-    pack_rows<kWidth>(to[r], 0, kPanel<T>, from.at(tile.batch, tile.head[r], tile.query[r]), 0,
-                      from.column, 1, scale);
+  for (int r = 0; r < tile.rows; ++r) {
+    pack_row<kWidth>(to[r], from, tile, r);
+    for (int at = 0; scale != 1 && at < kWidth; at += kPanel<T>)
+      store_panel(to[r] + at, load_panel(to[r] + at) * scale);
+  }
   __builtin_memset(to[tile.rows], 0, kTallStrip * sizeof *to);
 }
 
