@@ -101,6 +101,26 @@ def test_a_hit_keeps_what_tracing_assumed_of_sizes():
     assert hits() == 1
 
 
+def test_floats_that_must_be_constants_do_not_cost_a_trace(monkeypatch):
+    model = torch.nn.Sequential(
+        torch.nn.LayerNorm(4, elementwise_affine=False), torch.nn.LeakyReLU()
+    )
+    assert not is_hit(model, torch.randn(3, 4), dynamic=True)
+    with monkeypatch.context() as patch:
+        patch.delattr(splitting, "aot_autograd")
+        assert is_hit(model, torch.randn(5, 4), dynamic=True)
+    model[1].negative_slope = 0.5
+    assert not is_hit(model, torch.randn(5, 4), dynamic=True)
+
+
+def test_compiled_autograd_can_trace_a_cached_backward():
+    is_hit(wave, x := torch.randn(4, requires_grad=True))
+    loss = restarted(wave)(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert hits() == 1 and torch.allclose(x.grad, 2 * x.cos())
+
+
 @contextlib.contextmanager
 def setting(write, value, usual):
     write(value)

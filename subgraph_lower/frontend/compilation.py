@@ -18,7 +18,7 @@ from ..runtime.launch import Host
 from . import overlap
 from .aten_graph import metadata
 from .direct_call import called_directly, needs_no_wrappers
-from .saving import functions, store, wrappers
+from .saving import functions, restarts, store, wrappers
 from .saving.draft import Draft
 from .saving.fingerprint import Uncacheable
 from .saving.key import key_of
@@ -40,9 +40,10 @@ def compile_function(module: fx.GraphModule, inputs: Sequence[Any], options: Opt
         store.adopt(key, data, contents, inputs)
         counters.add("graph_cache_hits")
         return functions.SavedFunction(data) if ships else function
-    if key:
-        counters.add("graph_cache_misses")
-    return _compile(module, inputs, options, Draft(options, key, ships), ships)
+    with restarts.remembered(key) if key and not ships else contextlib.nullcontext():
+        if key:
+            counters.add("graph_cache_misses")
+        return _compile(module, inputs, options, Draft(options, key, ships), ships)
 
 
 def _key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:

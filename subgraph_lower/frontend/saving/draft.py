@@ -45,6 +45,7 @@ class Draft:
     ) -> None:
         """`wrapped` is AOTAutograd's result. A graph that is called directly has `changed`."""
         if self._key and self._assumed != _unstored_guards():
+            _log.info("this graph is not cached: tracing added guards on floats or on overlap")
             self._key, self.is_wanted = "", self._ships
         if self.is_wanted:
             with self._adding("function"):

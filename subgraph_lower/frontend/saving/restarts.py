@@ -1,0 +1,29 @@
+"""Remembers that AOTAutograd sent a graph back to Dynamo, which it finds out only by tracing it.
+
+It does so where a float that Dynamo made a variable must be a constant after all, as is usual
+under `dynamic=True`. Making one a constant is always right.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+
+from ...runtime import cache
+
+
+@contextlib.contextmanager
+def remembered(key: str) -> Iterator[None]:
+    name = f"{key}.floats"
+    if floats := set((cache.read_text(name) or "").split()) - TensorifyState.force_specializations:
+        for each in floats:
+            TensorifyState.specialize(each)
+        raise TensorifyScalarRestartAnalysis
+    try:
+        yield
+    except TensorifyScalarRestartAnalysis:
+        cache.write_text(name, " ".join(sorted(TensorifyState.force_specializations)))
+        raise
