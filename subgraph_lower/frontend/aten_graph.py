@@ -44,7 +44,8 @@ def _separate_results(graph: fx.Graph, count: int) -> None:
     aliases: dict[fx.Node, fx.Node] = {}
     results = list(graph.output_node().args[0])  # type: ignore[arg-type]
     for number, node in enumerate(results[:count]):
-        if isinstance(node, fx.Node) and is_plain(value := node.meta.get("val")):
+        value: Any = node.meta.get("val") if isinstance(node, fx.Node) else None
+        if is_plain(value):
             window = base_of(node), str((value.shape, value.stride(), value.storage_offset()))
             if first.setdefault(window, node) is not node:
                 if node not in aliases:  # A packet, unlike an overload, is simply called.

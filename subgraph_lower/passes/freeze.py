@@ -41,7 +41,7 @@ def freeze(program: Program) -> Program:
         return program
     once = known.with_makers([s for b in kept for s in known.writers[b]], lambda _: True)
     needed = {buffer for step in once for buffer in step.reads}
-    weights = tuple(each for each in program.inputs if each in needed)
+    weights = tuple(x for x in program.inputs if isinstance(x, Buffer) and x in needed)
     constants = {buffer: value for buffer, value in program.constants.items() if buffer in needed}
     results = [buffer.whole for buffer in kept]
     preparing = Program("_prepare", weights, (), constants, tuple(once), results)

@@ -81,7 +81,7 @@ def _settings(options: Options) -> dict[str, Any]:
     precision = getattr(torch._C, "_get_fp32_precision_getter", lambda *_: None)
     devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
     functorch = functorch_config.get_config_copy().items()
-    shapes = TracingContext.get().fake_mode.shape_env
+    shapes = shape_config.get_config_copy(), dataclasses.asdict(_shape_env().settings)  # type: ignore[attr-defined]
     if machines[0].name != "host":  # It is for another processor, so this one does not matter.
         read.pop("_get_cpu_capability", None)
     return {
@@ -99,16 +99,20 @@ def _settings(options: Options) -> dict[str, Any]:
         "autocast": {device: torch.get_autocast_dtype(device) for device in devices},
         "tag": torch.compiler.config.cache_key_tag,
         "functorch": {k: v for k, v in functorch if not any(w in k for w in _ABOUT_CACHING)},
-        "shapes": (shape_config.get_config_copy(), dataclasses.asdict(shapes.settings)),
+        "shapes": shapes,
         "assumed": other_guards(),
     }
 
 
 def other_guards() -> list[str]:
     """Those on floats, say. Guards on integer sizes are stored with an entry, and checked."""
-    guards = TracingContext.get().fake_mode.shape_env.guards
+    guards = _shape_env().guards
     is_of_sizes = lambda guard: all(symbol.is_integer for symbol in guard.expr.free_symbols)
     return [str(guard.expr) for guard in guards if not is_of_sizes(guard)]
+
+
+def _shape_env() -> Any:
+    return getattr(TracingContext.get().fake_mode, "shape_env", None)
 
 
 def _inputs(inputs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:

@@ -58,7 +58,7 @@ def recording() -> Iterator[None]:
     """AOTAutograd's result then has a record, if each compiled graph was given to `in_slot`."""
     with (
         compat.functorch_settings(_SETTINGS),
-        torch.compiler.config.patch(force_disable_caches=False),
+        torch.compiler.config.patch(force_disable_caches=False),  # type: ignore[attr-defined]
         without_torchs_key(),
     ):
         yield
