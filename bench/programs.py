@@ -240,7 +240,21 @@ def loop_delta_rule(ops, n):
     length = n(256)
     q, k, v = (F.normalize(normal(length, 8, 32), dim=-1) for _ in range(3))
     run = lambda *xs: ops.loop(step, xs[0].new_zeros(8, 32, 32), xs)[1]
-    return Program(run, (q, k, v, torch.rand(length, 8)))
+    in_jax = lambda jax: lambda *xs: jax.lax.scan(step, jax.numpy.zeros((8, 32, 32), "f4"), xs)[1]
+    return Program(run, (q, k, v, torch.rand(length, 8)), in_jax=in_jax)
+
+
+@program
+def loop_linear_attention_train(ops, n):
+    def step(state, now):
+        q, k, v, gate = now
+        state = gate[..., None] * state + k[..., None] * v[..., None, :]
+        return state, (q[..., None] * state).sum(-2)
+
+    q, k, v = (normal(n(256), 8, 32, grad=True) for _ in range(3))
+    run = lambda *xs: ops.loop(step, xs[0].new_zeros(8, 32, 32), xs)[1]
+    in_jax = lambda jax: lambda *xs: jax.lax.scan(step, jax.numpy.zeros((8, 32, 32), "f4"), xs)[1]
+    return Program(run, (q, k, v, torch.rand(q.shape).requires_grad_()), trains=True, in_jax=in_jax)
 
 
 @program
@@ -252,8 +266,15 @@ def loop_elman_train(ops, n):
 
         return ops.loop(step, x.new_zeros(16, 64), x)[1]
 
+    def in_jax(jax):
+        def run(x, weight):
+            step = lambda hidden, now: (jax.numpy.tanh(now + hidden @ weight),) * 2
+            return jax.lax.scan(step, jax.numpy.zeros_like(x[0]), x)[1]
+
+        return run
+
     args = normal(n(128), 16, 64, grad=True), (normal(64, 64) / 16).requires_grad_()
-    return Program(run, args, trains=True, flops=None)
+    return Program(run, args, trains=True, in_jax=in_jax, flops=None)
 
 
 @program
@@ -263,8 +284,16 @@ def loop_leaky_neurons(ops, n):
         fires = potential > 1
         return torch.where(fires, 0.0, potential), fires.float()
 
+    def in_jax(jax):
+        def step(potential, current):
+            potential = 0.875 * potential + current
+            fires = potential > 1
+            return jax.numpy.where(fires, 0.0, potential), fires.astype("f4")
+
+        return lambda currents: jax.lax.scan(step, jax.numpy.zeros_like(currents[0]), currents)[1]
+
     run = lambda currents: ops.loop(step, currents.new_zeros(4096), currents)[1]
-    return Program(run, (torch.rand(n(256), 4096),))
+    return Program(run, (torch.rand(n(256), 4096),), in_jax=in_jax)
 
 
 @program
