@@ -26,29 +26,31 @@ _MOST_NODES = 100_000  # more would take many minutes
 
 
 def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
-    def plan(program: Program) -> Program:
-        return functools.reduce(
-            lambda p, target: target.plan(p, options), TARGETS.values(), program
-        )
-
-    def fuse(program: Program) -> Program:
-        devices = {buffer.device.type for step in program.steps for buffer in step.writes}
-        target = "triton" if "triton" in map(options.target_for, devices) else "cpp"
-        return passes.fuse(program, options.machine_for(target))
+    def on_targets(stage: str) -> Callable[[Program], Program]:
+        apply = lambda program, target: getattr(target, stage)(program, options)
+        return lambda program: functools.reduce(apply, TARGETS.values(), program)
 
     def arrange(nests: Sequence[Nest]) -> Nest:
         target = options.target_for(nests[0].device.type)
         assert target is not None
         return TARGETS[target].arrange(nests, options.machine_for(target))
 
+    def fuse(program: Program) -> Program:
+        devices = {buffer.device.type for step in program.steps for buffer in step.writes}
+        # On a GPU, one more launch costs more than a few idle multiprocessors do.
+        is_gpu = "triton" in map(options.target_for, devices)
+        return passes.fuse(program, 4 if is_gpu else max(4, 2 * options.machine_for("cpp").threads))
+
+    everywhere = passes.also_in_trips
     return {
-        "inline": passes.inline,
-        "remove_divisions": passes.remove_divisions,  # fusion can only match linear indices
-        "cut": passes.cut_at_conditions,  # before fusion, which rejoins pieces that share work
-        "fuse": fuse,
-        "update_inputs": passes.update_inputs,  # after fusion, which settles who reads first
+        "inline": everywhere(passes.inline),
+        "remove_divisions": everywhere(passes.remove_divisions),  # fusion matches linear indices
+        "slice": on_targets("slice"),  # before fusion, which should see one slice's sizes
+        "cut": everywhere(passes.cut_at_conditions),  # fusion rejoins pieces that share work
+        "fuse": everywhere(fuse, inside=functools.partial(passes.fuse, fewest_tasks=1)),
+        "update_inputs": everywhere(passes.update_inputs),  # fusion has settled who reads first
         "reuse": passes.reuse_operands,
-        "plan": plan,
+        "plan": on_targets("plan"),
         "freeze": passes.freeze,  # after planning, which adds packed copies of weights
         "bundle": functools.partial(passes.bundle, names={}, arrange=arrange),
         "release": passes.plan_releases,

@@ -14,6 +14,7 @@ from .machine import Machine
 from .options import Options
 from .runtime import launch, library, matmul, triton_compile, triton_launch
 from .schedule import cpu, gpu
+from .schedule.context import Context
 
 _MOST_UNITS = 8
 
@@ -24,11 +25,27 @@ class Target(NamedTuple):
     Only the last two need a compiler. `build` gives what a saved program holds of each kernel.
     """
 
+    slice: Callable[[Program, Options], Program]
     plan: Callable[[Program, Options], Program]
     arrange: Callable[[Sequence[Nest], Machine], Nest]
     emit: Callable[[Sequence[Any]], Mapping[str, KernelSource]]
     load: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, launch.Launcher]]
     build: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, dict[str, Any]]]
+
+
+def _slicer(target: str, sliced: Callable[[Context, Nest], Nest]) -> Callable[..., Program]:
+    def slice_loops(program: Program, options: Options) -> Program:
+        def change(step: Any) -> Any:
+            is_ours = isinstance(step, Nest) and options.target_for(step.device.type) == target
+            return (
+                sliced(Context(program, options.machine_for(target), step.device), step)
+                if is_ours
+                else step
+            )
+
+        return program.with_steps(map(change, program.steps))
+
+    return slice_loops
 
 
 def _plan_cpp(program: Program, options: Options) -> Program:
@@ -124,6 +141,15 @@ def _build_triton(
 
 
 TARGETS = {
-    "cpp": Target(_plan_cpp, cpu.arrange, cpp.emit_cpp, _load_cpp, _build_cpp),
-    "triton": Target(_plan_triton, gpu.arrange, _emit_triton, _load_triton, _build_triton),
+    "cpp": Target(
+        _slicer("cpp", cpu.sliced), _plan_cpp, cpu.arrange, cpp.emit_cpp, _load_cpp, _build_cpp
+    ),
+    "triton": Target(
+        _slicer("triton", gpu.sliced),
+        _plan_triton,
+        gpu.arrange,
+        _emit_triton,
+        _load_triton,
+        _build_triton,
+    ),
 }

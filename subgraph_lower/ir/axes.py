@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -90,11 +89,4 @@ def merge_axes(loops: Sequence[Loop], shared: Collection[Variable] = ()) -> list
 
 def redirected(loop: Loop, moves: Mapping[Element, Element]) -> Loop:
     """`loop` with these elements somewhere else."""
-    if not moves:
-        return loop
-    move = lambda attr: moves.get(attr, attr) if isinstance(attr, Element) else attr
-    code = tuple(
-        each._replace(attrs=tuple(map(move, each.attrs))) if each.elements else each
-        for each in loop.body.instructions
-    )
-    return dataclasses.replace(loop, body=dataclasses.replace(loop.body, instructions=code))
+    return loop.with_elements(lambda _, element: moves.get(element, element)) if moves else loop

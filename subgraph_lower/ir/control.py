@@ -69,6 +69,14 @@ def while_loop(test: Run, body: Run, carried: Sequence[Any], extra: Sequence[Any
     return _copies(carried) if last is None else last
 
 
+def in_bursts(burst: Run, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+    """`burst` runs some trips of a `while_loop`, and then says whether more are due."""
+    goes_on = True
+    while goes_on:
+        *carried, goes_on = burst([*carried, *extra])
+    return carried
+
+
 def while_loop_stacked(test: Run, body: Run, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
     """The carries after each trip, or with no trips the initial ones, as torch defines it."""
     return _stack(list(_trips(test, body, carried, extra)) or [carried])

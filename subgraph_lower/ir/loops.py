@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 
-from ..index import Expr, Ranges, Variable, product, ranges_of, separates, symbols, variables
+from ..index import (
+    Expr,
+    Ranges,
+    Variable,
+    narrowed,
+    product,
+    ranges_of,
+    separates,
+    symbols,
+    variables,
+)
 from .body import Body, Instruction, Origin
 from .buffer import Buffer, Element
 
@@ -55,6 +65,23 @@ class Loop:
     @property
     def ranges(self) -> Ranges:
         return ranges_of([*self.axes, *self.body.indirect])
+
+    def ranges_at(self, access: Instruction) -> Ranges:
+        """Wherever the mask of a load or a store holds."""
+        facts: list[Expr] = []
+        pending = list(access.args[access.op == "store" :]) if access.op != "reduce" else []
+        while pending:
+            condition = self.body.instructions[pending.pop()]
+            pending += condition.args if condition.op == "and_" else ()
+            facts += condition.attrs if condition.op == "nonnegative" else ()
+        return narrowed(self.ranges, facts)
+
+    def with_elements(self, move: Callable[[Instruction, Element], Element]) -> Loop:
+        moved = lambda each: (move(each, x) if isinstance(x, Element) else x for x in each.attrs)
+        code = tuple(
+            i._replace(attrs=tuple(moved(i))) if i.elements else i for i in self.body.instructions
+        )
+        return dataclasses.replace(self, body=dataclasses.replace(self.body, instructions=code))
 
     @property
     def scanned(self) -> frozenset[Variable]:

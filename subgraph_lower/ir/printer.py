@@ -104,7 +104,7 @@ def step_lines(step: Any) -> Iterator[Line]:
     if isinstance(step, Loop):
         yield from _loop_lines(step, spell, True)
     elif isinstance(step, Nest):
-        yield from nest_lines(step)
+        yield from nest_lines(step) if step.unit else (Line("nest"), *indented(nest_lines(step)))
     elif isinstance(step, Kernel):
         yield Line(f"kernel {step.name}")
         yield from indented(nest_lines(step.tree))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -32,7 +33,7 @@ from .nodes import is_plain
 from .sizes import Sizes, is_size
 
 # Names that generated code gives to axes, kernels, values and sizes, or calls.
-_TAKEN = re.compile(r"([ijksuv]|size)\d+(_.*)?|min|max")
+_TAKEN = re.compile(r"([abijkstuvx]|size)\d+(_.*)?|min|max")
 
 Store = Callable[[FoldingTracer, tuple[Expr, ...], View], None]
 
@@ -47,8 +48,16 @@ class Patch(NamedTuple):
 
 
 class ProgramBuilder:
-    def __init__(self, name: str, options: Options, outer: ProgramBuilder | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        options: Options,
+        outer: ProgramBuilder | None = None,
+        is_step: bool = False,
+    ) -> None:
         self.options = options
+        self.is_step = is_step  # of a loop with state, where a call of the library would end it
+        self.trips: Iterator[int] = outer.trips if outer else itertools.count()
         self._names: dict[str, int] = outer._names if outer else {}
         self.name = self.fresh_name(name)
         self.sizes: Sizes = Sizes(self._compute_size, outer.sizes if outer else None)

@@ -27,7 +27,9 @@ _DRIVERS: dict[str, Callable[..., Any]] = {
 
 
 @higher_order(*_DRIVERS)
-def driven(graph: GraphLowering, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
+def driven(
+    graph: GraphLowering, node: fx.Node, *args: Any, why: Unsupported | None = None, **kwargs: Any
+) -> Any:
     name = operator_name(node.target)
     if any(kwargs.values()):
         raise Unsupported(f"it is given {', '.join(kwargs)}", expected=True)
@@ -37,14 +39,9 @@ def driven(graph: GraphLowering, node: fx.Node, *args: Any, **kwargs: Any) -> An
     modules = [arg for arg in leaves(args) if isinstance(arg, fx.GraphModule)]
     programs = {module: graph.nested(module, f"{name}_body") for module in modules}
     lowered = map_leaves(lambda x: programs[x] if isinstance(x, fx.GraphModule) else x, args)
-    why = None if name in ("cond", "switch") else Unsupported("the loop runs in Python")
+    why = None if name in ("cond", "switch") else why or Unsupported("the loop runs in Python")
     barrier = any(map(_has_mutation, modules))
     return graph.call(node, _DRIVERS[name], lowered, {}, why, barrier=barrier)
-
-
-@higher_order("subgraph_lower_steps", "subgraph_lower_steps_back")
-def counted_loop(graph: GraphLowering, node: fx.Node, *args: Any) -> Any:
-    return loop_in_python(graph, node, args, Unsupported("the loop runs in Python"))
 
 
 def loop_in_python(graph: GraphLowering, node: fx.Node, args: Any, why: Unsupported) -> Any:

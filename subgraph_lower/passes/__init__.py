@@ -7,4 +7,5 @@ from .freeze import freeze, mark_frozen
 from .fuse import fuse
 from .inline import inline
 from .reuse import reuse_operands
+from .trips import also_in_trips
 from .update import update_inputs

@@ -20,7 +20,6 @@ from ..ir import (
     axis_variable,
 )
 from ..ir.axes import merge_axes, retraced
-from ..machine import Machine
 from .handover import handovers
 from .join import Group, join
 
@@ -38,12 +37,15 @@ class _Slot:
     dependents: list[_Slot] = dataclasses.field(default_factory=list)
 
 
-def fuse(program: Program, machine: Machine) -> Program:
-    slots = _Schedule(program, machine).slots
+def fuse(program: Program, fewest_tasks: int) -> Program:
+    """A large nest must keep `fewest_tasks` independent positions, for the threads."""
+    slots = _Schedule(program, fewest_tasks).slots
     if any(map(_feeds_another_group, slots)):
         # A loop joins one group only. Now that loops have grown, whole groups can follow it.
         parts = (s.content.stages if isinstance(s.content, Group) else [s.content] for s in slots)
-        slots = _Schedule(program.with_steps(itertools.chain.from_iterable(parts)), machine).slots
+        slots = _Schedule(
+            program.with_steps(itertools.chain.from_iterable(parts)), fewest_tasks
+        ).slots
     users: dict[Buffer, int] = defaultdict(int)
     for slot in slots:
         for buffer in slot.buffers:
@@ -62,7 +64,7 @@ def _feeds_another_group(slot: _Slot) -> bool:
 
 
 class _Schedule:
-    def __init__(self, program: Program, machine: Machine) -> None:
+    def __init__(self, program: Program, fewest_tasks: int) -> None:
         self.program = program
         self.slots: list[_Slot] = []
         self._clock = itertools.count()
@@ -71,8 +73,7 @@ class _Schedule:
         self._groups: dict[Buffer, list[_Slot]] = defaultdict(list)
         self._takes_over = {each.new: each.old for each in handovers(program)}
         self._reach = _largest_consumers(program)
-        # On a GPU, one more launch costs more than a few idle multiprocessors do.
-        self._fewest_tasks = 4 if machine.is_gpu else max(4, 2 * machine.threads)
+        self._fewest_tasks = fewest_tasks
         for step in program.steps:
             self._add(step)
         self.slots.sort(key=lambda slot: slot.position)

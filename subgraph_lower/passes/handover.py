@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..index import ONE, ZERO, always_nonnegative, expand, magnitude, narrowed, variables
+from ..index import ONE, ZERO, always_nonnegative, expand, magnitude, variables
 from ..ir import (
     Buffer,
     Call,
@@ -127,12 +127,7 @@ def _stores_distinct_elements(program: Program, loop: Loop) -> bool:
     moves = strides_in(offset, loop.axes)
     if len(moves) < len(loop.axes) or variables(offset) - {axis.variable for axis in loop.axes}:
         return False
-    facts, pending = [], list(store.args[1:])
-    while pending:
-        condition = loop.body.instructions[pending.pop()]
-        pending += condition.args if condition.op == "and_" else ()
-        facts += condition.attrs if condition.op == "nonnegative" else ()
-    ranges, inside = narrowed(loop.ranges, facts), ZERO
+    ranges, inside = loop.ranges_at(store), ZERO
     for axis, stride in sorted(moves, key=lambda move: abs(program.estimate(move[1]))):
         if not always_nonnegative(expand(magnitude(stride) - ONE - inside), ranges):
             return False

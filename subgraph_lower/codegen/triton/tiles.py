@@ -23,6 +23,7 @@ class TilePrinter(BodyPrinter):
         }
         super().__init__(function, lanes, ranges_of(level.axis for level in grid.all_levels))
         self._dimensions = {level.variable: level.dimension for level in levels}
+        self._outer = frozenset(level.variable for level in grid.levels).intersection(lanes)
         self.rank = max(self._dimensions.values(), default=-1) + 1
         self.at_hand: dict[Element, Operand] = {}
         self.unseen: set[Buffer] = set()  # stored since the last barrier
@@ -90,7 +91,10 @@ class TilePrinter(BodyPrinter):
         # A variable that a loop carries must keep its shape.
         if buffer not in self._registers:
             name = self.out.fresh(self.function.stem_for(buffer) + "_state")
-            self._registers[buffer] = index, Operand(name, value.dtype, self.axes_of(index))
+            self._registers[buffer] = (
+                index,
+                Operand(name, value.dtype, self.axes_of(index) | self._outer),
+            )
         layout, state = self._registers[buffer]
         text = self._moved(value, index, layout).text
         whole = f"tl.broadcast_to({text}, {self.shape(state.axes)})" if self.rank else text
@@ -102,6 +106,7 @@ class TilePrinter(BodyPrinter):
             return value
         by_stride = {stride: variable for variable, stride in linear(target).items()}
         pairs = {v: by_stride[stride] for v, stride in linear(source).items() if v in value.axes}
+        pairs |= {v: v for v in value.axes & self._outer - pairs.keys()}
         origins = {self.dimension(new): self.dimension(old) for old, new in pairs.items()}
         rest = iter(sorted(set(range(self.rank)) - set(origins.values())))
         order = [origins[d] if d in origins else next(rest) for d in range(self.rank)]

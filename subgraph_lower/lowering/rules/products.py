@@ -29,6 +29,8 @@ def runs_in_library(site: Site, operands: Sequence[Any]) -> str | None:
     choice = os.environ.get("SUBGRAPH_LOWER_MATMUL") or "auto"
     if choice not in ("auto", "own", "aten"):
         raise SubgraphLowerError(f"SUBGRAPH_LOWER_MATMUL must be auto, own or aten, not {choice!r}")
+    if site.program.is_step:
+        return None
     if (choice == "own" and site.result.buffer.device.type == "cpu") or _is_thin(site, operands):
         return None
     why = missing_rule(site.node.target)

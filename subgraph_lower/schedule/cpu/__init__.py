@@ -14,9 +14,10 @@ from ...machine import Machine
 from ..context import Context
 from ..names import with_names
 from .plan import plan_nest
+from .sequences import plan_sequence, sliced
 from .teams import arrange
 
-__all__ = ["arrange", "schedule"]
+__all__ = ["arrange", "schedule", "sliced"]
 
 
 def schedule(program: Program, machine: Machine) -> Program:
@@ -31,7 +32,9 @@ def schedule(program: Program, machine: Machine) -> Program:
 
 def units_for(context: Context, nest: Nest, rank: int = 0) -> list[Nest]:
     """The nests that pack its operands, and then itself."""
-    tree, copies, work, choices = plan_nest(context, nest, rank)
+    tree, copies, work, choices = (
+        plan_sequence(context, nest) if nest.is_sequential else plan_nest(context, nest, rank)
+    )
     plain = lambda copy: context.but(changing=frozenset(copy.reads))
     before = [u for each in copies for u in units_for(plain(each), Nest.of(each.axes, [each]))]
     return [*before, with_names(tree.but(unit=Unit(work, choices)))]

@@ -54,7 +54,9 @@ class Profile:
         self.sizes |= {
             v: min(n, self.sizes[v]) for v, n in (lengths or {}).items() if v in self.sizes
         }
-        self.static = frozenset(v for v, size in loop.axes if size.is_Integer)
+        self.static = frozenset(
+            v for v, size in loop.axes if size.is_Integer or (lengths or {}).get(v) == 1
+        )
         self.arithmetic: dict[Axes, float] = collections.defaultdict(float)
         self.accesses: list[Access] = []
         self.folds: list[Fold] = []

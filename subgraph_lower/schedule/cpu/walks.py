@@ -53,6 +53,7 @@ def candidates(profile: Profile, fixed: Collection[Variable]) -> Iterator[Walk]:
     loop, machine = profile.loop, profile.context.machine
     axes = [axis.variable for axis in loop.axes]
     alongs: list[Variable | None] = [*reversed(axes)] if profile.context.has_lanes else []
+    alongs = [v for v in alongs if profile.sizes[v] > 1 or v not in profile.static]
     if loop.accumulates:  # lanes must not collide, and across rows they are slower than none
         alongs = [v for v in alongs[:1] if v not in loop.ordered]
     elif loop.overwrites and len(loop.ordered) > 1:  # the last of two colliding values must win

@@ -20,6 +20,7 @@ from ..split import split_reductions, split_scans
 from .attention import plan_attention
 from .grids import Grid, Tile, Walk, folded_axes
 from .rewrite import flattened, recomputed, with_checks_outside_scans
+from .sequences import plan_sequence
 from .tiles import SERIAL_ITERATIONS, Tiler, with_alternatives
 
 _LEAST_OCCUPANCY = 0.8
@@ -37,7 +38,9 @@ def schedule(
             steps[number] = dataclasses.replace(step, tiling=plan_attention(program, step, tunes))
         elif isinstance(step, Nest) and runs_on(step.device):
             context = Context(program, machine, step.device, serial)
-            if number - 1 in planners and planners[number - 1].absorbs(step):
+            if step.is_sequential:
+                steps[number] = plan_sequence(context, step)
+            elif number - 1 in planners and planners[number - 1].absorbs(step):
                 planners[number], steps[number - 1] = planners.pop(number - 1), None
             else:
                 planners[number] = _Planner(context, step, tunes)
