@@ -204,6 +204,15 @@ def assert_is_fast(function, architecture):
     assert re.search(r"cp\.async\.cg|ld\.global[.\w]*\.v4|_load_dwordx4", function.assembly)
 
 
+def test_a_plain_forward_pass_does_not_spill_and_keeps_no_denormal_weights():
+    q, k, v = qkv(2, 16, 1024, 64, dtype=torch.bfloat16, grad=False)
+    mask = block_mask(causal, q, k)
+    (kernel,) = lowered(lambda q, k, v: flex_attention(q, k, v, None, mask), q, k, v)
+    built = kernel.compile_for("sm_90")
+    assert built.spills == 0
+    assert set(re.findall(r"ex2\.[\w.]+", built.assembly)) == {"ex2.approx.ftz.f32"}
+
+
 def test_training_compiles_for_sm_90_without_spills():
     kernels = windowed(torch.bfloat16, grad=True)
     functions = {f.name: f for k in kernels for f in k.compile_for("sm_90").functions}

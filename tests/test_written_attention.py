@@ -111,16 +111,14 @@ def test_only_one_operand_gets_a_gradient(learned):
     check(lambda q, k, v, bias: (q @ k.mT / 2 + bias).softmax(-1) @ v, *args)
 
 
-def test_a_module_with_symbolic_sizes():
-    layer = torch.nn.MultiheadAttention(16, 2, dropout=0.1, batch_first=True)
-    layer.requires_grad_(False)
-
+def test_symbolic_sizes(monkeypatch):
     def fn(x, padding):
-        q, k, v = F.linear(x, layer.in_proj_weight).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        q, k, v = x.permute(2, 0, 3, 1, 4)
         scores = causal(q @ k.mT / math.sqrt(q.size(-1))).masked_fill(padding[:, None, None], -1e9)
         return F.dropout(scores.softmax(-1), 0.1) @ v
 
-    check(fn, randn(3, 21, 16), torch.rand(3, 21) < 0.3, dynamic=True)
+    monkeypatch.setattr(written_attention, "_MANY_SCORES", 0)  # so that the head size is fixed
+    check(fn, randn(4, 21, 3, 2, 8), torch.rand(4, 21) < 0.3, dynamic=True)
 
 
 class Reversed(torch.autograd.Function):

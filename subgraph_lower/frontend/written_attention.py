@@ -129,7 +129,8 @@ def _split_dropout(dropout: fx.Node, sizes: list[Any]) -> None:
 
 def _size_nodes(node: fx.Node) -> list[Any] | None:
     """Its sizes as arguments that do not depend on it."""
-    earlier = (each for each in node.graph.nodes if each < node)
+    is_fixed = isinstance(example(node).numel(), int)
+    earlier = () if is_fixed else (each for each in node.graph.nodes if each < node)
     known = {each.meta["val"].node.expr: each for each in earlier if _is_size(each)}
     sizes = [n if isinstance(n, int) else known.get(n.node.expr) for n in shape_of(node)]
     return None if None in sizes else sizes
@@ -180,7 +181,7 @@ def _unknown_rows(node: fx.Node, out: Matrix) -> fx.Node:
 
 def _views_of_operands(pattern: Pattern, inside: Collection[fx.Node]) -> set[fx.Node]:
     """The transposes of the products' operands, and the copies that kernels do not need."""
-    found = set()
+    found: set[Any] = set()
     products = [each.result.node for each in pattern.exits.values()]
     for product in filter(None, (pattern.product, pattern.incoming, *products)):
         for node in (each for each in product.args[-2:] if each not in inside):

@@ -197,8 +197,8 @@ class _Region:
         if strides is None:
             raise Unsupported("its batches and heads cannot be told apart")
         order, translate = (0, 1, 3, 2) if matrix.is_swapped else range(4), self.site.program.sizes
-        layout = (translate.of([each[dim] for dim in order]) for each in (sizes, strides))
-        return View(view.buffer, *layout, view.offset)
+        extents, steps = (translate.of([x[dim] for dim in order]) for x in (sizes, strides))
+        return View(view.buffer, extents, steps, view.offset)
 
     def _rows(self, view: View) -> View:
         _, heads, queries = sizes = self.query.sizes[:3]

@@ -124,7 +124,7 @@ class RowLowering(PointwiseSubgraphLowering):
 
         dtype = value_dtype(next(leaves(example(node))).dtype)
         is_reshape = packet_of(node) in (aten.view, aten._unsafe_view)
-        operator_ = aten.reshape if is_reshape else node.target
+        operator_: Any = aten.reshape if is_reshape else node.target
         with _disable_current_modes():
             return map_leaves(looked_up, operator_(*map_leaves(numbered, args), **kwargs))
 

@@ -118,7 +118,7 @@ def _inputs(
         keeps = ops.finish(ops.nonnegative(at[2] - at[3]))
         return query, key, value, scale, causal_blocks(site, axes), keeps, score
     # torch has turned a boolean mask into zeros and minus infinities.
-    mask = bias and ops.finish(ops.ne(site.read(ops, bias, at), -math.inf))
+    mask = ops.finish(ops.ne(site.read(ops, bias, at), -math.inf)) if bias else None
     return query, key, value, scale, blocks_around(site, axes, mask), mask, score
 
 
