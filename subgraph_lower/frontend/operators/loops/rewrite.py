@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ....lowering.nodes import example
@@ -88,8 +87,10 @@ def _splice(module: fx.GraphModule, part: fx.GraphModule, inputs: Any, before: f
 
 def _as_promised(value: Tensor, promise: Tensor, taken: set[StorageWeakRef]) -> Tensor:
     """The rest of the graph was traced with these strides, and with memory of its own."""
-    strides = zip(value.stride(), promise.stride(), promise.shape)
-    alike = all(statically_known_true((a == b) | (size == 1)) for a, b, size in strides)
+    # The trace under way cannot follow arithmetic on the sizes of `promise`, so compare formulas.
+    formula = lambda n: n if isinstance(n, int) else n.node.expr.expand()
+    columns = [map(formula, x) for x in (value.stride(), promise.stride(), promise.shape)]
+    alike = all(have == want or size == 1 for have, want, size in zip(*columns))
     if not alike or StorageWeakRef(value.untyped_storage()) in taken:
         hints = [x if isinstance(x, int) else x.node.hint or 2**40 for x in promise.stride()]
         order = sorted(range(value.dim()), key=lambda axis: -hints[axis])
