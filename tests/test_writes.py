@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton_support
 
 import subgraph_lower
 from subgraph_lower.testing import check
@@ -157,3 +158,8 @@ def test_a_new_value_that_takes_back_part_of_the_old_one():
 def test_a_lone_copy_has_no_masks_along_its_rows():
     graph = check(lambda a, b: torch.cat([b, a, b], 1), randn(300, 200), randn(300, 1), nests=1)
     assert "nonnegative" not in graph.ir("fuse")
+
+
+def test_triton_writes_in_place_too():
+    graph = triton_support.check(from_its_own_elements, *operands())
+    assert traffic(graph) < 4 * 1000 * 8

@@ -24,6 +24,7 @@ from ..ir import (
     loops_in,
 )
 from ..ir.axes import strides_in
+from ..ir.dtypes import value_dtype
 from .rename import renamed, renamed_views
 
 
@@ -143,7 +144,7 @@ def _staged(loop: Loop) -> tuple[Loop, Loop]:
     if target in loop.reads:
         value = body.instructions[value].args[-1]
     sizes = tuple(axis.size for axis in loop.axes)
-    dtype, strides = body.instructions[value].dtype, contiguous_strides(sizes)
+    dtype, strides = value_dtype(target.dtype), contiguous_strides(sizes)
     aside = Buffer(f"{target.name}_aside", dtype, target.device, sizes, strides)
     place = aside.whole.at([axis.variable for axis in loop.axes])
 

@@ -210,7 +210,7 @@ def _spread(
         add_phases(*zip(*runs))
 
     def element(ops: FoldingTracer, at: Position) -> Value:
-        place, is_hit = [], ops.constant(True, torch.bool)
+        place, is_hit = list[Expr](), ops.constant(True, torch.bool)
         for each, index in zip(dims, at[2:]):
             *cell_and_phase, has_taps = each.locate(ops, index)
             place, is_hit = place + cell_and_phase, is_hit & has_taps

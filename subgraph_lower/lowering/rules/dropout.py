@@ -26,10 +26,11 @@ def dropout(site: Site, x: View, p: Any, train: bool | None) -> None:
     blank = dataclasses.replace(like, name=site.program.fresh_name(f"{site.node.name}_blank"))
     site.program.allocate(blank, site.origin)
     if is_cpp:
-        draw = aten.bernoulli_.float, (blank.whole, 1 - p), {}, mask.buffer
+        draw = Call(aten.bernoulli_.float, (blank.whole, 1 - p), {}, mask.buffer, site.origin)
     else:  # no other operator draws as this one does
-        draw = aten.native_dropout.default, (blank.whole, p, True), {}, (None, mask.buffer)
-    site.steps.append(Call(*draw, site.origin, RANDOM))
+        args, results = (blank.whole, p, True), (None, mask.buffer)
+        draw = Call(aten.native_dropout.default, args, {}, results, site.origin)
+    site.steps.append(dataclasses.replace(draw, reason=RANDOM))
 
     def kept(ops: FoldingTracer, at: Position) -> Value:
         value = site.read(ops, x, at)

@@ -25,7 +25,7 @@ def _fold(
         raise Unsupported("a scatter that accumulates", expected=True)
 
     def copy(ops: FoldingTracer, at: Position, numbers: Sequence[Expr]) -> Value:
-        chosen, taps, conditions = [], [], []
+        chosen, taps, conditions = [], [], list[Value]()
         for (dim, each), number in zip(windows.items(), numbers):
             window, spans = covering[dim].tap(ops, at[dim], number)
             distance = at[dim] + each.padding - window * each.stride
