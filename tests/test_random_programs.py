@@ -49,13 +49,8 @@ def check_indexing_program(seed):
         torch.set_num_threads(threads)
 
 
-collides = pytest.mark.xfail(strict=False, reason="computed indices are taken not to collide")
-has_gaps = pytest.mark.xfail(strict=False, reason="scratch is laid out as if it were dense")
-SEEDS = [
-    *(seed for seed in range(13) if seed != 7),
-    *(pytest.param(seed, marks=collides) for seed in (7, 62, 66, 332)),
-    *(pytest.param(seed, marks=has_gaps) for seed in (246, 435, 661)),
-]
+COLLIDING_INDICES, SCRATCH_WITH_GAPS = (7, 62, 66, 332), (246, 435, 661)
+SEEDS = sorted({*range(13), *COLLIDING_INDICES, *SCRATCH_WITH_GAPS})
 
 
 @pytest.mark.parametrize("seed", SEEDS)
