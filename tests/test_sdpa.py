@@ -48,8 +48,10 @@ def test_a_mask_that_hides_a_whole_row(hidden):
     check(attend, *qkv(200, 210, grad=False), mask, fallbacks=0)
 
 
-def test_a_small_one_stays_in_aten():
-    check(lambda q, k, v: sdpa(q, k, v), *qkv(20, 20, grad=False), fallbacks=1, kernels=0)
+@pytest.mark.parametrize("machine", ["avx2", "avx512"])
+def test_a_small_one_stays_in_aten(machine):
+    graph = lower(lambda q, k, v: sdpa(q, k, v), *qkv(20, 20, grad=False), machine=machine)
+    assert len(graph.fallbacks) == 1 and not graph.kernels
 
 
 @pytest.mark.parametrize("hidden", [-1e9, -torch.inf])

@@ -47,12 +47,14 @@ def our_seconds(work: Work, machine: Machine) -> float:
 
 def aten_seconds(work: Work, machine: Machine) -> float:
     if work.dtype == torch.float32:
-        of_peak = 0.65 if machine.has_tuned_library else 0.45
+        of_peak = 0.55 if machine.has_tuned_library else 0.45
     elif work.dtype == torch.bfloat16 and machine.has_bf16_dot:
         of_peak = 2.0 if machine.has_amx else 0.7
     else:
         of_peak = 0.3
-    padded = work._replace(queries=max(work.queries, _FEWEST_ROWS), group=1)
+    padded = work._replace(
+        queries=max(work.queries, _FEWEST_ROWS), width=_round_up(work.width, machine.lanes), group=1
+    )
     return _seconds(padded, 512, Rates(of_peak, 1e-6), machine)
 
 
