@@ -50,6 +50,7 @@ def assert_like_eager(function, reference, *args):
     torch.testing.assert_close(results(function), results(reference), atol=1e-4, rtol=1e-4)
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def save(function, args, path, dynamic=None, **options):
     options["guard_filter_fn"] = torch.compiler.keep_tensor_guards_unsafe
     compiled = torch.compile(

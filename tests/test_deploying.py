@@ -162,7 +162,8 @@ def gated(x, w):
 def test_export_gives_a_program_that_trains_and_saves(function, dynamic):
     module, shapes = Calls(function), ({0: torch.export.Dim.DYNAMIC},) if dynamic else None
     program = torch.export.export(module, (torch.randn(6, 4),), dynamic_shapes=shapes)
-    torch.export.save(program, file := io.BytesIO())
+    torch.export.save(program.run_decompositions({}), file := io.BytesIO())
     assert "subgraph_lower" not in program.graph_module.code
     x = torch.randn(9 if dynamic else 6, 4, requires_grad=True)
+    assert_like_eager(program.module(), module, x)
     assert_like_eager(torch.export.load(io.BytesIO(file.getvalue())).module(), module, x)
