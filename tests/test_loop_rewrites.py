@@ -26,6 +26,19 @@ def test_only_the_recurrent_product_stays_in_either_loop():
     assert backend.inside("div") == [[], []]
 
 
+def test_work_that_leaves_the_loop_fixes_no_size():
+    def fn(scan, x, w, bias, outward):
+        def step(h, now):
+            now = F.layer_norm(now, now.shape[1:]).softmax(1)
+            h = F.linear(torch.cat([h, now], 1), w, bias).tanh()
+            return h, F.linear(h, outward, bias).log_softmax(1)
+
+        return scan(step, x[:, 0], x, dim=1)
+
+    calls = [(rand(b, n, 3), rand(3, 6), rand(3), rand(3, 3)) for b, n in ((5, 7), (4, 9))]
+    assert len(check(fn, *calls, dynamic=True).graphs) == 2
+
+
 def test_gradients_of_shared_vectors_do_not_mix_the_batch():
     def fn(scan, x, gain, bias):
         step = lambda h, now: 2 * [F.layer_norm(h * gain + now, (5,), gain, bias)]

@@ -14,8 +14,8 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
 
-from .loops.autograd import MutatingStep
 from .loops.scan import run_loop
+from .loops.step import MutatingStep
 from .loops.while_loop import differentiable_while_loop
 from .scan_dispatch import scan
 from .scan_sweep import sweep_large_states

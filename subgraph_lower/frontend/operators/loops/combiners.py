@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from ....ir.dtypes import NAMES
 from ....lowering.nodes import example
 from ....lowering.registry import LOOPS, POINTWISE
-from .autograd import Loop
+from .autograd import run_traced
 from .graph import is_alias, is_product
+from .step import Loop
 
 __all__ = ["joined", "scan_by_steps", "split_first"]
 
@@ -44,7 +45,7 @@ def scan_by_steps(
         only_products and not any(map(is_product, nodes))
     ):
         return None
-    stacks = loop(length - 1, reverse, dim)[count:]
+    stacks = run_traced(loop, length - 1, reverse, dim)[count:]
     pairs = zip(firsts, stacks)
     return [joined(x.movedim(0, dim), ys, dim, reverse).movedim(dim, 0) for x, ys in pairs]
 

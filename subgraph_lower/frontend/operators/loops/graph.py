@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from ....errors import InternalError
 from ....ir import leaves
 from ....lowering.nodes import aten, example, is_view, packet_of
 from ...decompositions import decompositions
@@ -32,12 +33,14 @@ from ...decompositions import decompositions
 __all__ = [
     "Layout",
     "StepGraph",
+    "apart",
     "elements",
     "has_weight",
     "is_alias",
     "is_product",
     "is_random",
     "trace",
+    "typical",
 ]
 
 Table = Mapping[Any, Callable[..., Any]]
@@ -73,14 +76,15 @@ def trace(
     """The decomposed graph of `function`. A trace that is under way records none of this."""
     fake_mode = detect_fake_mode([x.like if isinstance(x, Layout) else x for x in inputs])
     assert fake_mode is not None
-    with _apart(), fake_mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
+    with apart(), fake_mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
         examples = [x.empty() if isinstance(x, Layout) else x for x in inputs]
         table = decompositions() if table is None else table
         return make_fx(lambda *args: tuple(function(*args)), table)(*examples)
 
 
 @contextlib.contextmanager
-def _apart() -> Iterator[None]:
+def apart() -> Iterator[None]:
+    """Suspends the trace that is under way, and the modes of the program that it traces."""
     with (
         suspend_functionalization(),
         disable_functional_mode(),
@@ -139,6 +143,16 @@ class StepGraph:
                     values[node] = interpreter.run_node(node)
         return [values[node] for node in wanted]
 
+    def twins_in(self, longer: StepGraph) -> dict[fx.Node, fx.Node]:
+        """Pairs nodes with those of a trace that began with the same code.
+
+        Names cannot tell, since arithmetic on sizes shares them, and is not always recorded.
+        """
+        pairs = dict(zip(*[filter(_is_operation, each.nodes) for each in (self, longer)]))
+        if any(ours.target != theirs.target for ours, theirs in pairs.items()):
+            raise InternalError("The step of a loop gave another graph when it was traced again.")
+        return dict(zip(self.inputs, longer.inputs)) | pairs
+
     def shape_of(self, node: fx.Node, known: Mapping[fx.Node, Any]) -> list[Any]:
         """In terms of the sizes of what is `known`, which an open trace can follow."""
         sizes = _sizes_of(known)
@@ -154,6 +168,12 @@ class _Interpreter(fx.Interpreter):
         if target is with_effects:  # Nodes keep their order, so no token is needed.
             return None, *leaves(self.call_function(args[1], args[2:], kwargs))
         return (aten.reshape.default if target in _NEED_STRIDES else target)(*args, **kwargs)
+
+
+def _is_operation(node: fx.Node) -> bool:
+    is_number = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.SymBool, int, float))
+    reads_data = node.target is aten._local_scalar_dense.default
+    return node.op == "call_function" and (reads_data or not is_number)
 
 
 def _original(output: fx.Node) -> fx.Node:
@@ -214,8 +234,12 @@ def is_alias(node: fx.Node) -> bool:
     return is_view(source.target)
 
 
+def typical(size: Any) -> int:
+    """The value that a symbolic size has in this call, if it has one. Asking sets no guard."""
+    return size if isinstance(size, int) else size.node.hint or 8
+
+
 def elements(value: Any) -> int:
-    """Of a node or tensor, with typical values for symbolic sizes, which sets no guard."""
+    """Of a node or a tensor, for typical sizes."""
     tensors = [each for each in leaves(example(value)) if isinstance(each, Tensor)]
-    typical = lambda size: size if isinstance(size, int) else size.node.hint or 8
     return sum(math.prod(map(typical, each.shape)) for each in tensors)

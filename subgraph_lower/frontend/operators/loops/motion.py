@@ -6,14 +6,14 @@ are one large product. Only small values are ever stacked for that.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ....lowering.nodes import aten, example, packet_of
+from ....lowering.nodes import aten, example
+from .batching import can_batch
 from .graph import StepGraph, elements, has_weight, is_alias
 from .saving import is_costly, stacking_limit
 
@@ -47,7 +47,7 @@ class Motion:
         captured = graph.descendants([*filter(_is_tensor, self.known), *constants]) - self.varying
         self._before = {*self._rows, *[node for node in graph.nodes if node not in self.varying]}
         for node in graph.nodes:
-            if self._is_movable(node) and self._before.issuperset(graph.sources(node)):
+            if self._before.issuperset(graph.sources(node)) and self._is_movable(node):
                 self._before.add(node)
         costly = [x for x in self._before & self.varying if x.op != "placeholder" and is_costly(x)]
         parts = [user for node in costly if not _is_tensor(node) for user in node.users]
@@ -60,24 +60,25 @@ class Motion:
         needed = set(graph.ancestors([*nexts, *graph.effects], self._given))
         for node in graph.nodes:
             sources = [source for source in graph.sources(node) if source in self.varying]
-            if node in needed or node in self._before or not self._is_movable(node):
+            if node in needed or node in self._before:
                 continue
             follows = not self._after.isdisjoint(sources)
-            if (follows or has_weight(node, self.varying)) and all(map(self.can_stack, sources)):
+            gains = follows or has_weight(node, self.varying)
+            if gains and self._is_movable(node) and all(map(self.can_stack, sources)):
                 self._after.add(node)
 
     def can_stack(self, node: fx.Node) -> bool:
-        node = _base(node)
+        node = self._base(node)
         return node in self._after or (_is_tensor(node) and elements(node) <= self._limit)
 
     def is_at_hand(self, node: fx.Node) -> bool:
         """Whether its values at all steps are in memory anyway."""
-        return any(x in self._stacked or x in self._rows for x in (node, _base(node)))
+        return any(x in self._stacked or x in self._rows for x in (node, self._base(node)))
 
     def stack(self, node: fx.Node, or_its_base: bool = False) -> None:
         """Makes sure that `at_all_steps` can give this node after the loop."""
         if or_its_base and node not in self._stacked:
-            node = _base(node)
+            node = self._base(node)
         if node in self._after:
             for source in self.graph.sources(node):
                 self.stack(source, or_its_base=True)
@@ -125,9 +126,17 @@ class Motion:
         return {node: x for node, x in self.known.items() if node not in self.varying}
 
     def _is_movable(self, node: fx.Node) -> bool:
-        if node.op != "call_function" or node in self._pinned or not _can_batch(node):
-            return False
-        return is_alias(node) or elements(node) <= self._limit
+        is_small = is_alias(node) or elements(node) <= self._limit
+        return is_small and node not in self._pinned and can_batch(node, self.varying)
+
+    def _base(self, node: fx.Node) -> fx.Node:
+        """What the node only rearranges or repeats. Stacking that is never more work."""
+        source = node
+        while is_alias(source) and can_batch(source, self.varying):
+            source = source.all_input_nodes[0]
+            if _is_tensor(source) and elements(source) <= elements(node):
+                node = source
+        return node
 
 
 def _is_tensor(node: fx.Node) -> bool:
@@ -140,24 +149,3 @@ def _is_pinned(node: fx.Node) -> bool:
     reads_data = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
     is_lookup = node.target is aten.index.Tensor and not node.meta.get("unbacked_bindings")
     return isinstance(node.target, torch._ops.HigherOrderOperator) or (reads_data and not is_lookup)
-
-
-def _can_batch(node: fx.Node) -> bool:
-    """Without a rule, `vmap` would unroll the loop."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return node.target is operator.getitem
-    if packet_of(node) in (aten.as_strided, aten.as_strided_scatter):
-        return False
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition"
-    return any(has_kernel(node.target.name(), key) for key in keys)
-
-
-def _base(node: fx.Node) -> fx.Node:
-    """What the node only rearranges or repeats. Stacking that is never more work."""
-    source = node
-    while is_alias(source) and _can_batch(source):
-        source = source.all_input_nodes[0]
-        if _is_tensor(source) and elements(source) <= elements(node):
-            node = source
-    return node

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .. import exported
 from ..lifting import Region, is_traced_for_us, lift, requiring_grad, runner
 from . import checks
-from .autograd import Loop, MutatingStep, Step
+from .autograd import run_traced
+from .step import Loop, MutatingStep, Step
 
 __all__ = ["run_loop", "scan"]
 
@@ -122,7 +123,7 @@ def run_loop(
     if is_traced_for_us(operands) and not any(map(is_traceable_wrapper_subclass, operands)):
         numbers = (torch.SymFloat, torch.SymBool)
         captures = [guard_scalar(x) if isinstance(x, numbers) else x for x in captures]
-        return Loop(step, carries, rows, captures)(length, reverse, dim)
+        return run_traced(Loop(step, carries, rows, captures), length, reverse, dim)
 
     def flat_step(args: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         outputs = list(step(*args, *captures))

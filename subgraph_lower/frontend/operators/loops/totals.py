@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from ....lowering.nodes import aten, by_schema, example, packet_of
-from .graph import elements, is_alias
+from .graph import elements, is_alias, typical
 from .motion import Motion
 
 __all__ = ["Totals", "term_added_to"]
@@ -96,10 +96,8 @@ class Totals:
         """The steps become part of the axis that the product sums over."""
         a, b = self._motion.at_all_steps(self._graph.sources(node))
         larger, axis = (a, -1) if elements(a) >= elements(b) else (b, -2)
-        hint = lambda stride: stride if isinstance(stride, int) else stride.node.hint or 1
-        inside = hint(larger.stride(0)) < hint(
-            larger.stride(axis)
-        )  # so that `larger` is not copied
+        # Whichever order of the two axes needs no copy of the larger operand.
+        inside = typical(larger.stride(0)) < typical(larger.stride(axis))
         a = a.movedim(0, -1 if inside else -2).flatten(-2)
         return a @ b.movedim(0, -2 if inside else -3).flatten(-3, -2)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch._guards import detect_fake_mode
 
 from ..scan_autograd import outside_checkpoints, snapshot
-from .autograd import Loop, Step, Tape
+from .autograd import Tape
+from .step import Loop, Step
 
 __all__ = ["differentiable_while_loop"]
 
