@@ -20,7 +20,7 @@ from .ir.verify import verify
 from .lowering import lower_graph
 from .options import Options
 from .runtime import cuda_graphs, launch, memory
-from .targets import TARGETS, own_products
+from .targets import TARGETS
 
 _MOST_NODES = 100_000  # more would take many minutes
 
@@ -45,6 +45,7 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
     return {
         "inline": everywhere(passes.inline),
         "remove_divisions": everywhere(passes.remove_divisions),  # fusion matches linear indices
+        "layout": passes.follow_layouts,  # fusion lines axes up by their strides
         "slice": on_targets("slice"),  # before fusion, which should see one slice's sizes
         "cut": everywhere(passes.cut_at_conditions),  # fusion rejoins pieces that share work
         "fuse": everywhere(fuse, inside=functools.partial(passes.fuse, fewest_tasks=1)),
@@ -88,7 +89,7 @@ class CompiledGraph:
     def load(self, launchers: Mapping[str, launch.Launcher] | None = None) -> launch.Host:
         """The graph as a function of a list, which it clears. `launchers` replace its own."""
         host, replays = self.host, self.options.mode == "reduce-overhead" and not launchers
-        launchers = {**(launchers or self.launchers), **own_products(host.objects, self.options)}
+        launchers = launchers or self.launchers
         function = launch.load_host(
             host.text, host.entry, host.objects, launchers, _in_aten(self.module)
         )

@@ -6,13 +6,14 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from . import autotune
 from .codegen import cpp, triton
 from .codegen.source import KernelSource
 from .host_machine import usable_cores
 from .ir import Nest, Program, arguments_of
 from .machine import Machine
 from .options import Options
-from .runtime import launch, library, matmul, triton_compile, triton_launch
+from .runtime import launch, library, triton_compile, triton_launch
 from .schedule import cpu, gpu
 from .schedule.context import Context
 
@@ -51,7 +52,9 @@ def _slicer(target: str, sliced: Callable[[Context, Nest], Nest]) -> Callable[..
 def _plan_cpp(program: Program, options: Options) -> Program:
     if options.target_for("cpu") != "cpp":
         return program
-    return cpu.schedule(program, options.machine_for("cpp"))
+    return cpu.schedule(
+        program, options.machine_for("cpp"), autotune.fastest if options.autotunes else None
+    )
 
 
 def _load_cpp(
@@ -86,11 +89,6 @@ def _build_cpp(
 
 def _units(sources: Mapping[str, cpp.CppSource]) -> Mapping[str, str]:
     return cpp.translation_units(sources.values(), min(usable_cores(), _MOST_UNITS))
-
-
-def own_products(objects: Mapping[str, Any], options: Options) -> dict[str, launch.Launcher]:
-    """Replacements for those of a host function's objects that multiply matrices on the CPU."""
-    return matmul.stand_ins(objects, cpp.INCLUDE_DIR) if options.target_for("cpu") == "cpp" else {}
 
 
 @dataclasses.dataclass(frozen=True)

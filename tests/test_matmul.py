@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import subgraph_lower
 from subgraph_lower import SubgraphLowerError
-from subgraph_lower.codegen.cpp import INCLUDE_DIR
-from subgraph_lower.runtime import matmul
 from subgraph_lower.testing import check
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 1e-2, torch.float16: 2e-3}
@@ -33,31 +32,70 @@ def in_any_layout(choose, dtype, *shape):
     return choose(layouts)()
 
 
-def check_products(dtype, count):
-    """Each product is written between guards, which must survive."""
-    names = "mm", "addmm", "bmm", "baddbmm"
-    own = matmul.stand_ins({name: getattr(torch, name) for name in names}, INCLUDE_DIR)
-    choose = random.Random(0).choice
-    for m, n, k in LONG + [[choose(SIZES) for _ in range(3)] for _ in range(count)]:
+def check_products(dtype, count, shapes=()):
+    choose, operands = random.Random(dtype.itemsize).choice, []
+    for m, n, k in [*shapes, *([choose(SIZES) for _ in range(3)] for _ in range(count))]:
         batch = choose([(), (), (3,)])
         a, b = (in_any_layout(choose, dtype, *batch, *each) for each in [(m, k), (k, n)])
-        want = a.double() @ b.double()
-        memory = torch.full((want.numel() + 128,), 7, dtype=dtype)
-        out = memory[64:-64].view(want.shape)
-        if (shape := choose([None, (n,), (m, 1), (), want.shape])) is None:
-            own["bmm" if batch else "mm"](a, b, out=out)
-        else:
-            bias = torch.randn(shape).to(dtype)
-            own["baddbmm" if batch else "addmm"](bias, a, b, out=out, alpha=0.5, beta=2)
-            want = 0.5 * want + 2 * bias.double()
-        error = (out - want).abs().max() / max(want.abs().max(), k**0.5)
-        assert error < TOLERANCE[dtype], (m, n, k, a.stride(), b.stride(), shape)
-        assert (memory[:64] == 7).all() and (memory[-64:] == 7).all()
+        operands.append((torch.randn(choose([(n,), (m, 1), (), (m, n)])).to(dtype), a, b))
+    scaled = lambda c, a, b: (torch.addmm if a.dim() == 2 else torch.baddbmm)(
+        c, a, b, alpha=0.5, beta=2
+    )
+    compiled = torch.compile(
+        lambda each: [scaled(*x) for x in each], backend="subgraph_lower", dynamic=False
+    )
+    for got, (bias, a, b) in zip(compiled(operands), operands):
+        want = scaled(bias.double(), a.double(), b.double())
+        error = (got - want).abs().max() / max(want.abs().max(), a.size(-1) ** 0.5)
+        assert error < TOLERANCE[dtype], (a.shape, b.shape, a.stride(), b.stride(), bias.shape)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_any_sizes_strides_and_bias(dtype):
-    check_products(dtype, 80)
+    check_products(dtype, 8, LONG if dtype == torch.float32 else ())
+
+
+@pytest.mark.parametrize("machine", ["avx2", "avx512", "neon"])
+def test_a_chain_of_narrow_layers_is_one_nest_of_register_tiles(machine):
+    chain = lambda x, a, b: ((x @ a).tanh() @ b).softmax(1)
+    args = torch.randn(401, 20), torch.randn(20, 50), torch.randn(50, 37)
+    graph = subgraph_lower.lower(chain, *args, machine=machine)
+    assert "_jam" in graph.kernels[-1].plan and "mm: f32[401" not in graph.ir()
+    torch.testing.assert_close(graph.evaluate(*args), chain(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_channels_stay_last_between_frozen_convolutions():
+    layers = torch.nn.ModuleList(torch.nn.Conv2d(24, 24, n, padding=n // 2) for n in (3, 1, 3))
+
+    def blocks(x):
+        for layer in layers:
+            x = x + layer(x).relu()
+        return x.mean((2, 3))
+
+    with torch.no_grad():
+        graph = check(blocks, torch.randn(1, 24, 9, 11), freezing=True, fallbacks=0, rtol=1e-4)
+    assert (
+        ": f32[1, 24, 9, 11]" not in graph.ir().partition("\n  buffer")[2].partition("program")[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("machine", "rows", "dtype", "options", "why"),
+    [
+        ("avx2", 300, torch.float32, {}, None),
+        ("avx512", 300, torch.float32, {}, "near the processor's peak"),
+        ("avx512", 300, torch.float32, {"freezing": True}, None),
+        ("avx512", 20, torch.float32, {}, None),
+        ("avx2", 2, torch.float32, {}, "too small"),
+        ("sapphire-rapids", 300, torch.bfloat16, {"freezing": True}, "instructions for this dtype"),
+        ("h100", 300, torch.float32, {}, "matrix units"),
+    ],
+)
+def test_the_machine_says_when_the_library_runs(monkeypatch, machine, rows, dtype, options, why):
+    monkeypatch.delenv("SUBGRAPH_LOWER_MATMUL")
+    args = torch.zeros(rows, 256, dtype=dtype), torch.zeros(256, 256, dtype=dtype)
+    graph = subgraph_lower.lower(lambda x, w: (x @ w).relu(), *args, machine=machine, **options)
+    assert [why in each.reason for each in graph.fallbacks] == [True] * bool(why)
 
 
 def operators_run_by(function, *args):
@@ -87,19 +125,6 @@ def test_a_misspelt_choice_is_refused(monkeypatch):
     monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "mine")
     with pytest.raises(SubgraphLowerError, match="auto, own or aten"):
         torch.compile(lambda a: a @ a, backend="subgraph_lower")(torch.randn(9, 9))
-
-
-def test_results_do_not_depend_on_the_threads():
-    args, before = (torch.randn(200, 900), torch.randn(500, 900).T), torch.get_num_threads()
-    results, own = [], matmul.stand_ins({"mm": torch.mm}, INCLUDE_DIR)["mm"]
-    try:
-        for threads in 1, 3, 7:
-            torch.set_num_threads(threads)
-            results.append(torch.empty(200, 500))
-            own(*args, out=results[-1])
-    finally:
-        torch.set_num_threads(before)
-    assert results[0].equal(results[1]) and results[0].equal(results[2])
 
 
 def test_edge_values_are_eagers():

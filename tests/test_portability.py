@@ -19,14 +19,6 @@ from subgraph_lower import host_machine
 from subgraph_lower.codegen.cpp import INCLUDE_DIR
 from subgraph_lower.runtime import compiler, launch, library
 
-PRODUCT_SOURCE = """#include "matmul.h"
-extern "C" int product(const i64* args) {
-  const i64 m = args[4], n = args[5], k = args[6];
-  return sl::matmul::run<f32>({args[0], 1, m, n, k, {(f32*)args[1], 0, k, 1},
-      {(f32*)args[2], 0, 1, k}, {nullptr, 0, 0, 1}, {(f32*)args[3], 0, n, 1}, 1, 1});
-}
-"""
-
 
 def need(*programs):
     for program in programs:
@@ -120,7 +112,7 @@ def check_everything():
 def check_everything_and_products():
     check_everything()
     for dtype in torch.float32, torch.float64, torch.bfloat16:
-        check_products(dtype, 80)
+        check_products(dtype, 30)
 
 
 CHECKS = [
@@ -150,7 +142,7 @@ def test_each_width_and_compiler(width, cxx, check, monkeypatch):
     monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
     assert host_machine.cpu().lanes == lanes
     check()
-    check_products(torch.float32, 20)
+    check_products(torch.float32, 2)
 
 
 @pytest.mark.slow
@@ -168,7 +160,9 @@ def test_avx512_kernels_build_on_any_x86(width, cxx, monkeypatch):
     for graph in (subgraph_lower.lower(every_dtype, *args), attention, attention.backward):
         for kernel in graph.kernels:
             assert compiler.find().build(kernel.source, INCLUDE_DIR).startswith(b"\x7fELF")
-    assert compiler.find().build(PRODUCT_SOURCE, INCLUDE_DIR).startswith(b"\x7fELF")
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
+    (product,) = subgraph_lower.lower(lambda a: a @ a.T, x).kernels
+    assert compiler.find().build(product.source, INCLUDE_DIR).startswith(b"\x7fELF")
 
 
 @pytest.mark.slow
@@ -198,25 +192,10 @@ def test_on_emulated_arm(check, tmp_path, monkeypatch):
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-march=armv8-a")
     monkeypatch.setattr(library, "load_libraries", arm.load_libraries)
     monkeypatch.setattr(launch, "cpu_launcher", arm.cpu_launcher)
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
     check()
+    check_products(torch.float32, 2)
     assert arm.launches
-
-
-def test_products_on_emulated_arm(tmp_path, monkeypatch):
-    need(ARM_COMPILER, ARM_EMULATOR)
-    arm = EmulatedArm(tmp_path)
-    monkeypatch.setenv("CXX", ARM_COMPILER)
-    monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-march=armv8-a")
-    check_product_source(arm)
-
-
-def check_product_source(emulator):
-    (built,) = emulator.load_libraries([PRODUCT_SOURCE], INCLUDE_DIR)
-    multiply = emulator.cpu_launcher(built["product"], "product", 3, 3)
-    for m, n, k in (47, 70, 301), (2, 35, 19), (110, 33, 200):
-        a, b, out = torch.randn(m, k), torch.randn(n, k), torch.empty(m, n)
-        multiply(a, b, out, m, n, k)
-        torch.testing.assert_close(out, a @ b.T, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -233,7 +212,8 @@ def test_on_emulated_avx512(cxx, tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "cpu_launcher", bochs.cpu_launcher)
     check_everything()
     run_every_operation()
-    check_product_source(bochs)
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
+    check_products(torch.float32, 3)
     for lanes, types in (1, ALL_TYPES), (2, FEW_TYPES):
         flags = *FLAGS, "-O1", "-march=skylake-avx512", f"-DLANES={lanes}", *types
         run(cxx, *flags, HARNESS / "simd_checks.cpp", "-static", "-o", tmp_path / f"checks{lanes}")

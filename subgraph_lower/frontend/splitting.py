@@ -89,11 +89,16 @@ def split(
     def split_joint(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         return partition(outline_attention(joint, options, trains=True), *args, **kwargs)
 
+    def keeps_whole(operator: str) -> bool:
+        # Frozen convolutions all run as loops, which keep the channels last from one to the next.
+        is_ours = options.freezing and operator == "aten.convolution.default"
+        return is_ours or options.forces_fallback(operator)
+
     run = aot_autograd(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         inference_compiler=compiler("inference"),
-        decompositions=decompositions(options.forces_fallback),
+        decompositions=decompositions(keeps_whole),
         partition_fn=split_joint,
         keep_inference_input_mutations=True,
     )

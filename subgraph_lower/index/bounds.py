@@ -71,6 +71,11 @@ def is_nonnegative(size: Expr) -> bool:
         if isinstance(extreme, (Min, Max)):
             cases = (is_nonnegative(size - term + scale * arg) for arg in extreme.args)
             return any(cases) if isinstance(extreme, Max) == (scale > 0) else all(cases)
+    constant, rest = size.as_coeff_Add()
+    scale, quotient = rest.as_coeff_Mul()
+    if constant < 0 < scale and isinstance(quotient, FloorDiv) and quotient.args[1].is_Integer:
+        dividend, divisor = quotient.args
+        return bool(divisor > 0) and is_nonnegative(dividend + divisor * (constant // scale))
     # In terms of how far each size is above its least value, no term may be negative.
     positive = (symbol for symbol in symbols(size) if symbol.is_positive)
     excess = {s: size_symbol(f"{s.name}+", 0) + getattr(s, "least", 1) for s in positive}

@@ -88,6 +88,15 @@ class Loop:
         return frozenset(scan.attrs[1] for scan in self.body.having("scan"))
 
     @property
+    def is_product(self) -> bool:
+        """A sum of products in which every operand, and the result, is used again and again."""
+        sums = [fold for fold in self.body.having("reduce") if fold.attrs[0].name == "sum"]
+        if len(sums) != 1 or self.body.instructions[sums[0].args[0]].op != "mul":
+            return False
+        every = {variable for variable, _ in self.axes}
+        return all(every - variables(each.offset) for each in self.body.reads + self.body.writes)
+
+    @property
     def accumulates(self) -> bool:
         return self.overwrites and self.writes[0] in self.reads
 

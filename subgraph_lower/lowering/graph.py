@@ -154,7 +154,7 @@ class GraphLowering(fx.Interpreter):
         return self.call(node, target, args, kwargs, why, barrier=barrier, fills=fills)
 
     def _is_dense_product(self, node: fx.Node) -> bool:
-        """The host allocates the result of such a one, and may run it on a kernel of ours."""
+        """The host allocates the result of such a one."""
         if node.target not in _PRODUCTS or self.options.forces_fallback(operator_name(node.target)):
             return False
         result = example(node)

@@ -71,7 +71,7 @@ def _steps(
         trip = Trip(site, sequential(site, length))
         done = trip.levels[0].variable
     at = length - 1 - done if reverse else done
-    results = trip.run(step, [*states, *(row(x, at) for x in xs), *captures])
+    results = trip.run(step, [*states, *(row(x, at) for x in xs), *captures], count)
     trip.copy([row(y, at) for y in ys], results[count:])
     trip.carry(states, results[:count])
     if chunk:
@@ -115,7 +115,7 @@ def _steps_back(
     trip = Trip(site, level := _in_chunk(site, number, length, chunk))
     within = level.end - 1 - level.variable
     at, inputs = operands(within)
-    results = trip.run(back, [*carries, *(row(each, within) for each in states), *inputs])
+    results = trip.run(back, [*carries, *(row(each, within) for each in states), *inputs], count)
     trip.copy([row(y, at) for y in site.results[count:]], results[count:])
     trip.carry(carries, results[:count])
     chunks.children += [again.nest(), trip.nest()]
@@ -154,7 +154,7 @@ def _burst(site: Site, test: fx.GraphModule, body: fx.GraphModule, operands: lis
     if holds.dtype != torch.bool:
         raise Unsupported("the loop runs in Python, since its condition is not a bool")
     trip = Trip(site)
-    following = trip.carry(states, trip.run(body, [*states, *extra]))
+    following = trip.carry(states, trip.run(body, [*states, *extra], count))
     trip.carry([holds], trip.run(test, [*following, *extra]))
     sizes = (loop.iterations for loop in trip.nest().stages)
     work = sum(estimate(each, site.program.sizes.hints) for each in sizes) + _LEAST_TRIP

@@ -11,17 +11,54 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from ..index import Expr, FloorDiv, Max, Min, Mod, as_expr, expand, simplify, size_symbol
+from ..index import (
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    as_expr,
+    ceil_div,
+    exact_quotient,
+    expand,
+    is_nonnegative,
+    operations,
+    simplify,
+    size_symbol,
+    symbols,
+)
 from ..ir import Binding, Buffer, HostValue, View
+
+
+def _quotient(dividend: Expr, divisor: Expr) -> Expr:
+    whole = exact_quotient(expand(dividend), expand(divisor))
+    return FloorDiv(dividend, divisor) if whole is None else whole
+
+
+def _remainder(dividend: Expr, divisor: Expr) -> Expr:
+    """`-n % d` pads `n` to a multiple of `d`, which only shows once it is written by a quotient."""
+    if not (divisor.is_Integer and divisor > 0):
+        return Mod(dividend, divisor)
+    inner = {
+        each: each.args[0]
+        for each in operations(dividend)
+        if each.func is Mod and each.args[1] == divisor
+    }
+    terms = [term.as_coeff_Mul() for term in sympy.Add.make_args(expand(dividend))]
+    size = -sympy.Add(*(scale * inner.get(part, part) for scale, part in terms if scale % divisor))
+    if symbols(size) and is_nonnegative(size):
+        return expand(divisor * ceil_div(size, divisor) - size)
+    return Mod(dividend, divisor)
+
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": sympy.Add,
     "Mul": sympy.Mul,
     "Identity": lambda x: x,
-    "FloorDiv": FloorDiv,
-    "CleanDiv": FloorDiv,
-    "Mod": Mod,
-    "PythonMod": Mod,
+    "FloorDiv": _quotient,
+    "CleanDiv": _quotient,
+    "Mod": _remainder,
+    "PythonMod": _remainder,
     "ModularIndexing": lambda x, divisor, modulus: Mod(FloorDiv(x, divisor), modulus),
     "Max": lambda *args: functools.reduce(Max, args),
     "Min": lambda *args: functools.reduce(Min, args),

@@ -64,8 +64,10 @@ class Trip:
         self.children += site.steps
         site.steps = before
 
-    def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[View]:
+    def run(self, module: fx.GraphModule, operands: Sequence[Any], carried: int = 0) -> list[View]:
+        """The first operands are `carried`, so a write to a part of one need not copy it."""
         placeholders = example(module.graph.find_nodes(op="placeholder"))
+        self.program.updated.update(each.buffer for each in operands[:carried])
         operands = list(map(self._as_traced, operands, placeholders))
         results = list(leaves(GraphLowering(module, self.program).run(*operands)))
         steps, self.program.steps = self.program.steps, []

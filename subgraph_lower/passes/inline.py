@@ -31,6 +31,8 @@ _MEMORY_TRIP = 48  # likewise, in all, for a buffer of more elements than the ca
 _BEYOND_CACHE = 1 << 17
 _MOST_INSTRUCTIONS = 300
 _DEEPEST = 32
+_REUSED = 4
+_UNPACKING = 600  # arithmetic for each weight, in all, that costs less than storing it unpacked
 _MOST_INDEX_OPERATIONS = 24
 
 
@@ -123,12 +125,14 @@ def _pays(
 ) -> bool:
     if formula.depth > _DEEPEST or formula.instructions > _MOST_INSTRUCTIONS:
         return False
+    numel = max(program.estimate(buffer.numel), 1)
+    evaluations = sum(_evaluations(program, numel, *read) for read in reads) / numel
+    if evaluations > _REUSED and any(reader.is_product for reader, _ in reads):
+        return not in_memory and _feeds_a_product(program, buffer, formula, evaluations)
     if formula.cost <= (0 if formula.sources else _CHEAP) and formula.instructions <= 2 * _CHEAP:
         return True
     if in_memory:
         return False  # fusion can pass the value on as it is stored
-    numel = max(program.estimate(buffer.numel), 1)
-    evaluations = sum(_evaluations(program, numel, *read) for read in reads) / numel
     if evaluations <= 1.25:
         # Each copy of a masked formula costs its tests everywhere, however little is read.
         is_masked = len(reads) > 1 and bool(formula.loop.body.having("nonnegative"))
@@ -146,6 +150,23 @@ def _pays(
     is_stored_in_vain = len(starts) > 1 and numel >= _BEYOND_CACHE
     budget = _MEMORY_TRIP // (len(reads) - 1) if is_stored_in_vain else _CHEAP
     return formula.cost <= budget and formula.instructions <= 4 * _CHEAP and saves_traffic
+
+
+def _feeds_a_product(
+    program: Program, buffer: Buffer, formula: _Formula, evaluations: float
+) -> bool:
+    """A register tile has no room for more work, unless that unpacks much smaller weights."""
+    size = lambda each: program.estimate(each.numel) * each.dtype.itemsize
+    is_packed = any(not each.dtype.is_floating_point for each in formula.sources)
+    if is_packed and 2 * sum(map(size, formula.sources)) <= size(buffer):
+        return formula.cost * evaluations <= _UNPACKING
+    is_copy = [each.op for each in formula.loop.body.instructions] == ["load", "store"]
+    return (
+        is_copy
+        and formula.instructions == 1
+        and not formula.cost
+        and formula.loop.reads[0].dtype == buffer.dtype
+    )
 
 
 def _evaluations(program: Program, numel: int, reader: Loop, load: Instruction) -> int:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
-from ..index import Expr, Variable, product
+from ..index import Expr, Variable, product, variables
 from ..ir import Axis, Buffer, Element, FoldingTracer, Loop, Program, Value
 from ..ir.align import align, still_shared
 from ..ir.axes import strides_in
@@ -16,6 +16,8 @@ _MOST_INSTRUCTIONS = 500
 _SERIAL_ITERATIONS = 16384  # fewer than this run on one thread anyway
 _TALLEST_COLUMNS = 1024  # a tile of columns any taller leaves the cache between stages
 _FEW_STREAMS = 16
+_CACHED_BYTES = 1 << 18
+_TILE_ROWS = 24  # that a task of a product should have
 _FEW_VECTORS = 64  # elements; in a shorter row, the lanes that are left over count
 _LONG_RUN = 256  # contiguous elements that stream about as well as a whole row
 
@@ -45,8 +47,10 @@ def join(
         return None  # as when a group norm's statistics would cut its channels into groups
     if len(loop.scanned.union(*(stage.scanned for stage in stages))) > 1:
         return None
-    home = _home_stage(stages, loop)
+    home = None if loop.is_product else _home_stage(stages, loop)
     common = shared & {axis.variable for axis in loop.axes}
+    if loop.is_product and any(stage.is_product for stage in stages):  # as in a chain of layers
+        common -= loop.reduced_by(loop.body.having("reduce")[0])
     for stage in stages[:home]:
         common = still_shared(common, stage, loop)
     if home is None:
@@ -56,6 +60,12 @@ def join(
     joined = Group(tuple(stages), common)
     if len(stages) > _MOST_STAGES:
         return None
+    if products := [
+        s for s in stages if s.is_product and program.estimate(s.iterations) >= _SERIAL_ITERATIONS
+    ]:
+        is_sibling = loop in products and all(set(s.writes).isdisjoint(loop.reads) for s in stages)
+        is_kept = all(_keeps_its_tile(program, each, common, fewest_tasks) for each in products)
+        return joined if is_kept and not is_sibling else None
     if len(stages) == 1 or (common == shared and len(group.stages) > 1):
         return joined
     return joined if _keeps_its_speed(program, joined, fewest_tasks, is_reread) else None
@@ -81,11 +91,31 @@ def _home_stage(stages: Sequence[Loop], loop: Loop) -> int | None:
         stored = {store.attrs[0] for store in stage.body.having("store") if len(store.args) == 1}
         if (
             set(stage.axes) == set(loop.axes)
+            and not stage.is_product
             and all(read in stored for read in loop.body.reads if read.buffer in stage.writes)
             and len(stage.body.instructions) + len(loop.body.instructions) <= _MOST_INSTRUCTIONS
         ):
             return number
     return None
+
+
+def _keeps_its_tile(
+    program: Program, stage: Loop, shared: frozenset[Variable], fewest_tasks: int
+) -> bool:
+    """Where only a product's rows are shared, every few of them fetch its weights again."""
+    (fold,) = stage.body.having("reduce")
+    reduced = stage.reduced_by(fold)
+    extent = lambda axes: math.prod(program.estimate(n) for v, n in stage.axes if v in axes)
+    if reduced & shared or all(v in shared | reduced for v, _ in stage.axes):
+        return not reduced & shared
+    rows = extent(shared)
+    weights = [read for read in stage.body.reads if shared.isdisjoint(variables(read.offset))]
+    if not weights:
+        return rows >= fewest_tasks
+    is_cached = (
+        sum(_reach(program, stage, e) * e.buffer.dtype.itemsize for e in weights) <= _CACHED_BYTES
+    )
+    return rows >= fewest_tasks * _TILE_ROWS and (is_cached or rows >= 4 * extent(reduced))
 
 
 def _keeps_its_speed(program: Program, group: Group, fewest_tasks: int, is_reread: bool) -> bool:

@@ -13,6 +13,8 @@ from ..pipeline import CompiledGraph
 from .kernels import kernels_of, launches
 from .text import table
 
+_SHOWN = 6  # candidates of each nest
+
 
 def explain_schedules(compiled: CompiledGraph) -> str:
     """Each kernel once: its loop tree, and under it the candidates of each nest."""
@@ -24,7 +26,7 @@ def explain_schedules(compiled: CompiledGraph) -> str:
             header = "candidates" + f" for nest {number}" * (len(nests) > 1), "cycles", ""
             rows = [
                 (each.name, f"{each.cost:,.0f}", _verdict(each, nest.choices[0]))
-                for each in nest.choices
+                for each in nest.choices[:_SHOWN]
             ]
             parts += [table(header, rows, right=(1,))] if rows else []
         sections.append(f"{name}\n" + textwrap.indent("\n\n".join(parts), "  "))

@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy
 
-from ...index import Expr, Ranges, as_expr, bounds, operations, symbols
+from ...index import Expr, Ranges, as_expr, bounds, operations, substitute, symbols
 from ...ir import Buffer, arguments_of, unique
 from ...ir.printer import Line, as_text
 from ...launches import Config, Launch, Script
@@ -49,6 +49,7 @@ class Function:
         self.pointers: dict[Buffer, str] = {}
         self.writes: dict[Buffer, None] = {}
         self.sizes: dict[sympy.Symbol, None] = {}
+        self.trips: dict[sympy.Symbol, Expr] = {}  # its sequential variables, with their sizes
         self.reach: dict[Expr, None] = {}
         self.checks = self.may_loop = False
         self.libraries: set[str] = set()
@@ -69,13 +70,17 @@ class Function:
         return "faults"
 
     def note_size(self, symbol: sympy.Symbol) -> None:
-        self.sizes[symbol] = None
+        if symbol not in self.trips:
+            self.sizes[symbol] = None
 
     def note_reach(self, index: Expr, ranges: Ranges = frozenset()) -> None:
         """Makes `INDEX` wide enough for `index` and for all that is divided or compared in it."""
         for part in (index, *(arg for each in operations(index) for arg in each.args)):
             for end in bounds(part, ranges):
-                self.reach[_UNBOUNDED if end is None else end] = None
+                ends = [_UNBOUNDED if end is None else end]
+                for trip in symbols(ends[0]).intersection(self.trips):
+                    ends = [substitute(e, {trip: at}) for e in ends for at in (0, self.trips[trip])]
+                self.reach.update(dict.fromkeys(ends))
 
     def pass_on(self, callee: Function) -> list[str]:
         """Takes on the callee's parameters, and returns the names that they have here."""

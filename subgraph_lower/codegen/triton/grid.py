@@ -87,6 +87,7 @@ class _GridPrinter:
         self.printers = [_LeafPrinter(module, ops, leaf) for leaf in grid.leaves]
         self._serial = itertools.count()
         levels = unique(grid.all_levels)
+        function.trips = {x.variable: x.size for x in levels if x.mark is Mark.SEQUENTIAL}
         looping = {level.variable for level in levels if _is_loop(level)}
         # Axes that no loop moves are defined once, since a reduction may end outside its leaf.
         self._fixed = [x for x in levels if not _is_loop(x) and not variables(x.start) & looping]

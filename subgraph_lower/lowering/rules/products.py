@@ -3,50 +3,23 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...errors import SubgraphLowerError
-from ...index import ONE, ZERO, product
+from ...index import ONE, ZERO
 from ...ir import FoldingTracer, Value, View, combiners
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
-from ..reasons import missing_rule
 from ..registry import loops
 from ..site import Formula, Position, Site
+from .library import runs_in_library
 from .validity import require, require_broadcast, require_dtype
 
 Rule = Callable[..., None]
 
 PRODUCTS: dict[Any, Rule] = {}  # the rules as they are, which never ask `runs_in_library`
-
-
-def runs_in_library(site: Site, operands: Sequence[Any]) -> str | None:
-    """Why ATen's library should run this product or convolution, if it should."""
-    choice = os.environ.get("SUBGRAPH_LOWER_MATMUL") or "auto"
-    if choice not in ("auto", "own", "aten"):
-        raise SubgraphLowerError(f"SUBGRAPH_LOWER_MATMUL must be auto, own or aten, not {choice!r}")
-    if site.program.is_step:
-        return None
-    if (choice == "own" and site.result.buffer.device.type == "cpu") or _is_thin(site, operands):
-        return None
-    why = missing_rule(site.node.target)
-    return why.reason if why else None
-
-
-def _is_thin(site: Site, operands: Sequence[Any]) -> bool:
-    """A matrix-vector or outer product is bound by memory, so fusing it beats the library."""
-    if site.node.target in (aten.mv.default, aten.dot.default):
-        return True
-    if site.node.target not in (aten.mm.default, aten.bmm.default):
-        return False
-    (a, b), (*batch, rows, columns) = operands, site.result.sizes
-    # One product with a stored matrix, as in a layer's weights, is what the library is tuned for.
-    is_ours = lambda matrix: product(batch) != 1 or matrix.buffer in site.program.looped
-    return a.sizes[-1] == 1 or (columns == 1 and is_ours(a)) or (rows == 1 and is_ours(b))
 
 
 def sum_of_products(*operators: Any) -> Callable[[Rule], Rule]:

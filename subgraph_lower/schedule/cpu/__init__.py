@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,16 +18,19 @@ from .plan import plan_nest
 from .sequences import plan_sequence, sliced
 from .teams import arrange
 
-__all__ = ["arrange", "schedule", "sliced"]
+__all__ = ["arrange", "schedule", "sliced", "units_for"]
 
 
-def schedule(program: Program, machine: Machine) -> Program:
+def schedule(
+    program: Program, machine: Machine, choose: Callable[[Context, Nest], list[Nest]] | None = None
+) -> Program:
+    """`choose` takes the place of the cost model, to pick among each nest's candidates."""
     hints = {**program.hints, THREAD_COUNT: max(machine.threads, 2)}
     context = Context(dataclasses.replace(program, hints=hints), machine, torch.device("cpu"))
     steps: list[Any] = []
     for step in program.steps:
         is_ours = isinstance(step, Nest) and step.device.type == "cpu"
-        steps += units_for(context, step) if is_ours else [step]
+        steps += (choose or units_for)(context, step) if is_ours else [step]
     return program.with_steps(steps)
 
 

@@ -27,9 +27,11 @@ class Ranked(NamedTuple):
     cycles: float  # the part of the cost that is the loop itself
 
 
-def ranked(profile: Profile, fixed: Collection[Variable] = ()) -> list[Ranked]:
+def ranked(
+    profile: Profile, fixed: Collection[Variable] = (), is_scalar: bool = False
+) -> list[Ranked]:
     """Every candidate, with the operands that pay for packing. The cheapest is first."""
-    found = [_Estimate(profile, walk).result() for walk in candidates(profile, fixed)]
+    found = [_Estimate(profile, walk).result() for walk in candidates(profile, fixed, is_scalar)]
     return sorted(found, key=lambda each: each.cost)
 
 

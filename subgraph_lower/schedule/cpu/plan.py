@@ -21,9 +21,9 @@ from .profile import Profile
 from .stage import StageBuilder, levels_of
 from .walks import Walk
 
+_LONG_ROW = 96
 _LONG_SCAN = 4096
 _SCAN_UNIT = 64  # a multiple of every number of lanes
-_CHOICES_KEPT = 6
 
 
 class Planned(NamedTuple):
@@ -54,7 +54,7 @@ class _Planner:
         self._rank({})
         costliest = max(self.rankings, key=lambda ranking: ranking[0].cycles)
         costliest.insert(0, costliest.pop(min(self.rank, len(costliest) - 1)))
-        choices = tuple(Choice(str(each.walk), each.cost) for each in costliest[:_CHOICES_KEPT])
+        choices = tuple(Choice(str(each.walk), each.cost) for each in costliest)
         work = sum(map(_work, self.profiles, (ranking[0] for ranking in self.rankings)))
         walks = [ranking[0].walk for ranking in self.rankings]
         if len(walks) == 1:
@@ -83,14 +83,25 @@ class _Planner:
         written = {buffer for stage in nest.stages for buffer in stage.writes}
         fixed = [axis.variable for axis in nest.shared] if len(nest.stages) > 1 else []
         inner: dict[Buffer, int | None] = dict.fromkeys(nest.locals)
+        longest = max(
+            (self.context.estimate(s.iterations) for s in nest.stages if not s.is_product),
+            default=0,
+        )
         self.profiles, self.rankings = [], []
         for number, stage in enumerate(nest.stages):
+            # Lanes across long rows would make each row leave the cache before the next stage.
+            is_per_row = len(stage.axes) == len(fixed)
+            is_scalar = (
+                is_per_row and self.context.estimate(stage.iterations) * _LONG_ROW <= longest
+            )
             is_settled = earlier and earlier[number][0].walk.jams
             profile = Profile(
                 self.context, stage, written, dict(inner), {} if is_settled else lengths
             )
             self.profiles.append(profile)
-            self.rankings.append(earlier[number] if is_settled else ranked(profile, fixed))
+            self.rankings.append(
+                earlier[number] if is_settled else ranked(profile, fixed, is_scalar)
+            )
             along = self.rankings[-1][0].walk.along
             for buffer, offset in stage.body.writes:
                 if buffer in inner and along and (stride := stride_of(offset, along)):

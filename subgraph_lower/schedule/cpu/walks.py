@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -48,11 +49,13 @@ class Walk(NamedTuple):
         return ", ".join(words)
 
 
-def candidates(profile: Profile, fixed: Collection[Variable]) -> Iterator[Walk]:
+def candidates(profile: Profile, fixed: Collection[Variable], is_scalar: bool) -> Iterator[Walk]:
     """Folded axes that are `fixed` belong to levels further out, and cannot go inside the lanes."""
     loop, machine = profile.loop, profile.context.machine
     axes = [axis.variable for axis in loop.axes]
-    alongs: list[Variable | None] = [*reversed(axes)] if profile.context.has_lanes else []
+    alongs: list[Variable | None] = (
+        [*reversed(axes)] if profile.context.has_lanes and not is_scalar else []
+    )
     alongs = [v for v in alongs if profile.sizes[v] > 1 or v not in profile.static]
     if loop.accumulates:  # lanes must not collide, and across rows they are slower than none
         alongs = [v for v in alongs[:1] if v not in loop.ordered]
@@ -103,16 +106,17 @@ def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], 
         return
     kept = [v for v in profile.sizes if v not in folded and v != walk.along]
     shares = lambda v: any(v not in a.moving and a.moving & folded for a in profile.accesses)
-    kept = sorted(filter(shares, kept), key=lambda v: -min(profile.sizes[v], 24))[:3]
+    kept = sorted(filter(shares, reversed(kept)), key=lambda v: -min(profile.sizes[v], 24))[:3]
     machine = profile.context.machine
-    each = sum(fold.words for fold in profile.folds) * max(walk.lanes // machine.lanes, 1)
+    vectors = max(walk.lanes // machine.lanes, 1) * profile.words
+    each = vectors * sum(fold.words for fold in profile.folds) // profile.words
     counts = lambda v: [n for n in sorted({*_JAMS, profile.sizes[v]}) if n <= profile.sizes[v]]
-    for chosen in [
-        *itertools.combinations(kept, 1),
-        *itertools.combinations(kept, 2 if is_across else 4),
-    ]:
+    pairs = itertools.combinations(kept, 2) if is_across else ()
+    for chosen in [*itertools.combinations(kept, 1), *pairs]:
         for numbers in itertools.product(*map(counts, chosen)):
-            if each * numbers[0] * numbers[-1] ** (len(numbers) - 1) <= machine.registers - 3:
+            # Beside the accumulators, one operand's vectors are held, and the other's pass through.
+            operands = vectors * (min(numbers) if numbers[1:] else 1) + 1
+            if each * math.prod(numbers) + operands <= machine.registers:
                 yield tuple(zip(chosen, numbers))
 
 

@@ -1,5 +1,5 @@
 // The innermost step of a matrix product: a strip of rows times a panel of columns, summed in
-// registers. Attention and `matmul.h` both pack their operands for it.
+// registers. Attention packs its operands for it.
 #pragma once
 
 #include "kernel.h"
