@@ -7,7 +7,7 @@ import torch
 
 from subgraph_lower import associative_scan, passes
 from subgraph_lower.codegen import cpp
-from subgraph_lower.ir.printer import Line
+from subgraph_lower.ir.body_text import Line
 from subgraph_lower.lowering.registry import POINTWISE, PointwiseRule
 from subgraph_lower.targets import TARGETS
 from subgraph_lower.testing import check, check_associative

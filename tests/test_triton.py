@@ -196,3 +196,20 @@ def test_a_fault_is_an_exception_and_padding_causes_none(function, good, bad, er
 def test_small_work_after_a_split_reduction_needs_no_launch(function, x, launches):
     (kernel,) = check(function, x, tolerance=1e-3).kernels
     assert len(kernel.compile_for("sm_90").functions) == launches
+
+
+def test_a_long_softmax_reads_its_row_twice():
+    x = randn(4, 5000)
+    x[0, 5], x[1, :3000], x[2] = torch.inf, -torch.inf, -torch.inf
+    graph = check(lambda x: x.softmax(-1), x, dynamic=True)
+    source = graph.kernels[0].source
+    assert source.count("tl.load") == 2 and "evict_last" in source and "evict_first" in source
+
+
+def test_a_divisor_that_a_row_shares_rounds_as_in_eager():
+    edges = torch.tensor([0.0, -0.0, 1e-45, 1e-39, 3e38, torch.inf, torch.nan])
+    a, b = torch.cat([edges, torch.randn(505)]), torch.cat([edges, torch.randn(57)])[:, None]
+    a, b = a.expand(64, -1).contiguous().to(DEVICE), b.to(DEVICE)
+    graph = subgraph_lower.lower(torch.div, a, b, target="triton")
+    assert "divide_row" in graph.kernels[0].source
+    torch.testing.assert_close(graph(a, b), a / b, rtol=0, atol=0, equal_nan=True)

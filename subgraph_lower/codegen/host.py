@@ -16,9 +16,11 @@ import sympy
 import torch
 
 from ..index import Expr, spell
-from ..ir import Binding, Buffer, Call, HostValue, Program, View, arguments_of, leaves
+from ..ir import Binding, Buffer, Call, HostValue, Kernel, Program, View, arguments_of, leaves
+from ..ir.attention import Attention
+from ..ir.body_text import Line, as_text
 from ..ir.dtypes import HALVES
-from ..ir.printer import Line, as_text, target_name
+from ..ir.printer import target_name
 from .source import Writer, comment_text
 
 _HELPERS = """
@@ -83,6 +85,7 @@ class _HostPrinter:
                         self.function(nested)
                 self._call(step)
             else:
+                assert isinstance(step, (Kernel, Attention))
                 self.out.origin = next(iter(step.origins), None)
                 for buffer in step.writes:
                     if buffer not in existing:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from ..ir import Origin
-from ..ir.printer import Line, as_text
+from ..ir.body_text import Line, as_text
 
 _LONGEST_COMMENT = 110
 

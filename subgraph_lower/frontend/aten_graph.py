@@ -42,7 +42,7 @@ def _separate_results(graph: fx.Graph, count: int) -> None:
     """To lowering, `y` and `y[:]` are one view. To the user they are two objects."""
     first: dict[Hashable, fx.Node] = {}
     aliases: dict[fx.Node, fx.Node] = {}
-    results = list(graph.output_node().args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
     for number, node in enumerate(results[:count]):
         value: Any = node.meta.get("val") if isinstance(node, fx.Node) else None
         if is_plain(value):

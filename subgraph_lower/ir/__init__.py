@@ -8,6 +8,6 @@ from .handler import OpsHandler
 from .level import Level, Mark
 from .loops import Axis, Loop, axis_variable, unique
 from .primitives import PRIMITIVES
-from .program import Binding, Call, HostValue, Program, leaves, map_leaves
+from .program import Binding, Call, HostValue, Program, Step, leaves, map_leaves
 from .trace import TracingOpsHandler, Value
 from .tree import Carry, Kernel, Leaf, Nest, arguments_of, loops_in, structure_of, tree_of

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import sympy
 import torch
 
-from ..index import Expr, Variable, spell, symbols
+from ..index import Expr, Variable, symbols
 from .body import Body, Origin
 from .buffer import Buffer, View
 from .loops import Axis, origins_of, unique
-from .printer import Line, body_lines, format_argument, format_body, indented
 
 # The position of a score. HEAD counts the heads of the query.
 BATCH, HEAD, QUERY, KEY = POSITION = tuple(map(Variable, ("b", "h", "q_idx", "kv_idx")))
@@ -176,26 +174,6 @@ class Attention:
     @property
     def origins(self) -> tuple[Origin, ...]:
         return (self.origin, *origins_of(self.mods))
-
-    def lines(self) -> Iterator[Line]:
-        kind = "attention_backward" if self.gradients else "attention"
-        operands = self.operands[: len(self.operands) - 2 * len(self.block_lists)]
-        settings = [f"scale={self.scale!r}"]
-        settings += [f"log_unit={self.log_unit!r}"] * (self.log_unit != 1 and bool(self.logsumexp))
-        settings += [f"empty_weight={self.empty_weight!r}"] * (self.empty_weight != 0)
-        arguments = ", ".join([*map(format_argument, operands), *settings])
-        yield Line(
-            f"{format_argument(self.results)} = {kind} {self.name}({arguments})", self.origin
-        )
-        if blocks := self.blocks:
-            size = f"{spell(blocks.query_block)} x {spell(blocks.key_block)}"
-            lists = (
-                f"partial {format_argument(blocks.partial)}, full {format_argument(blocks.full)}"
-            )
-            yield Line(f"  blocks {size}: {lists}")
-        for name, mod in self.named_mods.items():
-            yield Line("  " + name + format_body(mod).partition("\n")[0].removeprefix("body"))
-            yield from indented(indented(body_lines(mod)))
 
 
 def position_axes(query: View, key: View) -> tuple[Axis, ...]:

@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from ..index import Expr, Max, Min, Operation, Variable, operations, substitute, symbols, variables
+from .body_text import format_body
 from .buffer import Element
 from .dtypes import Number
 from .handler import OpsHandler
@@ -172,8 +173,6 @@ class Body:
         return tuple(replay.values[number] for number in self.results)
 
     def __str__(self) -> str:
-        from .printer import format_body  # the printer is built on this class
-
         return format_body(self)
 
 

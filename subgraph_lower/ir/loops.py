@@ -40,7 +40,8 @@ class Hints(NamedTuple):
     """What a schedule tells the caches. It changes no value."""
 
     prefetches: tuple[Element, ...] = ()  # they may lie outside their buffers
-    streamed: frozenset[Buffer] = frozenset()  # results that are not worth keeping
+    streamed: frozenset[Buffer] = frozenset()  # what is not worth keeping
+    kept: frozenset[Buffer] = frozenset()  # operands that will be read again
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 
 from ..index import Expr, Speller, spell
-from .body import Body, Combiner, Instruction, Origin
-from .buffer import Buffer, Element, View
+from .attention import Attention
+from .body_text import (
+    Line,
+    as_text,
+    body_lines,
+    combiner_lines,
+    format_body,
+    format_element,
+    indented,
+)
+from .buffer import Buffer, View
 from .dtypes import dtype_name
 from .level import Level, Mark
 from .loops import Axis, Loop, unique
 from .program import Binding, Call, HostValue, Program
 from .tree import Kernel, Nest, loops_in
-
-
-class Line(NamedTuple):
-    text: str
-    origin: Origin | None = None
-
-
-def indented(lines: Iterable[Line]) -> Iterator[Line]:
-    return (Line("  " + line.text, line.origin) for line in lines)
-
-
-def as_text(lines: Iterable[Line]) -> str:
-    return "\n".join(line.text for line in lines)
-
-
-def format_body(body: Body, marked: int | None = None) -> str:
-    header = Line(f"body({_params(body, range(len(body.params)))})")
-    return as_text([header, *indented(body_lines(body, marked))])
 
 
 def format_program(program: Program) -> str:
@@ -76,30 +67,6 @@ def target_name(target: Any) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
-def body_lines(body: Body, marked: int | None = None, spell: Speller = spell) -> Iterator[Line]:
-    for number, instruction in body.numbered():
-        mark = "  <<< here" if number == marked else ""
-        yield Line(_instruction(number, instruction, spell) + mark, body.origin(number))
-    if body.results:
-        yield Line("yield " + _values(body.results))
-
-
-def combiner_lines(combiner: Combiner) -> Iterator[Line]:
-    width, body = len(combiner.dtypes), combiner.body
-    groups = {
-        "left": range(width),
-        "right": range(width, 2 * width),
-        "captures": range(2 * width, len(body.params)),
-    }
-    params = ", ".join(
-        f"{name}=({_params(body, group)})" for name, group in groups.items() if group
-    )
-    identity = "no identity" if combiner.identity is None else f"identity {list(combiner.identity)}"
-    order = "commutes" if combiner.commutes else "ordered"
-    yield Line(f"combiner {combiner.name}({params})  # {order}, {identity}")
-    yield from indented(body_lines(body))
-
-
 def step_lines(step: Any) -> Iterator[Line]:
     if isinstance(step, Loop):
         yield from _loop_lines(step, spell, True)
@@ -111,7 +78,7 @@ def step_lines(step: Any) -> Iterator[Line]:
     elif isinstance(step, Call):
         yield from _call_lines(step)
     else:
-        yield from step.lines()
+        yield from _attention_lines(step)
 
 
 def program_lines(program: Program) -> Iterator[Line]:
@@ -149,6 +116,23 @@ def _call_lines(call: Call) -> Iterator[Line]:
     text = f"{results}call {target_name(call.target)}({', '.join(arguments)}){reason}"
     yield Line(text, call.origin)
     yield from map(_binding, call.bindings)
+
+
+def _attention_lines(step: Attention) -> Iterator[Line]:
+    kind = "attention_backward" if step.gradients else "attention"
+    operands = step.operands[: len(step.operands) - 2 * len(step.block_lists)]
+    settings = [f"scale={step.scale!r}"]
+    settings += [f"log_unit={step.log_unit!r}"] * (step.log_unit != 1 and bool(step.logsumexp))
+    settings += [f"empty_weight={step.empty_weight!r}"] * (step.empty_weight != 0)
+    arguments = ", ".join([*map(format_argument, operands), *settings])
+    yield Line(f"{format_argument(step.results)} = {kind} {step.name}({arguments})", step.origin)
+    if blocks := step.blocks:
+        size = f"{spell(blocks.query_block)} x {spell(blocks.key_block)}"
+        lists = f"partial {format_argument(blocks.partial)}, full {format_argument(blocks.full)}"
+        yield Line(f"  blocks {size}: {lists}")
+    for name, mod in step.named_mods.items():
+        yield Line("  " + name + format_body(mod).partition("\n")[0].removeprefix("body"))
+        yield from indented(indented(body_lines(mod)))
 
 
 def _results(results: Any) -> str:
@@ -204,7 +188,7 @@ def _level(level: Level, spell: Speller) -> str:
     text = f"for {start}{level.variable} < {spell(level.end)}"
     text += f" by {spell(level.step)}" * (level.step != 1)
     if level.holds:
-        text += f" while {_element(level.holds, spell)}"
+        text += f" while {format_element(level.holds, spell)}"
     if level.mark is Mark.LANES:
         return (
             f"{text}, {spell(level.lanes)} lanes"
@@ -222,7 +206,8 @@ def _loop_lines(loop: Loop, spell: Speller, with_body: bool) -> Iterator[Line]:
         return
     header = f"loop {_axes(loop.axes)}" if loop.axes else "body"
     streamed = [f"streams {name}" for name in sorted(b.name for b in loop.hints.streamed)]
-    ahead = [f"prefetches {_element(each, spell)}" for each in loop.hints.prefetches]
+    streamed += [f"keeps {name}" for name in sorted(b.name for b in loop.hints.kept)]
+    ahead = [f"prefetches {format_element(each, spell)}" for each in loop.hints.prefetches]
     yield Line(
         " ".join(
             [
@@ -235,46 +220,6 @@ def _loop_lines(loop: Loop, spell: Speller, with_body: bool) -> Iterator[Line]:
         )
     )
     yield from indented(body_lines(loop.body, None, spell))
-
-
-def _instruction(number: int, instruction: Instruction, spell: Speller) -> str:
-    op, dtype, args, attrs = instruction
-    mask = f" if {_values(args[-1:])}"
-    match op:
-        case "constant":
-            text = attrs[1]
-        case "cast" | "bitcast":
-            text = ", ".join([_values(args), *map(dtype_name, attrs)])
-        case "index_value" | "nonnegative":
-            text = spell(attrs[0])
-        case "as_index":
-            return f"j{number} = as_index {_values(args)} < {spell(attrs[0])}"
-        case "load":
-            text = _element(attrs[0], spell) + mask * len(args)
-        case "store":
-            text = f"{_element(attrs[0], spell)}, {_values(args[:1])}" + mask * (len(args) - 1)
-        case "check":
-            text = f"{_values(args)} else {attrs[0].name.lower()}"
-        case "reduce":
-            targets = ", ".join(_element(each, spell) for each in attrs[1:])
-            text = f"{attrs[0].name}({_values(args)}) into {targets}"
-        case "scan":
-            return f"%{number} = scan {attrs[0].name}({_values(args)}) along {attrs[1]}"
-        case _:
-            text = ", ".join([_values(args), *map(str, attrs)])
-    return f"{op} {text}" if dtype is None else f"%{number}: {dtype_name(dtype)} = {op} {text}"
-
-
-def _element(element: Element | None, spell: Speller) -> str:
-    return f"{element.buffer.name}[{spell(element.offset)}]" if element else "_"
-
-
-def _values(numbers: Iterable[int]) -> str:
-    return ", ".join(f"%{number}" for number in numbers)
-
-
-def _params(body: Body, numbers: Iterable[int]) -> str:
-    return ", ".join(f"%{number}: {dtype_name(body.params[number])}" for number in numbers)
 
 
 def _axes(axes: Iterable[Axis]) -> str:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from ..index import Expr, estimate
+from .attention import Attention
 from .body import Origin
 from .buffer import Buffer, View
-from .loops import unique
+from .loops import Loop, unique
+from .tree import Kernel, Nest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,9 @@ class Call:
         return [x for x in leaves((self.args, self.kwargs)) if isinstance(x, Program)]
 
 
+Step = Loop | Nest | Kernel | Call | Attention  # loops become nests, and nests kernels
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     """Buffers are values: the steps leave inputs alone, and `updates` then overwrites some.
@@ -79,7 +84,7 @@ class Program:
     inputs: tuple[Buffer | HostValue, ...]
     bindings: tuple[Binding, ...]
     constants: Mapping[Buffer, torch.Tensor]
-    steps: tuple[Any, ...]  # Loop, then Nest, then Kernel; Call and Attention throughout
+    steps: tuple[Step, ...]
     outputs: Any  # nested like a call's arguments
     updates: tuple[tuple[Buffer, Buffer], ...] = ()
     hints: Mapping[sympy.Symbol, int] = dataclasses.field(default_factory=dict)
@@ -109,7 +114,7 @@ class Program:
         """A typical value of `size`, for decisions that affect speed only."""
         return estimate(size, self.hints)
 
-    def with_steps(self, steps: Any) -> Program:
+    def with_steps(self, steps: Iterable[Step]) -> Program:
         return dataclasses.replace(self, steps=tuple(steps))
 
     def transformed(self, change: Callable[[Program], Program]) -> Program:

@@ -287,8 +287,8 @@ def structure_of(tree: Nest) -> Hashable:
     def of(node: Nest | Loop) -> Hashable:
         if isinstance(node, Loop):
             code = [(*each[:3], *map(anonymous, each.attrs)) for each in node.body.instructions]
-            streamed = frozenset(numbers[buffer] for buffer in node.hints.streamed)
-            hints = tuple(map(anonymous, node.hints.prefetches)), streamed
+            ahead, cached = node.hints.prefetches, (node.hints.streamed, node.hints.kept)
+            hints = *map(anonymous, ahead), *(frozenset(map(numbers.get, x)) for x in cached)
             return node.axes, node.overwrites, hints, *code
         levels = tuple(x.but(holds=anonymous(x.holds)) if x.holds else x for x in node.levels)
         local = tuple((numbers[buffer], buffer.sizes) for buffer in node.locals)

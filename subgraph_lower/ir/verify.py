@@ -22,10 +22,11 @@ import torch
 from ..errors import InternalError
 from ..index import always_nonnegative, bounds, is_nonnegative, operations, variables
 from .body import Body, Instruction, indirect_variable
+from .body_text import format_body
 from .dtypes import value_dtype
 from .level import Mark
 from .primitives import PRIMITIVES, result_dtype
-from .printer import format_body, format_step
+from .printer import format_step
 from .program import Call, Program
 from .tree import Leaf, tree_of
 from .verify_tree import verify_tree

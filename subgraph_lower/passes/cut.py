@@ -24,7 +24,7 @@ from ..index import (
     stride_of,
     substitute,
 )
-from ..ir import Axis, FoldingTracer, Loop, Program, Value
+from ..ir import Axis, FoldingTracer, Loop, Program, Step, Value
 
 _SMALLEST_LOOP = 2048
 _THINNEST_SHARE = 1 / 8  # a thinner border costs less as a mask than as another loop
@@ -37,7 +37,7 @@ _MOVES = {"load", "store", "constant", "cast", "nonnegative", "and_", "where"}
 def cut_at_conditions(program: Program) -> Program:
     updated = {value for _, value in program.updates}
     fusable = {b for step in program.steps if isinstance(step, Loop) for b in step.reads}
-    steps = []
+    steps: list[Step] = []
     for step in program.steps:
         if isinstance(step, Loop) and not (step.overwrites or step.body.having("reduce", "scan")):
             # Of an input's new value, pieces that only copy the old one will cost nothing.

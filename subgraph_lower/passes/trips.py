@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from ..ir import Carry, Nest, Program, unique
+from ..ir import Carry, Loop, Nest, Program, unique
 
 Pass = Callable[[Program], Program]
 
@@ -16,10 +16,10 @@ def also_in_trips(change: Pass, inside: Pass | None = None) -> Pass:
 
 
 def _with_trips(program: Program, change: Pass) -> Program:
-    is_sequential = lambda step: isinstance(step, Nest) and step.is_sequential
-    if not any(map(is_sequential, program.steps)):
-        return program
-    steps = (_trip(program, s, change) if is_sequential(s) else s for s in program.steps)
+    steps = [
+        _trip(program, step, change) if isinstance(step, Nest) and step.is_sequential else step
+        for step in program.steps
+    ]
     return program.with_steps(steps)
 
 
@@ -31,4 +31,9 @@ def _trip(outer: Program, nest: Nest, change: Pass) -> Nest:
     written = (buffer for step in trip.steps for buffer in step.writes)
     local = unique(buffer for buffer in written if buffer not in nest.writes)
     carries = tuple(Carry(*pair) for pair in trip.updates)
-    return dataclasses.replace(nest, children=trip.steps, locals=local, carries=carries)
+    return dataclasses.replace(
+        nest,
+        children=tuple(step for step in trip.steps if isinstance(step, (Loop, Nest))),
+        locals=local,
+        carries=carries,
+    )

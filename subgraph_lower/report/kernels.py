@@ -12,9 +12,10 @@ from ..codegen.source import KernelSource
 from ..index import product, variables
 from ..ir import loops_in
 from ..ir.attention import Attention
+from ..ir.body_text import as_text
 from ..ir.level import Level, Mark
 from ..ir.loops import origins_of
-from ..ir.printer import as_text, format_step, nest_lines
+from ..ir.printer import format_step, nest_lines
 from ..ir.tree import Leaf
 from ..machine import Machine
 from ..pipeline import CompiledGraph

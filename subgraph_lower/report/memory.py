@@ -77,16 +77,15 @@ def _peak(
     highest, most, existing = None, 0, set(program.inputs)
     held = functools.partial(describe, program)
     for number, step in enumerate(program.steps):
-        is_call = isinstance(step, Call)
         made = {buffer: held(buffer) for buffer in step.writes if buffer not in existing}
         existing.update(made)
-        if is_call and step.programs:  # Its results are those of a nested program.
+        if isinstance(step, Call) and step.programs:  # Its results are those of a nested program.
             peaks = filter(None, (_peak(compiled, describe, each, {}) for each in step.programs))
             options = [*(each.live for each in peaks), tuple(made.values())]
             during = max(options, key=lambda each: sum(x.nbytes for x in each))
         else:
-            made = {} if is_call and step.aliases else made
-            script = None if is_call else getattr(compiled.sources[step.name], "script", None)
+            made = {} if isinstance(step, Call) and step.aliases else made
+            script = getattr(compiled.sources.get(getattr(step, "name", "")), "script", None)
             workspace = [held(buffer) for buffer in getattr(script, "workspace", ())]
             during = (*made.values(), *workspace)
         now = Peak(step, (*live.values(), *during))

@@ -13,7 +13,8 @@ from typing import Any
 
 from ..frontend.fallbacks import fallbacks_of
 from ..ir import Buffer, Call, Origin, unique
-from ..ir.printer import Line, program_lines, target_name
+from ..ir.body_text import Line
+from ..ir.printer import program_lines, target_name
 from .explain import explain_fusion, explain_memory, function_name
 from .kernels import Kernel, kernels_of, origins_in
 from .memory import shape_of

@@ -16,8 +16,8 @@ from ..codegen.cpp import CppSource
 from ..codegen.source import KernelSource
 from ..index import size_symbol
 from ..ir import Call
+from ..ir.body_text import Line
 from ..ir.buffer import span_of
-from ..ir.printer import Line
 from ..lowering.nodes import is_plain
 from ..pipeline import CompiledGraph
 from ..runtime import launch

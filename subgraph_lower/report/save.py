@@ -11,7 +11,8 @@ from pathlib import Path
 
 from torch import fx
 
-from ..ir.printer import as_text, format_program
+from ..ir.body_text import as_text
+from ..ir.printer import format_program
 from ..options import DUMP_VARIABLE, Options
 from . import replay
 from .explain import explain, function_name

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..ir.body_text import Line, indented
 from ..ir.dtypes import dtype_name
-from ..ir.printer import Line, indented
 from ..lowering.nodes import operator_name, origin_of
 
 

@@ -72,7 +72,7 @@ class Analysis:
         for stride, size in sorted(dims, key=lambda dim: (estimate(dim[1]), estimate(dim[0]))):
             if is_dense and seed and is_nonnegative(stride):
                 self._try(seed, stride, size)
-        self.axes.sort(key=lambda axis: -estimate(axis.strides[seed]))
+        self.axes.sort(key=lambda axis: -estimate(next(iter(axis.strides.values()))))  # the seed's
 
     def _try(self, seed: Buffer, stride: Expr, size: Expr) -> None:
         loops, found = list(self.loops), Independent(size, {}, {seed: stride})
@@ -176,7 +176,7 @@ def _sliced(
     levels: Sequence[Level],
     smaller: dict[Buffer, Buffer],
 ) -> Loop:
-    axes, indices, inner = list(loop.axes), {}, {}
+    axes, indices, inner = list(loop.axes), {}, dict[Variable, Expr]()
     for (axis, length, _), level in zip(slicings, levels):
         if variable := axis.variables.get(number):
             within = unused_variable([loop], inner.values()) if length > 1 else ZERO

@@ -24,7 +24,7 @@ from ...index import (
 )
 from ...ir import Body, Buffer, Element, Replay, View, arguments_of
 from ...ir.attention import BATCH, HEAD, KEY, QUERY, Attention, BlockList, Gradients
-from ...ir.printer import Line
+from ...ir.body_text import Line
 from .body import BodyPrinter, Operand, headers_for
 from .spelling import ScalarSpeller, cpp_writer, literal, storage_type
 

@@ -138,7 +138,8 @@ class Reduction:
                 if target:
                     value = values[part]
                     narrows = value.dtype == torch.float64 != target.buffer.dtype
-                    printer.store(*target, printer.cast(value, torch.float32) if narrows else value)
+                    value = printer.cast(value, torch.float32) if narrows else value
+                    printer.store(target.buffer, target.offset, value)
 
     def _where_live(self, value: Operand, other: Operand) -> Operand:
         printer = self.printer

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ...ir import Buffer, Level, Loop, Mark, Nest, arguments_of
+from ...ir.body_text import Line
 from ...ir.dtypes import value_dtype
-from ...ir.printer import Line
 from .frame import Frame
 from .leaf import LeafPrinter
 from .spelling import cpp_writer, storage_type, value_type
@@ -48,10 +48,10 @@ class _NestPrinter:
         for printer in printers:
             path = printer.leaf.path
             threads = [d for d, x in enumerate(path) if x.mark is Mark.THREADS and d >= first]
-            lanes = [d for d, x in enumerate(path) if x.mark is Mark.LANES]
+            vectors = [d for d, x in enumerate(path) if x.mark is Mark.LANES]
             for buffer, depth in printer.leaf.depths.items():
                 if first <= depth <= min(threads, default=depth):
-                    count = int(printer.lanes) if lanes and depth > lanes[0] else 0
+                    count = int(printer.lanes) if vectors and depth > vectors[0] else 0
                     found[buffer] = count, bool(threads) or found.get(buffer, (0, False))[1]
             for fold in printer.folds.values() if not threads else ():
                 fold.state.allocate()

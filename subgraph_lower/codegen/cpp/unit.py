@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import Kernel, arguments_of, structure_of, unique
-from ...ir.printer import Line, as_text
+from ...ir.body_text import Line, as_text
 from ...ir.tree import WORK_PER_THREAD, Nest
 from ..source import KernelSource, Writer
 from .attention import attention_function
@@ -58,7 +58,7 @@ def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
 def _kernel_source(kernel: Kernel, functions: dict[Hashable, tuple[str, Definition]]) -> CppSource:
     buffers, sizes = arguments_of(kernel)
     slots = {argument: f"args[{n}]" for n, argument in enumerate(buffers + sizes, 1)}
-    out, definitions = cpp_writer(), []
+    out, definitions = cpp_writer(), list[Definition]()
 
     def call(nest: Nest, threads: str) -> str:
         key = structure_of(nest)

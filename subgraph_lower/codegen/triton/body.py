@@ -10,6 +10,7 @@ import torch
 from ...index import Expr, Ranges, Variable, fits_32_bits, ranges_of, variables
 from ...ir import PRIMITIVES, Buffer, Fault, OpsHandler, Origin
 from ...ir.dtypes import Number, value_dtype
+from ...ir.loops import Hints
 from .function import Function
 from .spelling import IndexSpeller, converted, filled, from_memory, to_memory, type_name
 
@@ -60,6 +61,7 @@ class BodyPrinter(OpsHandler[Operand]):
         self.lanes, self.ranges = lanes, ranges
         self.spell = IndexSpeller(function.note_size, lambda: self.ranges)
         self._spell_wide = IndexSpeller(function.note_size, lambda: self.ranges, is_wide=True)
+        self.hints = Hints()
         self._indirect: dict[Variable, frozenset[Variable]] = {}
 
     def define(self, text: str, dtype: torch.dtype, axes: Iterable[Variable] = ()) -> Operand:
@@ -101,6 +103,10 @@ class BodyPrinter(OpsHandler[Operand]):
 
     def apply(self, op: str, *operands: Operand) -> Operand:
         dtype, axes = operands[-1].dtype, _axes(*operands)
+        if op == "div" and dtype == torch.float32 and operands[1].axes < operands[0].axes:
+            return self.define(
+                f"sl.divide_row({operands[0].text}, {operands[1].text})", dtype, axes
+            )
         text = self._primitive(op, dtype, [each.text for each in operands])
         return self.define(text, torch.bool if PRIMITIVES[op].compares else dtype, axes)
 
@@ -165,7 +171,12 @@ class BodyPrinter(OpsHandler[Operand]):
 
     def load(self, buffer: Buffer, index: Expr, mask: Operand | None = None) -> Operand:
         axes = self.axes_of(index) | _axes(mask)
-        text = _call("tl.load", self.address(buffer, index, mask and axes), self.live(axes, mask))
+        policy = "last" if buffer in self.hints.kept else "first" * (buffer in self.hints.streamed)
+        place, evicts = (
+            self.address(buffer, index, mask and axes),
+            f'eviction_policy="evict_{policy}"',
+        )
+        text = _call("tl.load", place, self.live(axes, mask), evicts * bool(policy))
         return self.define(from_memory(text, buffer.dtype), value_dtype(buffer.dtype), axes)
 
     def store(

@@ -12,7 +12,7 @@ import sympy
 
 from ...index import Expr, Ranges, as_expr, bounds, operations, substitute, symbols
 from ...ir import Buffer, arguments_of, unique
-from ...ir.printer import Line, as_text
+from ...ir.body_text import Line, as_text
 from ...launches import Config, Launch, Script
 from ..source import KernelSource, Writer
 from .spelling import IndexSpeller

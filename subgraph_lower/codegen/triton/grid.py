@@ -53,6 +53,7 @@ class _LeafPrinter:
                 self._finish(number)
 
     def print(self) -> None:
+        self.ops.hints = self.leaf.loop.hints
         replay = Replay(self.body, self.ops, indices=self.indices)
         if self.leaf.loop.is_atomic:
             return add_atomically(self.ops, self.leaf, replay)

@@ -24,6 +24,7 @@ _WORTH_COMPILING = 1 << 20  # multiplications: fewer take about as long as any c
 _FEW = 64  # rows, columns or terms, with which a library spends its time on moving data
 _FEW_CHANNELS = 4  # in a group of a convolution; likewise
 _CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
+_WITH_ADDEND = aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.addbmm.default
 
 
 class _Shape(NamedTuple):
@@ -80,7 +81,7 @@ def _shape(site: Site, operands: Sequence[Any]) -> _Shape:
         return _Shape(
             math.prod(sizes(image)) * math.prod(sizes(weight)[1:]), sizes(weight)[1], True
         )
-    has_addend = site.node.target._schema.arguments[1].name in ("mat1", "batch1", "mat")
+    has_addend = site.node.target in _WITH_ADDEND
     depth, result = sizes(views[has_addend])[-1], sizes(site.result)
     return _Shape(math.prod(result) * depth, min([depth, *result[-2:]]))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...ir import Nest, Program
+from ...ir import Nest, Program, Step
 from ...ir.level import THREAD_COUNT
 from ...ir.tree import Unit
 from ...machine import Machine
@@ -18,20 +18,30 @@ from .plan import plan_nest
 from .sequences import plan_sequence, sliced
 from .teams import arrange
 
-__all__ = ["arrange", "schedule", "sliced", "units_for"]
+__all__ = ["arrange", "context_for", "schedule", "sliced", "units_for"]
 
 
 def schedule(
     program: Program, machine: Machine, choose: Callable[[Context, Nest], list[Nest]] | None = None
 ) -> Program:
     """`choose` takes the place of the cost model, to pick among each nest's candidates."""
-    hints = {**program.hints, THREAD_COUNT: max(machine.threads, 2)}
-    context = Context(dataclasses.replace(program, hints=hints), machine, torch.device("cpu"))
-    steps: list[Any] = []
+    context = context_for(program, machine)
+    steps: list[Step] = []
     for step in program.steps:
-        is_ours = isinstance(step, Nest) and step.device.type == "cpu"
-        steps += (choose or units_for)(context, step) if is_ours else [step]
-    return program.with_steps(steps)
+        if isinstance(step, Nest) and step.device.type == "cpu":
+            steps += (choose or units_for)(context, step)
+        else:
+            steps.append(step)
+    # A packed copy of frozen weights is worth keeping, whatever its size.
+    known = {buffer for step in program.steps for buffer in step.writes}
+    copies = (step for step in steps if step.reads and program.frozen.issuperset(step.reads))
+    frozen = program.frozen.union(*(set(step.writes) - known for step in copies))
+    return dataclasses.replace(program.with_steps(steps), frozen=frozen)
+
+
+def context_for(program: Program, machine: Machine) -> Context:
+    hints = {**program.hints, THREAD_COUNT: max(machine.threads, 2)}
+    return Context(dataclasses.replace(program, hints=hints), machine, torch.device("cpu"))
 
 
 def units_for(context: Context, nest: Nest, rank: int = 0) -> list[Nest]:

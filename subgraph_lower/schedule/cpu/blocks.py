@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...index import Variable, product
+from ...index import Expr, Variable, product
 from ...ir import Axis, Nest
 from ..context import Context
 from .profile import Profile
@@ -24,7 +24,7 @@ class Blocks(NamedTuple):
 
     parallel: tuple[Axis, ...]
     serial: tuple[Axis, ...]
-    tiles: dict[Variable, int]
+    tiles: dict[Expr, int]
     tasks: int
 
 

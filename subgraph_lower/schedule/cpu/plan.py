@@ -55,7 +55,7 @@ class _Planner:
         costliest = max(self.rankings, key=lambda ranking: ranking[0].cycles)
         costliest.insert(0, costliest.pop(min(self.rank, len(costliest) - 1)))
         choices = tuple(Choice(str(each.walk), each.cost) for each in costliest)
-        work = sum(map(_work, self.profiles, (ranking[0] for ranking in self.rankings)))
+        work: Expr = sum(map(_work, self.profiles, (ranking[0] for ranking in self.rankings)))
         walks = [ranking[0].walk for ranking in self.rankings]
         if len(walks) == 1:
             nest, walks = turned(nest, self.profiles[0], walks[0])

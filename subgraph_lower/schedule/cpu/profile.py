@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ...index import Variable, operations, stride_of, symbols, variables
+from ...index import Expr, Variable, operations, stride_of, symbols, variables
 from ...ir import PRIMITIVES, Buffer, Element, Instruction, Loop, combiners
 from ...ir.body import index_cost
 from ..context import Context
@@ -18,7 +18,7 @@ Axes = frozenset[Variable]
 class Access(NamedTuple):
     element: Element
     moving: Axes
-    strides: Mapping[Variable, int | None]  # None where each position has an index of its own
+    strides: Mapping[Expr, int | None]  # None where each position has an index of its own
     is_store: bool
     is_masked: bool
     is_local: bool

@@ -42,7 +42,7 @@ def levels_of(profile: Profile, walk: Walk, windows: Mapping[Variable, Level]) -
     others.sort(key=lambda variable: variable == across)
     jammed = sorted(dict(walk.jams), key=lambda variable: -profile.sizes[variable])
     order = [*others, *jammed, walk.along, *walk.inside]
-    levels = [windows[variable] for variable in order if variable in windows]
+    levels = [windows[variable] for variable in order if variable and variable in windows]
     return [_marked(profile.loop, walk, level) for level in levels]
 
 
@@ -199,11 +199,11 @@ def _groups(level: Level, name: str, count: int) -> tuple[Level, Level]:
 def _jammed(level: Level, count: int) -> list[Branch]:
     main, tail = _split(level, count)
     branches: list[Branch] = []
-    for part, length in (main, count), (tail, tail and tail.length):
-        if part and (part is main or part.size.is_Integer):
-            outer, inner = _groups(part, "jam", int(length))
+    for part in filter(None, (main, tail)):
+        if part is main or part.size.is_Integer:
+            outer, inner = _groups(part, "jam", count if part is main else int(part.length))
             branches.append(((outer,), (inner.but(mark=Mark.UNROLLED),)))
-        elif part:
+        else:
             branches.append(((part,), ()))
     return branches
 

@@ -56,7 +56,7 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_scalar: bool) -
     alongs: list[Variable | None] = (
         [*reversed(axes)] if profile.context.has_lanes and not is_scalar else []
     )
-    alongs = [v for v in alongs if profile.sizes[v] > 1 or v not in profile.static]
+    alongs = [v for v in alongs if v and (profile.sizes[v] > 1 or v not in profile.static)]
     if loop.accumulates:  # lanes must not collide, and across rows they are slower than none
         alongs = [v for v in alongs[:1] if v not in loop.ordered]
     elif loop.overwrites and len(loop.ordered) > 1:  # the last of two colliding values must win
@@ -67,7 +67,7 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_scalar: bool) -
     for along in alongs:
         counts = [machine.lanes * n for n in (1, 2, 4)] if along else [1]
         for lanes in counts:
-            if along and lanes > machine.lanes and lanes > 1.5 * profile.sizes[along]:
+            if along and lanes > max(machine.lanes, 1.5 * profile.sizes[along]):
                 continue
             for inside, strip in _insides(profile, along, fixed):
                 is_kept = all(not f.is_scan and along not in f.along for f in profile.folds)

@@ -8,8 +8,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...index import ONE, Constant, Expr, Variable, as_expr, ceil_div, product
+from ...index import ONE, Constant, Expr, Variable, as_expr, ceil_div, product, variables
 from ...ir import Axis, Buffer, Instruction, Level, Loop, Mark, Nest
+from ...ir.loops import Hints
 from ...ir.tree import Unit, Variant
 from ..names import with_names
 from ..scratch import shrunk
@@ -127,6 +128,17 @@ class Grid:
         loops = [tile for tile in self.tiles if tile.is_loop and tile.variable in axes]
         return sorted(loops, key=lambda tile: sum(tile.variable in each for each in folded))
 
+    def _hints(self, number: int) -> Hints:
+        """What a later loop or another program reads too should outlast what is read once."""
+        stage, later = self.stages[number], self.stages[number + 1 :]
+        spread = {t.variable for t in self.tiles if t.walk is Walk.SPREAD and t.is_shared_out}
+        reads = [read for read in stage.body.reads if read.buffer in self.reads - self.writes]
+        kept = {buffer for buffer, offset in reads if not spread <= variables(offset)}
+        if not self.inner_loops(stage):
+            return Hints(kept=frozenset(kept))
+        kept.update(b for b, _ in reads if any(b in each.reads for each in later))
+        return Hints(streamed=frozenset(b for b, _ in reads) - kept, kept=frozenset(kept))
+
     def tree(self) -> Nest:
         with_lanes = [tile.variable for tile in self.tiles if tile.block != 1]
         dimension = lambda v: with_lanes.index(v) if v in with_lanes else 0
@@ -138,7 +150,8 @@ class Grid:
         fused = Nest.of(shared, self.stages, sorted(self.registers, key=lambda b: b.name))
         stages, registers = shrunk(fused, {}, lambda _, variable: dimension(variable))
         children = []
-        for stage in stages:
+        for number, stage in enumerate(stages):
+            stage = dataclasses.replace(stage, hints=self._hints(number))
             own = [
                 t
                 for t in held

@@ -19,6 +19,7 @@ from ..context import Context
 from ..split import split_reductions, split_scans
 from .attention import plan_attention
 from .grids import Grid, Tile, Walk, folded_axes
+from .online import with_online_softmax
 from .rewrite import flattened, recomputed, with_checks_outside_scans
 from .sequences import plan_sequence
 from .tiles import SERIAL_ITERATIONS, Tiler, with_alternatives
@@ -117,17 +118,19 @@ class _Planner:
     def _add_together(
         self, stages: Sequence[Loop], shared: Collection[Variable], local: Collection[Buffer]
     ) -> bool:
-        tiler = Tiler(self.program, stages, shared)
+        tiler = Tiler(self.context, stages, shared)
         grid = tiler.grid()
         if tiler.is_starved or _misplaced_loop(grid):
             return False
         stages = recomputed(stages, set(local) - _in_registers(grid, local))
+        if any(grid.inner_loops(stage) for stage in stages):
+            stages = with_online_softmax(stages)
         grid = dataclasses.replace(grid, stages=tuple(stages))
         self._add(dataclasses.replace(grid, registers=_in_registers(grid, local)))
         return True
 
     def _add_alone(self, stage: Loop) -> None:
-        tiler = Tiler(self.program, [stage], (axis.variable for axis in stage.axes))
+        tiler = Tiler(self.context, [stage], (axis.variable for axis in stage.axes))
         grid = tiler.grid()
         if _is_better_flat(tiler, grid):
             return self._add_alone(flattened(stage, [Axis(t.variable, t.size) for t in grid.tiles]))

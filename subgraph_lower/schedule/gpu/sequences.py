@@ -172,7 +172,7 @@ def _tiled(context: Context, loop: Loop, budget: int) -> tuple[list[Level], Loop
         loop.body.writes + loop.body.reads, key=lambda e: len(strides_in(e.offset, loop.axes))
     )
     steps = {axis: abs(context.estimate(s)) for axis, s in strides_in(widest.offset, loop.axes)}
-    levels = []
+    levels: list[Level] = []
     for axis in sorted(
         loop.axes, key=lambda a: (a.variable not in loop.scanned, steps.get(a, math.inf))
     ):

@@ -10,10 +10,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ...index import ZERO, Expr, Variable, power_of_two, stride_of, variables
-from ...ir import Element, Loop, Program
+from ...ir import Element, Loop
+from ..context import Context
 from .grids import Grid, Tile, Walk, folded_axes
 
-BUSY_PROGRAMS = 64  # fewer leave most of the chip idle
 SERIAL_ITERATIONS = 16384  # a program runs this many in about the time that a launch takes
 _FULL_PROGRAMS = 512
 _PLAIN_TILE, _LOOP_TILE, _SMALLEST_TILE = 1024, 2048, 512
@@ -25,9 +25,9 @@ _ALTERNATIVES = (1, 2), (1, 0.5), (2, 1), (2, 2), (4, 2), (0.5, 1)  # factors fo
 
 class Tiler:
     def __init__(
-        self, program: Program, stages: Sequence[Loop], shared: Iterable[Variable]
+        self, context: Context, stages: Sequence[Loop], shared: Iterable[Variable]
     ) -> None:
-        self.estimate = program.estimate
+        self.estimate, self.processors = context.estimate, context.machine.threads
         self.stages, self.shared = tuple(stages), frozenset(shared)
         self.sizes = {variable: size for stage in stages for variable, size in stage.axes}
         self.iterations = max(self.estimate(stage.iterations) for stage in stages)
@@ -63,7 +63,7 @@ class Tiler:
     def is_starved(self) -> bool:
         """Whether a few programs would each have a long way to go."""
         programs = max(self.programs, 1)
-        return programs < BUSY_PROGRAMS and self.iterations > programs * SERIAL_ITERATIONS
+        return 4 * programs < 3 * self.processors and self.iterations > programs * SERIAL_ITERATIONS
 
     @property
     def occupancy(self) -> float:
@@ -131,7 +131,7 @@ class Tiler:
         # Narrower strips make more programs, which is cheaper than a second launch.
         lines = dict(self.blocks)
         for variable in self.contiguous:
-            while self.blocks[variable] > _SECTOR and self.programs < 2 * BUSY_PROGRAMS:
+            while self.blocks[variable] > _SECTOR and self.programs < 0.95 * self.processors:
                 self.blocks[variable] //= 2
         if self.is_starved and len(self.stages) == 1:
             self.blocks = lines
@@ -179,7 +179,7 @@ class Tiler:
             programs = max(self.programs, 1)
             wanted = min(_FULL_PROGRAMS, self.iterations // (4 * _LOOP_TILE)) // programs
             is_long = (
-                self.iterations > programs * SERIAL_ITERATIONS and programs < 2 * BUSY_PROGRAMS
+                self.iterations > programs * SERIAL_ITERATIONS and programs < 0.95 * self.processors
             )
             if variable not in self.scanned and is_long and min(wanted, self._trips(variable)) > 1:
                 self.walks[variable] = Walk.SPLIT
