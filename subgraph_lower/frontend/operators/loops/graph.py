@@ -209,14 +209,10 @@ def is_random(node: fx.Node) -> bool:
     """Whether it draws numbers, itself or in a subgraph."""
     if node.op == "call_function" and isinstance(node.target, torch._ops.HigherOrderOperator):
         root: Any = node.graph.owning_module
-        named = [operator.attrgetter(x.target)(root) for x in node.all_input_nodes if _is_named(x)]
+        named = [getattr(root, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr"]
         graphs = [each.graph for each in named if isinstance(each, fx.GraphModule)]
         return any(is_random(inner) for graph in graphs for inner in graph.nodes)
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def _is_named(node: Any) -> bool:
-    return bool(node.op == "get_attr")
 
 
 def is_product(node: fx.Node) -> bool:

@@ -47,7 +47,8 @@ def _replace(module: fx.GraphModule, loop: fx.Node, table: Table) -> None:
 
     def rebuilt(*values: Any) -> list[Tensor]:
         given = dict(zip(inputs, values))
-        args: Any = fx.map_arg(loop.args, lambda x: _subgraph(module, x) or given[x])
+        value_of: Callable[[fx.Node], Any] = lambda x: _subgraph(module, x) or given[x]
+        args: Any = fx.map_arg(loop.args, value_of)
         results = _Rebuilder(*args if loop.target is steps_back else [None, args[0], (), *args[1:]])
         taken = {StorageWeakRef(x.untyped_storage()) for x in values if isinstance(x, Tensor)}
         return [
@@ -200,7 +201,8 @@ class _Rebuilder:
 
     def _shared(self, operands: list[dict[fx.Node, Any]]) -> tuple[list[Tensor], list[Any]]:
         """The `xs` and captures of one or both subgraphs, each once."""
-        xs, captures = {}, {}
+        xs: dict[int, Tensor] = {}
+        captures: dict[int, Any] = {}
         for motion, needed in zip([self.motion, self.replay], operands):
             for node, value in needed.items():
                 (xs if node in motion.varying else captures)[id(value)] = value  # type: ignore

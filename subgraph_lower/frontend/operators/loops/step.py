@@ -77,7 +77,7 @@ class Loop:
         Those are further inputs, and the gradients that are `wanted` are the outputs.
         """
 
-        def step(*args: Any) -> list[Tensor | None]:
+        def step(*args: Any) -> list[Any]:
             mode = FunctionalTensorMode()
             mode._tokens[_EffectType.ORDERED] = torch.empty(0)
             with mode, torch.set_grad_enabled(bool(self._tracked)):

@@ -108,7 +108,7 @@ class Totals:
         rank = max(index.dim() for index in stacks[:-1])
         ranks = [rank] * len(indices) + [rank + example(table).dim() - len(indices)]
         *at, terms = [x[(slice(None), *[None] * (n - x.dim()))] for x, n in zip(stacks, ranks)]
-        return torch.index_put(self._motion.once(table), at, terms, accumulate=True)
+        return torch.index_put(self._motion.once(table), tuple(at), terms, accumulate=True)
 
     def _scatter_operands(self, node: fx.Node) -> tuple[Any, Any, Any]:
         return node.args[0], node.args[1], node.args[2]
