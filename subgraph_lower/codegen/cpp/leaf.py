@@ -40,6 +40,9 @@ class LeafPrinter(BodyPrinter):
     def hoist(self, depth: int, written: Collection[Buffer]) -> None:
         """Prints what the levels from `depth` on, under which `written` changes, do not affect."""
         inner = {level.variable for level in self.leaf.path[depth:]}
+        is_shared = self.leaf.path[depth].mark is Mark.UNROLLED and self.leaf.loop.body.having(
+            "reduce"
+        )
         for number, instruction in list(self._pending.items()):
             if not (
                 instruction.op in ("store", "reduce", "scan")
@@ -48,6 +51,15 @@ class LeafPrinter(BodyPrinter):
                 or any(symbols(index) & inner for index in instruction.indices)
             ):
                 self._instruction(number)
+                value = self._replay.values[number]
+                if (
+                    is_shared
+                    and instruction.op == "load"
+                    and value.is_vector
+                    and value.dtype.is_floating_point
+                ):
+                    text = f"sl::held_in_registers({value.text})"
+                    self._replay.values[number] = self.define(text, value.dtype, True)
 
     def enter(self, depth: int) -> None:
         for fold in self.folds.values():

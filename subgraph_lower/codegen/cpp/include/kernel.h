@@ -25,6 +25,18 @@ template <class T, int N> SL_INLINE Vec<T, N> first_or(Vec<T, N> x, i64 n, Vec<T
   return SL_LIKELY(n == N) ? x : where(first_lanes<N>(n), x, fill);
 }
 
+// Stops GCC from loading `x` again for each product that uses it.
+template <class T, int N, int... K> SL_INLINE Vec<T, N> held_in_registers(Vec<T, N, Seq<K...>> x) {
+#if SL_AVX
+  const auto hold = [](Register<T> part) __attribute__((always_inline)) {
+    asm("" : "+" SL_REG(part));
+    return part;
+  };
+  ((x.part[K] = hold(x.part[K])), ...);
+#endif
+  return x;
+}
+
 // A store that goes past the cache, and so does not first read the line that it replaces.
 template <int N, class S, class T, int... K>
 SL_INLINE void store_streaming(S* p, Vec<T, N, Seq<K...>> x, i64 n) {

@@ -38,18 +38,6 @@ template <class T> SL_INLINE void store_panel(T* to, const Panel<T>& value) {
   store(to, value, kPanel<T>);
 }
 
-// Stops GCC from loading `x` again for each product that uses it.
-template <class T, int N, int... K> SL_INLINE Vec<T, N> held_in_registers(Vec<T, N, Seq<K...>> x) {
-#if SL_AVX
-  const auto hold = [](Register<T> part) __attribute__((always_inline)) {
-    asm("" : "+" SL_REG(part));
-    return part;
-  };
-  ((x.part[K] = hold(x.part[K])), ...);
-#endif
-  return x;
-}
-
 // A row length with room for whole panels, at which a column does not crowd into few cache sets.
 template <class T> constexpr int padded(int length) {
   constexpr int line = 64 / sizeof(T);
