@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..ir import Call, View, leaves
+from ..ir import Call, View, control, leaves
 from ..pipeline import CompiledGraph
 from ..runtime.launch import Host
 from .aten_graph import metadata
@@ -36,7 +36,8 @@ def needs_no_wrappers(
 ) -> bool:
     """`traced` is Dynamo's graph, and `compiled` is the inference graph that came of it."""
     program = compiled.stages["lower"]
-    if program.hints or any(isinstance(step, Call) for step in program.steps):
+    calls = (step.target for step in program.all_steps() if isinstance(step, Call))
+    if program.hints or any(target is not control.in_bursts for target in calls):
         return False
     nodes = [node for node in traced.graph.nodes if node.op != "output"]
     # A node with no tensor for its value may change a mode, which the wrappers would replay.

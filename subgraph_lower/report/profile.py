@@ -34,7 +34,7 @@ class KernelTime:
 
     @property
     def gb_per_second(self) -> float:
-        return self.bytes_moved / self.seconds / 1e9
+        return self.bytes_moved / self.seconds / 1e9 if self.seconds else 0.0  # it ran only once
 
     @property
     def share_of_limit(self) -> float:

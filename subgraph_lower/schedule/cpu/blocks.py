@@ -63,6 +63,7 @@ class Blocker:
         self.walked = frozenset().union(*(walk.walked for walk in walks))
         self.lanes = {walk.along for walk in walks}
         self.inside = {v for walk in walks if not walk.strip for v in walk.inside}
+        self.inside |= {v for p, walk in self.stages if walk.jams for f in p.folds for v in f.along}
         self.iterations = max(profile.iterations for profile in profiles)
         self.is_fused = len(nest.stages) > 1
         self.tiles: dict[Variable, int] = {}

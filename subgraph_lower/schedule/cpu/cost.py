@@ -17,6 +17,7 @@ _LOOP_ENTRY = 3
 _OVERLAPPED_CHAIN = 48  # the processor runs the next chain beside one this short
 _LINE_BYTES = 64
 _SECOND_CACHE_LINE, _MEMORY_LINE = 2.5, 25  # to fetch one that the processor did not foresee
+_CROWDING_BYTES = 1024
 _PACKING_CALL = 600
 _COMPILING = 12  # for each instruction, so that work which takes no time gets little code
 
@@ -113,7 +114,7 @@ class _Estimate:
         cost = self._moves(access, access.strides.get(self.walk.along, 0))
         waits, copies = self._misses(access, depth), self._copies(access.moving)
         if could_pack(self.profile, self.walk, access):
-            packed = self._moves(access, 1)
+            packed = self._moves(access, int(self.walk.along in access.moving))
             gain = self.runs[depth] * copies * (sum(cost) / 2 + waits - sum(packed) / 2)
             if gain > (price := self._packing(access)) / self.profile.context.repeats:
                 cost, waits = packed, 0.0
@@ -129,7 +130,7 @@ class _Estimate:
         converts = (3 if access.is_store else 1) * (size < 4) + 2 * access.is_masked
         if stride == 0:
             return 2 * converts, 1
-        if access.is_local and access.is_store and stride is not None:
+        if access.is_local and access.is_store and stride is not None and not self.walk.jams:
             converts, stride = converts + (stride != 1), 1  # it is laid out to suit its writer
         words = max(size // 4, 1)
         if stride == 1:
@@ -152,16 +153,18 @@ class _Estimate:
         variable, trips = self.loops[depth - 1]
         stride = access.strides.get(variable, 0)
         footprint = self.profile.count(access.moving) * access.itemsize
-        if stride is None or trips <= 2 * STRIP or footprint <= self.machine.l1_bytes:
-            return 0.0
         step = self.walk.lanes if variable == self.walk.along else 1
+        if stride is None or trips * step <= STRIP * (2 - (step > 1)) or footprint <= self.machine.l1_bytes:
+            return 0.0
         run = (self.walk.lanes if self.walk.along in access.moving else 1) * access.itemsize
         if abs(stride) * access.itemsize < (_LINE_BYTES if step > 1 else max(2 * run, _LINE_BYTES)):
             return 0.0
+        # Rows that are a multiple of a page apart crowd into a few sets of the cache.
+        is_crowded = abs(stride) * access.itemsize % _CROWDING_BYTES == 0
         if step > 1:  # each lane has a line of its own, which the next trips further out use too
-            return self.machine.lanes * 0.5
+            return self.machine.lanes * (4 if is_crowded else 0.5)
         is_cached = footprint <= self.machine.l2_bytes or self.profile.reuse(access) >= 16
-        line = _SECOND_CACHE_LINE if is_cached else _MEMORY_LINE
+        line = _SECOND_CACHE_LINE * (1 + is_crowded) if is_cached else _MEMORY_LINE
         together = self._copies([v for v in access.moving if abs(access.strides[v] or 2) == 1])
         return line * max(run / _LINE_BYTES, 1) / together
 
@@ -169,7 +172,7 @@ class _Estimate:
         context = self.profile.context
         if access.element.buffer in context.program.frozen:
             return 0.0
-        is_straight = access.strides[self.walk.along] == 1
+        is_straight = access.strides.get(self.walk.along) == 1
         return _PACKING_CALL + self.profile.count(access.moving) * (0.7 if is_straight else 1.4)
 
     def _fold(self, fold: Fold) -> None:
@@ -190,10 +193,13 @@ class _Estimate:
         if inner < last and chain * self.runs[last] / self.runs[inner] > _OVERLAPPED_CHAIN:
             self.latency = max(self.latency, chain)
         if fold.is_scan:
-            self.arithmetic[last] += shuffles * self.registers**1.5 * (walk.along in fold.along)
+            if walk.along in fold.along:  # each step of the scan in a register waits for the last
+                self.arithmetic[last] += shuffles * self.registers
+                self.latency = max(self.latency, min(1.6 * shuffles, 40))
             return
         if walk.along in fold.along:
-            self.arithmetic[last] += 3 * self.tail * states
+            # Every pass asks whether it is the last, and the branches cost jammed loops registers.
+            self.arithmetic[last] += (3 * self.tail + bool(self.tail) * bool(walk.jams)) * states
             self.arithmetic[inner] += self._copies(kept) * (shuffles + cost * self.registers)
         spilled = max(states * fold.words * len(self.profile.folds) + 3 - self.machine.registers, 0)
         self.stores[last] += spilled

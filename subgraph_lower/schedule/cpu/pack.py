@@ -33,17 +33,17 @@ def packed(context: Context, stage: Loop, walk: Walk) -> tuple[list[Loop], Loop]
     for number, load in stage.body.numbered():
         if load.op == "load" and (source := load.attrs[0]) in walk.packed and source not in moves:
             moving = [axis for axis in stage.axes if axis.variable in variables(source.offset)]
-            (along,) = [axis for axis in moving if axis.variable == walk.along]
+            along = [axis for axis in moving if axis.variable == walk.along]
             inner = [axis for axis in moving if axis.variable in walk.inside]
-            outer = [axis for axis in moving if axis != along and axis not in inner]
+            outer = [axis for axis in moving if axis not in along + inner]
             origin = stage.body.origin(number)
-            if walk.has_panels and inner:
+            if walk.has_panels and inner and along:
                 moves[source], made = _panels(
-                    context, source, outer, inner, along, walk.lanes, origin
+                    context, source, outer, inner, along[0], walk.lanes, origin
                 )
             else:
-                moves[source] = _dense(context, source, [*outer, *inner, along])
-                made = [_copy([*outer, *inner, along], source, moves[source], origin)]
+                moves[source] = _dense(context, source, [*outer, *inner, *along])
+                made = [_copy([*outer, *inner, *along], source, moves[source], origin)]
             copies += (merge_axes([each])[0] for each in made)
     return copies, redirected(stage, moves)
 

@@ -150,6 +150,8 @@ class StageBuilder:
         levels, budget = list(leaf.path), _LONGEST_FLOAT32_SUM
         for depth in reversed(self._run(leaf, fold, first)):
             level = levels[depth]
+            if THREAD_COUNT in symbols(level.passes):
+                break
             if not level.passes.is_Integer or level.passes > budget:
                 is_scanned = level.variable in leaf.settled_by(leaf.loop.scanned)
                 if budget >= 2 * _WORTH_DRAINING and not is_scanned and level.step == 1:

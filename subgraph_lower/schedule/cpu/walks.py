@@ -64,6 +64,9 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_scalar: bool) -
         alongs = [v for v in alongs if v not in loop.ordered or v == last]
     if not alongs or len(profile.static) == len(axes):
         alongs.append(None)
+    # Jamming a shared axis makes all the stages take several rows at once, which few repay.
+    is_reused = all(profile.reuse(access) > 1 for access in profile.accesses)
+    may_jam = is_reused or not fixed or bool(profile.context.changing)
     for along in alongs:
         counts = [machine.lanes * n for n in (1, 2, 4)] if along else [1]
         for lanes in counts:
@@ -73,7 +76,7 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_scalar: bool) -
                 is_kept = all(not f.is_scan and along not in f.along for f in profile.folds)
                 walk = Walk(along, lanes, inside, strip)
                 walk = walk._replace(has_panels=bool(along and inside and not strip and is_kept))
-                for jams in _jams(profile, walk):
+                for jams in _jams(profile, walk) if may_jam else [()]:
                     yield _unrolled(profile, walk._replace(jams=jams), fixed)
 
 
@@ -146,4 +149,5 @@ def _unrolled(profile: Profile, walk: Walk, fixed: Collection[Variable]) -> Walk
 def could_pack(profile: Profile, walk: Walk, access: Access) -> bool:
     is_reused = profile.reuse(access) * profile.context.repeats >= _LEAST_REUSE
     is_kept = access.element.buffer in profile.context.program.frozen
-    return access.can_pack and walk.along in access.moving and (is_reused or is_kept)
+    is_walked = walk.along in access.moving or bool(walk.jams and access.moving & {*walk.inside})
+    return access.can_pack and is_walked and (is_reused or is_kept)

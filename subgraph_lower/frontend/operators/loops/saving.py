@@ -31,7 +31,7 @@ def stacking_limit(graph: StepGraph, carries: Sequence[fx.Node], rows: Sequence[
 
 def chunk_for(state: int, limit: int) -> int:
     """Short enough that a chunk's states stay in cache, long enough that few are kept."""
-    return 16 if state <= 2 * limit else 32
+    return 16 if state <= 6 * limit else 32
 
 
 def may_be_saved(graph: StepGraph, varying: Collection[fx.Node], limit: int) -> list[fx.Node]:
