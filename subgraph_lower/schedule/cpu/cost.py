@@ -154,7 +154,11 @@ class _Estimate:
         stride = access.strides.get(variable, 0)
         footprint = self.profile.count(access.moving) * access.itemsize
         step = self.walk.lanes if variable == self.walk.along else 1
-        if stride is None or trips * step <= STRIP * (2 - (step > 1)) or footprint <= self.machine.l1_bytes:
+        if (
+            stride is None
+            or trips * step <= STRIP * (2 - (step > 1))
+            or footprint <= self.machine.l1_bytes
+        ):
             return 0.0
         run = (self.walk.lanes if self.walk.along in access.moving else 1) * access.itemsize
         if abs(stride) * access.itemsize < (_LINE_BYTES if step > 1 else max(2 * run, _LINE_BYTES)):
