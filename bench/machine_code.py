@@ -8,6 +8,7 @@ import tempfile
 import triton
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/ +([^;]*);")
+_PRODUCT = re.compile(r"\b[A-Z]+MMA\b")  # not HFMA2.MMA, which moves a constant
 _BRANCH = re.compile(r"\bBRA\b.*0x([0-9a-f]+)")
 
 
@@ -19,7 +20,7 @@ def instructions_per_element(binary):
     """
     code, tile_ir = _disassembled(binary), binary.asm["ttir"]
     loops = _loops(code) if re.search(r"scf\.(for|while)", tile_ir) else []
-    products = lambda loop: sum("MMA" in code[n] for n in loop)
+    products = lambda loop: sum(bool(_PRODUCT.search(code[n])) for n in loop)
     is_inside = lambda a, b: a != b and b.start <= a.start and a.stop <= b.stop
     if multiplying := [loop for loop in loops if products(loop)]:
         inner = [a for a in multiplying if not any(is_inside(b, a) for b in multiplying)]

@@ -158,7 +158,8 @@ def inductor(module):
             text = lowering.codegen()[0].value
             nbytes = lowering.count_bytes()[0]
         sections = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", text, re.DOTALL)
-        functions = [_inductors(name, source, text) for name, source in sections]
+        built = {name: _inductors(name, source, text) for name, source in sections}
+        functions = [built[name] for name in re.findall(r"(triton_\w+)\.run\(", text)]
     return Graph(len(re.findall(r"triton_\w+\.run\(|extern_kernels\.", text)), nbytes, functions)
 
 

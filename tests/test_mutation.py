@@ -44,7 +44,7 @@ def test_a_large_result_overwrites_a_dead_operand_only_where_that_is_safe():
         second, third = a @ (b + 1), a @ (b + 2)
         return first, second + second.flip(0), third, third * 2
 
-    graph = check(program, randn(2048, 2), randn(2, 1024))
+    graph = check(program, randn(2048, 2), randn(2, 1024), fallback_ops=["mm"])
     assert graph.host_source.count("= _empty_large(") == 5  # three products, and two results
 
 

@@ -67,22 +67,22 @@ def test_fallback_ops_come_from_the_option_and_the_environment(monkeypatch):
     check(function, x, fallbacks={"exp", "_log_softmax"}, strict=True, targets=["evaluator"])
 
 
-def matrix_scan(x):
-    return associative_scan(lambda a, b: a @ b, x, dim=0)
+def sorting_scan(x):
+    return associative_scan(lambda a, b: (a + b).sort().values, x, dim=0)
 
 
 def test_strict_refuses_only_what_should_have_fused():
     x = torch.randn(2, 3, 3)
     assert unfused(lower(lambda x: x.sort().values, x, strict=True)) == ["aten.sort.default"]
-    with pytest.raises(FallbackError, match=r"(?s)not pointwise.*test_options.py:\d+"):
-        lower(matrix_scan, x, strict=True)
+    with pytest.raises(FallbackError, match=r"(?s)sort.*test_options.py:\d+"):
+        lower(sorting_scan, x, strict=True)
     with torch._dynamo.config.patch(suppress_errors=True), pytest.raises(FallbackError):
-        compiled(matrix_scan, strict=True)(x)
+        compiled(sorting_scan, strict=True)(x)
 
 
 @pytest.fixture
 def faulty_pass(monkeypatch):
-    monkeypatch.setattr(passes, "fuse", lambda program: program.steps[99])
+    monkeypatch.setattr(passes, "fuse", lambda program, *_, **__: program.steps[99])
 
 
 def test_our_fault_is_never_a_silent_fallback(faulty_pass):

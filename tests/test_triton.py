@@ -204,6 +204,8 @@ def test_a_long_softmax_reads_its_row_twice():
     graph = check(lambda x: x.softmax(-1), x, dynamic=True)
     source = graph.kernels[0].source
     assert source.count("tl.load") == 2 and "evict_last" in source and "evict_first" in source
+    written_out = check(lambda x: (x - x.amax(-1, keepdim=True)).exp().sum(-1), x, dynamic=True)
+    assert written_out.kernels[0].source.count("tl.load") == 1
 
 
 def test_a_divisor_that_a_row_shares_rounds_as_in_eager():

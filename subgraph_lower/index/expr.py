@@ -16,9 +16,19 @@ cached = functools.lru_cache(maxsize=1 << 14)
 
 
 class Variable(sympy.Symbol):
-    """A loop axis or an index read from a tensor. Every other symbol is a size."""
+    """A loop axis or an index read from a tensor. Every other symbol is a size.
+
+    There is one for each name, so that comparing and hashing them runs no Python.
+    """
 
     __slots__ = ()
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+    def __new__(cls, name: str, **_: object) -> Variable:
+        return _VARIABLES.get(name) or _VARIABLES.setdefault(name, super().__new__(cls, name))
+
+
+_VARIABLES: dict[str, Variable] = {}
 
 
 class Constant(sympy.Symbol):

@@ -39,7 +39,8 @@ class KernelTime:
     @property
     def share_of_limit(self) -> float:
         """Near 1, only moving fewer bytes or computing less can make the kernel faster."""
-        return min(max(self.memory_seconds, self.arithmetic_seconds) / self.seconds, 1)
+        limit = max(self.memory_seconds, self.arithmetic_seconds)
+        return limit / self.seconds if limit < self.seconds else 1.0
 
     @property
     def bound_by(self) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ class Context:
     machine: Machine
     device: torch.device
     serial: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    remembered: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # layers repeat
     # Inside a loop with state:
     repeats: int = 1  # how often the nest runs in one call
     changing: frozenset[Buffer] = frozenset()  # what that loop writes

@@ -125,7 +125,7 @@ static char* guarded_page() {
 }
 static char *page = guarded_page(), *wanted_page = guarded_page();
 
-enum Kind { kRun, kReversed, kEverySecond, kEveryFourth, kStrided, kOffsets32, kOffsets64, kKinds };
+enum Kind { kRun, kReversed, kBy2, kBy3, kBy4, kBy7, kStrided, kOffsets32, kOffsets64, kKinds };
 
 template <class S, class V, class... Mask>
 __attribute__((noinline)) V swap_values(int kind, S* p, const i64* at, V x, int n, Mask... mask) {
@@ -138,8 +138,10 @@ __attribute__((noinline)) V swap_values(int kind, S* p, const i64* at, V x, int 
     default:
       SWAP(kRun, load, store, p)
       SWAP(kReversed, load_reversed, store_reversed, p)
-      SWAP(kEverySecond, load_strided, store_strided, p, 2)
-      SWAP(kEveryFourth, load_strided, store_strided, p, 4)
+      SWAP(kBy2, load_strided, store_strided, p, Distance<2>{})
+      SWAP(kBy3, load_strided, store_strided, p, Distance<3>{})
+      SWAP(kBy4, load_strided, store_strided, p, Distance<4>{})
+      SWAP(kBy7, load_strided, store_strided, p, Distance<7>{})
       SWAP(kStrided, load_strided, store_strided, p, at[1])
       SWAP(kOffsets32, gather, scatter, p, cast<i32>(offsets))
       SWAP(kOffsets64, gather, scatter, p, offsets)
@@ -148,7 +150,7 @@ __attribute__((noinline)) V swap_values(int kind, S* p, const i64* at, V x, int 
 
 template <class S> void check_memory(int kind) {
   int n = random_bits() % 2 ? N : random_bits() % (N + 1), masking = random_bits() % 4;
-  i64 strides[kKinds] = {1, -1, 2, 4, i64(random_bits() % 9) - 4, 1, 1};
+  i64 strides[kKinds] = {1, -1, 2, 3, 4, 7, i64(random_bits() % 9) - 4, 1, 1};
   bool shuffled = kind >= kOffsets32 && random_bits() % 2, at_end = random_bits() % 2;
   Lanes<Wide<S>> x;
   Lanes<bool> mask;

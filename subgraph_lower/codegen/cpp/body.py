@@ -209,7 +209,9 @@ class BodyPrinter(OpsHandler[Operand]):
         if stride in (1, -1):
             return "" if stride == 1 else "_reversed", self._at(pointer, index)
         if stride is not None:
-            return "_strided", f"{self._at(pointer, index)}, {self.spell(stride)}"
+            is_short = stride.is_Integer and 2 <= stride <= 8
+            text = f"sl::Distance<{stride}>{{}}" if is_short else self.spell(stride)
+            return "_strided", f"{self._at(pointer, index)}, {text}"
         varying = from_linear({a: c for a, c in linear(index).items() if self._varies(a)})
         return None, f"{self._at(pointer, index - varying)}, {self._by_lane(varying)[0]}"
 

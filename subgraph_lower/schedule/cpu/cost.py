@@ -32,8 +32,14 @@ def ranked(
     profile: Profile, fixed: Collection[Variable] = (), is_scalar: bool = False
 ) -> list[Ranked]:
     """Every candidate, with the operands that pay for packing. The cheapest is first."""
-    found = [_Estimate(profile, walk).result() for walk in candidates(profile, fixed, is_scalar)]
-    return sorted(found, key=lambda each: each.cost)
+    known, key = profile.context.remembered, (profile.signature, frozenset(fixed), is_scalar)
+    elements = [access.element for access in profile.accesses]
+    if key not in known:
+        found = (_Estimate(profile, w).result() for w in candidates(profile, fixed, is_scalar))
+        known[key] = elements, sorted(found, key=lambda each: each.cost)
+    own = dict(zip(known[key][0], elements))
+    renamed = lambda walk: walk._replace(packed=frozenset(map(own.get, walk.packed)))
+    return [r._replace(walk=renamed(r.walk)) if r.walk.packed else r for r in known[key][1]]
 
 
 class _Estimate:
@@ -45,7 +51,8 @@ class _Estimate:
         self.registers = max(walk.lanes // self.machine.lanes, 1)
         self.spread: dict[Variable, float] = {v: sizes[v] for v in walk.unrolled}
         self.spread |= {v: sizes[v] / math.ceil(sizes[v] / n) for v, n in walk.jams}
-        loops = [(v, float(n)) for v, n in sizes.items() if v not in walk.walked | walk.unrolled]
+        taken = walk.walked | walk.unrolled
+        loops = [(v, float(n)) for v, n in sizes.items() if v not in taken]
         if walk.strip:
             loops.append((walk.strip, sizes[walk.strip] / STRIP))
         loops += [(v, math.ceil(sizes[v] / n)) for v, n in walk.jams]
@@ -103,12 +110,14 @@ class _Estimate:
         return Ranked(total + once, self.walk._replace(packed=frozenset(self.packed)), total)
 
     def _depth(self, moving: Collection[Variable]) -> int:
-        return max((self.depths.get(v, 0) for v in moving), default=0)
+        return max([self.depths.get(v, 0) for v in moving], default=0)
 
     def _copies(self, moving: Collection[Variable]) -> float:
         """How many instructions one of the body becomes."""
-        vectors = self.registers if self.walk.along in moving else 1
-        return vectors * math.prod(n for v, n in self.spread.items() if v in moving)
+        copies: float = self.registers if self.walk.along in moving else 1
+        for variable, count in self.spread.items():
+            copies *= count if variable in moving else 1
+        return copies
 
     def _access(self, access: Access, depth: int) -> None:
         cost = self._moves(access, access.strides.get(self.walk.along, 0))
@@ -142,6 +151,8 @@ class _Estimate:
             )
             return converts, words * (1 + self.tail * masked * (not is_repeated))
         slow_tail = 1 + 1.5 * self.tail
+        if stride and width == 16 and size >= 4 and 2 <= stride <= 8 // words:
+            return words * 2 * (stride - 1) + 3 * width * self.tail, words * 1.5 * stride
         if stride == -1 or (stride == 2 and not access.is_store):
             return converts + 2 * words + 3 * width * self.tail, words * abs(stride)
         return (converts + width * (1.5 if stride is None else 0.9)) * slow_tail, width * slow_tail
@@ -173,8 +184,7 @@ class _Estimate:
         return line * max(run / _LINE_BYTES, 1) / together
 
     def _packing(self, access: Access) -> float:
-        context = self.profile.context
-        if access.element.buffer in context.program.frozen:
+        if access.is_frozen:
             return 0.0
         is_straight = access.strides.get(self.walk.along) == 1
         return _PACKING_CALL + self.profile.count(access.moving) * (0.7 if is_straight else 1.4)

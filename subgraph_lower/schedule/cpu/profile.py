@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 from ...index import Expr, Variable, operations, stride_of, symbols, variables
@@ -23,6 +24,7 @@ class Access(NamedTuple):
     is_masked: bool
     is_local: bool
     can_pack: bool  # nothing writes it while the nest runs, so a copy would do as well
+    is_frozen: bool
 
     @property
     def itemsize(self) -> int:
@@ -75,9 +77,23 @@ class Profile:
             self.arithmetic[self._behind(operation)] += index_cost(operation)
         self.cost = sum(self.arithmetic.values())
 
-    @property
+    @functools.cached_property
     def iterations(self) -> int:
         return math.prod(self.sizes.values())
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for loops that differ only in their buffers."""
+        context, loop = self.context, self.loop
+        plain = lambda a: a and (a.itemsize, frozenset(a.strides.items()), *a[3:])
+        elements = [access.element for access in self.accesses]
+        return (
+            tuple(map(elements.index, elements)),
+            (*self.sizes.items(), self.static, self.words, frozenset(self.arithmetic.items())),
+            (*map(plain, self.accesses), *((*f[:-1], plain(f.target)) for f in self.folds)),
+            (frozenset(loop.ordered), bool(loop.accumulates), loop.overwrites),
+            (context.repeats, bool(context.changing), context.has_lanes),
+        )
 
     def count(self, axes: Collection[Variable]) -> int:
         return math.prod(self.sizes[v] for v in axes)
@@ -133,5 +149,5 @@ class Profile:
             if s not in self.sizes and s not in self.context.program.hints
         }
         can_pack = not (is_store or is_masked or outer or buffer in self._written)
-        is_local = buffer in self._inner
-        return Access(element, frozenset(strides), strides, is_store, is_masked, is_local, can_pack)
+        kinds = buffer in self._inner, can_pack, buffer in self.context.program.frozen
+        return Access(element, frozenset(strides), strides, is_store, is_masked, *kinds)

@@ -119,7 +119,9 @@ def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], 
         for numbers in itertools.product(*map(counts, chosen)):
             # Beside the accumulators, one operand's vectors are held, and the other's pass through.
             operands = vectors * (min(numbers) if numbers[1:] else 1) + 1
-            if each * math.prod(numbers) + operands <= machine.registers:
+            used = each * math.prod(numbers) + operands
+            could_grow = numbers[1:] and all(n < profile.sizes[v] for v, n in zip(chosen, numbers))
+            if (machine.registers // 2 if could_grow else 0) <= used <= machine.registers:
                 yield tuple(zip(chosen, numbers))
 
 
@@ -148,6 +150,5 @@ def _unrolled(profile: Profile, walk: Walk, fixed: Collection[Variable]) -> Walk
 
 def could_pack(profile: Profile, walk: Walk, access: Access) -> bool:
     is_reused = profile.reuse(access) * profile.context.repeats >= _LEAST_REUSE
-    is_kept = access.element.buffer in profile.context.program.frozen
     is_walked = walk.along in access.moving or bool(walk.jams and access.moving & {*walk.inside})
-    return access.can_pack and is_walked and (is_reused or is_kept)
+    return access.can_pack and is_walked and (is_reused or access.is_frozen)

@@ -18,6 +18,7 @@ def _running_softmax(dtype: torch.dtype) -> Combiner:
     def combine(ops: TracingOpsHandler, a: Value, s: Value, b: Value, t: Value) -> list[Value]:
         gap = ops.where(ops.eq(a, b), 0, -ops.abs(a - b))  # equal infinities would give NaN
         smaller = ops.where(a < b, s, t) * ops.exp_nonpositive(gap)
+        smaller = ops.where(ops.eq(gap, -math.inf), 0, smaller)
         return [ops.maximum(a, b), ops.where(a < b, t, s) + smaller]
 
     return combiners.trace_combiner("softmax", [dtype, dtype], combine, (-math.inf, 0))
@@ -42,17 +43,16 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
         combiners.total(dtype),
     )
     power = code[total.args[0]]
-    if not is_pair or power.op != "exp_nonpositive" or (shifted := code[power.args[0]]).op != "sub":
+    if not is_pair or power.op not in ("exp", "exp_nonpositive"):
         return None
-    if code[shifted.args[1]].elements != peak.elements or first.reduced_by(
-        peak
-    ) != second.reduced_by(total):
+    shifted, is_same_row = code[power.args[0]], first.reduced_by(peak) == second.reduced_by(total)
+    if shifted.op != "sub" or code[shifted.args[1]].elements != peak.elements or not is_same_row:
         return None
     ops = TracingOpsHandler()
     value = _value(first, peak.args[0], ops)
     if value is not _value(second, shifted.args[0], ops):
         return None
-    one = ops.where(ops.eq(value, math.inf), math.nan, ops.constant(1, dtype))  # as inf - inf is
+    one = value - value + 1  # NaN for an infinity, which counts only if that is the maximum
     ops.reduce(_running_softmax(dtype), [value, one], [*peak.elements, *total.elements])
     return Loop(first.axes, ops.finish())
 

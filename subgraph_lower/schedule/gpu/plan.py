@@ -68,7 +68,7 @@ class _Planner:
         stages = [with_checks_outside_scans(stage) for stage in nest.stages]
         shared = [axis.variable for axis in nest.shared]
         if len(stages) == 1 or not self._add_together(stages, shared, nest.locals):
-            for stage in recomputed(stages, nest.locals):
+            for stage in with_online_softmax(recomputed(stages, nest.locals)):
                 if not self._joins_a_tail(stage):
                     self._add_tails()
                     self._add_alone(merge_axes([stage])[0])

@@ -63,7 +63,8 @@ class Tiler:
     def is_starved(self) -> bool:
         """Whether a few programs would each have a long way to go."""
         programs = max(self.programs, 1)
-        return 4 * programs < 3 * self.processors and self.iterations > programs * SERIAL_ITERATIONS
+        enough = self.processors * (0.5 if self.scanned else 0.75)  # a split scan runs twice
+        return programs < enough and self.iterations > programs * SERIAL_ITERATIONS
 
     @property
     def occupancy(self) -> float:
@@ -182,8 +183,12 @@ class Tiler:
                 self.iterations > programs * SERIAL_ITERATIONS and programs < 0.95 * self.processors
             )
             if variable not in self.scanned and is_long and min(wanted, self._trips(variable)) > 1:
-                self.walks[variable] = Walk.SPLIT
-                self.splits[variable] = min(wanted, self._trips(variable))
+                turns = max(round(self._trips(variable) / wanted), 1)  # the same for all programs
+                if turns == 1 and self.sizes[variable].is_Integer:
+                    self.walks[variable] = Walk.SPREAD
+                else:
+                    self.walks[variable] = Walk.SPLIT
+                    self.splits[variable] = -(-self._trips(variable) // turns)
 
     def _warps(self) -> int:
         lanes = self._tile()

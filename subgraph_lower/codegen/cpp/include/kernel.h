@@ -87,7 +87,6 @@ SL_OUTLINE void copy_transposed(S* to, i64 to_stride, const S* from, i64 from_st
 }
 
 // Calls step with the distances 1, 2, 4, ... below N, each as a type whose `value` it is.
-template <int D> struct Distance { static constexpr int value = D; };
 template <int N, int D = 1, class Step> SL_INLINE void doubling(Step step) {
   if constexpr (D < N) {
     step(Distance<D>{});

@@ -11,6 +11,8 @@ namespace sl {
 // Stands for an absent mask.
 struct Unmasked {};
 
+template <int D> struct Distance { static constexpr int value = D; };
+
 namespace native {
 
 template <class S> constexpr int kPackedLanes = kCount<Packed<S>>;
@@ -142,16 +144,58 @@ template <int Stride, class S> SL_INLINE Packed<S> read_every(const S* p) {
   }
 }
 template <class S, int... I> SL_INLINE Packed<S> read_strided(const S* p, i64 stride, Seq<I...>) {
-  if (__builtin_constant_p(stride) && stride == 2) return read_every<2>(p);
-  if constexpr (sizeof...(I) == 16) {  // With fewer lanes, inserting each is as quick.
-    if (__builtin_constant_p(stride) && stride == 4) return read_every<4>(p);
-  }
   return Packed<S>{reinterpret_cast<const Stored<S>*>(p)[I * stride]...};
 }
 template <class S, int... I>
 SL_INLINE void write_strided(S* p, i64 stride, Packed<S> x, Seq<I...>) {
   ((reinterpret_cast<Stored<S>*>(p)[I * stride] = x[I]), ...);
 }
+
+// Elements at a short, constant stride lie in a few registers. Where one instruction picks any
+// lanes of two, those are moved whole. D is 16 * stride + the register's number.
+template <int Stride, class S>
+constexpr bool kMovesWhole = kLanes == 16 && kHasMaskedMove<S> && sizeof(S) >= 4 &&
+                             2 * Stride <= kPackedLanes<S>;
+constexpr int start_of(int lanes, int D) {
+  const int last = (lanes - 1) * (D / 16) + 1 - lanes;
+  return D % 16 * lanes < last ? D % 16 * lanes : last;
+}
+constexpr int from_register(int i, int lanes, int D) {
+  const int at = i * (D / 16);
+  if (at / lanes == D % 16) return lanes + at - start_of(lanes, D);
+  return D % 16 == 1 ? at % lanes : i;
+}
+constexpr int into_register(int i, int lanes, int D) { return (D % 16 * lanes + i) / (D / 16); }
+template <int Lanes, int D> struct InRegister {
+  static constexpr u64 bits() {
+    u64 found = 0;
+    for (int i = 0; i < Lanes; ++i) found |= u64((D % 16 * Lanes + i) % (D / 16) == 0) << i;
+    return found;
+  }
+};
+
+template <int Stride, class S, int... K> SL_INLINE Packed<S> read_spaced(const S* p, Seq<K...>) {
+  constexpr int lanes = kPackedLanes<S>, D = 16 * Stride + 1;
+  if constexpr (kMovesWhole<Stride, S>) {
+    Packed<S> x = read(p);
+    ((x = permute<from_register, D + K>(x, read(p + start_of(lanes, D + K)))), ...);
+    return x;
+  } else if constexpr (Stride == 2 || (Stride == 4 && lanes == 16)) {
+    return read_every<Stride>(p);
+  } else {
+    return read_strided(p, Stride, PackedLanes<S>{});
+  }
+}
+template <int Stride, class S, int... K> SL_INLINE void write_spaced(S* p, Packed<S> x, Seq<K...>) {
+  constexpr int lanes = kPackedLanes<S>, D = 16 * Stride;
+  if constexpr (kMovesWhole<Stride, S>) {
+    (write_masked<0>(p + K * lanes, permute<into_register, D + K>(x, x), InRegister<lanes, D + K>{}),
+     ...);
+  } else {
+    write_strided(p, Stride, x, PackedLanes<S>{});
+  }
+}
+
 template <class S, class O, int... I>
 SL_INLINE Packed<S> read_gathered(const S* p, const O* offsets, Seq<I...>) {
   return Packed<S>{reinterpret_cast<const Stored<S>*>(p)[offsets[I]]...};
@@ -217,6 +261,18 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
     if (SL_LIKELY(live.full()))
       (write_strided(p + K * kStep * stride, stride, x.part[K], PackedLanes<S>{}), ...);
     else write_lanes(p, stride, x, live.bits());
+  }
+
+  template <int Stride, class L> static SL_INLINE Buffer read_near(const S* p, L live) {
+    if (SL_LIKELY(live.full()))
+      return {{read_spaced<Stride>(p + K * kStep * Stride, Upto<Stride - 1>{})...}};
+    if (live.empty()) return {};
+    return read_lanes(p, Stride, live.bits());
+  }
+  template <int Stride, class L> static SL_INLINE void write_near(S* p, Buffer x, L live) {
+    if (SL_LIKELY(live.full()))
+      (write_spaced<Stride>(p + K * kStep * Stride, x.part[K], Upto<Stride>{}), ...);
+    else write_lanes(p, Stride, x, live.bits());
   }
 
   template <class O, int... J> static SL_INLINE bool consecutive(Vec<O, N, Seq<J...>> offsets) {
@@ -299,6 +355,18 @@ SL_LOAD load_strided(const S* p, i64 stride, i64 n, Mask mask = {}) {
 SL_STORE store_strided(S* p, i64 stride, Vec<Wide<S>, N> x, i64 n, Mask mask = {}) {
   using A = native::Access<S, N>;
   A::write_apart(p, stride, A::packed(x), SL_LIVE);
+}
+
+// The same for a constant stride from 2 to 8.
+template <int N, int Stride, class S, class Mask = Unmasked>
+SL_INLINE Vec<Wide<S>, N> load_strided(const S* p, Distance<Stride>, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  return A::unpacked(A::template read_near<Stride>(p, SL_LIVE));
+}
+template <int N, int Stride, class S, class Mask = Unmasked>
+SL_INLINE void store_strided(S* p, Distance<Stride>, Vec<Wide<S>, N> x, i64 n, Mask mask = {}) {
+  using A = native::Access<S, N>;
+  A::template write_near<Stride>(p, A::packed(x), SL_LIVE);
 }
 
 // Lane i is p[offsets[i]]. Where offsets repeat, the highest lane is stored last.
