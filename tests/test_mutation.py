@@ -38,13 +38,15 @@ def test_torchs_own_adam_compiles_to_one_kernel(foreach):
     assert [(len(graph.kernels), graph.fallbacks) for graph in graphs] == [(1, ())]
 
 
-def test_a_large_result_overwrites_a_dead_operand_only_where_that_is_safe():
+def test_a_large_result_overwrites_a_dead_operand_only_where_that_is_safe(monkeypatch):
+    monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "aten")
+
     def program(a, b):
         first = ((a @ b).tanh() + 1).softmax(1)
         second, third = a @ (b + 1), a @ (b + 2)
         return first, second + second.flip(0), third, third * 2
 
-    graph = check(program, randn(2048, 2), randn(2, 1024), fallback_ops=["mm"])
+    graph = check(program, randn(2048, 2), randn(2, 1024))
     assert graph.host_source.count("= _empty_large(") == 5  # three products, and two results
 
 

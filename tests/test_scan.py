@@ -320,7 +320,7 @@ def test_mistakes_are_named(message):
 def test_a_combiner_may_not_change_its_operands():
     fn = lambda x: associative_scan(lambda a, b: a.add_(b), x, 0)
     x = torch.ones(4)
-    for run in (fn, torch.compile(fn, backend="aot_eager")):
+    for run in (fn, *(torch.compile(fn, backend=b) for b in ("aot_eager", "subgraph_lower"))):
         with pytest.raises(ValueError, match="in place"):
             run(x)
     assert x.eq(1).all()

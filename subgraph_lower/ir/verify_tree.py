@@ -13,7 +13,6 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 import sympy
-import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import InternalError
@@ -128,10 +127,11 @@ class _TreeVerifier:
         live = trips.live().expand(trips.shape)
         copy = trips.number(range(leaf.depths.get(element.buffer, 0)))
         at = lambda values: values.expand(trips.shape)[live]
-        places = torch.stack([at(copy), at(trips.index(element.offset))], 1)
-        count = lambda rows: len(rows.unique(dim=0)) if len(rows) else 0
+        # `unique` is a hundred times slower on rows than on numbers, so pairs are numbered.
+        paired = lambda a, b: a.unique(return_inverse=True)[1] * (_MOST_TRIED + 1) + b
+        places = paired(at(trips.index(element.offset)), at(copy))
         for depth in doubtful:
-            if count(torch.cat([places, at(trips.counts[depth])[:, None]], 1)) > count(places):
+            if len(paired(places, at(trips.counts[depth])).unique()) > len(places.unique()):
                 return leaf.path[depth]
         return None
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
+from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from . import exported, scan_leaves
@@ -69,12 +70,21 @@ def associative_scan(
         if untraced:
             return scan(step, leaves, (), dim, reverse, expect_pointwise)
         operands = _two_slices(leaves, dim, reverse, expect_pointwise)
-        return _all_slices(step(operands[:count], operands[count:]), leaves)
+        combined = step(operands[:count], operands[count:])
+        comptime(_stop_if_operands_changed)
+        return _all_slices(combined, leaves)
 
     return pytree.tree_unflatten(lift(_as_scan, region), spec)
 
 
 _scan_untraced = torch.compiler.disable(scan)
+
+
+def _stop_if_operands_changed(context: Any) -> None:
+    """The scan then runs untraced, which raises the same error as without `torch.compile`."""
+    operands = context.get_local("operands").as_proxy()
+    if any(each.node.meta["example_value"]._version for each in operands):
+        context.graph_break("associative_scan: combine_fn must not change its arguments in place.")
 
 
 @torch.compiler.allow_in_graph

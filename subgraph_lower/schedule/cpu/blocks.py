@@ -127,7 +127,7 @@ class Blocker:
 
     def _tile_transpose(self, profile: Profile, walk: Walk) -> None:
         """Where an operand is contiguous across the lanes, its cache lines must last a while."""
-        across = walk.across or (not walk.packed and transposed_axis(profile, walk.along))
+        across = walk.across or (None if walk.packed else transposed_axis(profile, walk.along))
         if across in self.axes and walk.along in self.axes and across not in walk.inside:
             for variable, length in zip((across, walk.along), _TRANSPOSE_TILE):
                 size = self.axes[variable].size

@@ -99,7 +99,7 @@ def plan_sequence(context: Context, nest: Nest) -> Nest:
         window = Level.window(level.axis, Mark.LANES, part.variable * level.lanes, level.lanes)
         grid += [Level.over(part, Mark.GRID), window.but(lanes=level.lanes)]
     largest = max(math.prod(int(x.lanes) for x in (*lanes, *levels)) for levels, _ in parts)
-    warps = min(max(largest // (8 * _WARP), 1), 16)
+    warps = min(max(largest // (16 * _WARP), 1), 16)
     work = sum(stage.iterations for stage in nest.stages)
     unit = with_names(tree.but(levels=tuple(grid), unit=Unit(work, (), (Variant(warps),))))
     return Nest((), (unit,), tuple(memory.values()))
