@@ -66,3 +66,71 @@ def test_a_change_of_mode_still_lasts(decisions):
     with torch.enable_grad():
         compiled(switch_off)(torch.zeros(4))
         assert not torch.is_grad_enabled() and decisions == [False]
+
+
+def test_library_calls_record_no_gradient(decisions):
+    weight = torch.randn(3, 3, requires_grad=True)
+
+    def frozen(x):
+        with torch.no_grad():
+            return torch.linalg.matrix_exp(weight) @ x
+
+    assert not compiled(frozen)(torch.ones(3)).requires_grad
+    assert decisions == [True] and torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_next_graph_learns_which_sizes_vary(trains):
+    first, second = compiled(lambda x: x * 2, dynamic=True), compiled(lambda x: x + 1)
+    first(torch.ones(3, requires_grad=trains))
+    second(first(torch.ones(4, requires_grad=trains)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert second(first(torch.ones(5, requires_grad=trains))).tolist() == [3] * 5
+
+
+def layer(x, w, count):
+    count.add_(1)
+    return x.argmax(-1), (x @ w).view(-1, 2).tanh(), x.size(0), (x * x).flatten()
+
+
+@pytest.fixture
+def warmed():
+    """A layer whose first step is past, and its arguments."""
+    fast = compiled(layer, dynamic=True)
+    args = torch.randn(3, 5, requires_grad=True), torch.randn(5, 4, requires_grad=True)
+    fast(*args, torch.zeros(()))[1].sum().backward()
+    return fast, torch.randn(6, 5, requires_grad=True), args[1], torch.zeros(())
+
+
+def test_later_training_steps_go_straight_to_the_kernels(warmed):
+    fast, *args = warmed
+    results = []
+    for run in layer, fast:
+        best, y, rows, squares = run(*args)
+        grads = torch.autograd.grad(y.t().sum(0).sum() + squares.mul_(2)[3], args[:2])
+        results.append((best, y, rows, squares, grads))
+    torch.testing.assert_close(*results)
+    assert y.grad_fn._forward_cls.forward.__module__.endswith("direct_training")
+    assert args[2] == 2 and args[2]._version == 2
+
+
+def test_later_steps_keep_autograds_rules(warmed):
+    fast, x, w, count = warmed
+    loss = fast(x, w, count)[1].sum()
+    (first,) = torch.autograd.grad(loss, x, retain_graph=True)
+    (second,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert first.equal(second)
+    with pytest.raises(RuntimeError, match="double backward"):
+        second.sum().backward()
+    with torch.no_grad():
+        x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_compiled_autograd_traces_a_later_step(warmed):
+    fast, x, w, count = warmed
+    loss = fast(x, w, count)[1].sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(layer(x, w, count)[1].sum(), x)[0])

@@ -17,7 +17,8 @@ from ..options import Options
 from ..runtime.launch import Host
 from . import overlap
 from .aten_graph import metadata
-from .direct_call import called_directly, needs_no_wrappers
+from .direct_call import Duties, called_directly, needs_no_wrappers
+from .direct_training import trained_directly
 from .saving import functions, restarts, store, wrappers
 from .saving.draft import Draft
 from .saving.fingerprint import Uncacheable
@@ -58,20 +59,23 @@ def _compile(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, draft: Draft, ships: bool
 ) -> Function:
     examples = list(inputs)  # emptied below: a backward that compiles later must not keep them
-    direct: list[tuple[Host, tuple[int, ...]]] = []
+    hosts: dict[str, Host] = {}
+    duties: Duties | None = None
     context, records = TracingContext.try_get(), draft.is_wanted
     # Lowering it later might add guards too late, or see another setting.
     is_symbolic = any(isinstance(each, torch.SymInt) for each in inputs)
     backward_waits = not (is_symbolic or torch.are_deterministic_algorithms_enabled())
 
     def build(graph: fx.GraphModule, kind: str) -> Any:
+        nonlocal duties
         compiled = counted_compile(options, graph, kind)
         with as_our_fault(options, graph, kind):
             # What ships may be for another machine, and runs from its saved form.
             host: Any = (lambda inputs: None) if ships else compiled.load()
             draft.add_graph(kind, compiled)
         if kind == "inference" and needs_no_wrappers(module, examples, compiled):
-            direct.append((host, tuple(metadata().mutated_graph_handled_indices_seen_by_autograd)))
+            duties = Duties.of(metadata())
+        hosts[kind] = host
         return host
 
     def compile(graph: fx.GraphModule, kind: str) -> Any:
@@ -87,11 +91,14 @@ def _compile(
     with wrappers.recording() if records else contextlib.nullcontext():
         wrapped, aliasing = split(module, inputs, options, compile)
     examples.clear()
-    draft.add_function(wrapped, direct[0][1] if direct else None, aliasing, inputs)
+    draft.add_function(wrapped, duties, aliasing, inputs)
     if ships:
         return functions.SavedFunction(draft.data)
-    function = called_directly(*direct[0]) if direct else wrapped
-    return overlap.guarded(function, aliasing, overlap.eagerly(module))
+    if duties is not None:
+        wrapped = called_directly(hosts["inference"], duties)
+    elif "forward" in hosts:
+        wrapped = trained_directly(wrapped, hosts)
+    return overlap.guarded(wrapped, aliasing, overlap.eagerly(module))
 
 
 def _at_first_call(make: Callable[[], Function], context: Any) -> Function:

@@ -7,51 +7,80 @@ needs none of that, they take longer than its kernels do.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
 
-from ..ir import Call, View, control, leaves
+from .. import compat
+from ..ir import leaves
 from ..pipeline import CompiledGraph
 from ..runtime.launch import Host
 from .aten_graph import metadata
 
+_ORDINARY = torch.Tensor, torch.nn.Parameter, torch.SymInt, int
 
-def called_directly(host: Host, changed: Sequence[int]) -> Callable[..., Any]:
-    """Of what the wrappers do, it only tells autograd which inputs are `changed`."""
-    if not changed:
-        return lambda *args: host(list(args))
 
-    def call(*args: Any) -> Any:
-        torch.autograd.graph.increment_version([args[number] for number in changed])
-        return host(list(args))
+class Duties(NamedTuple):
+    """What is left of the wrappers' work."""
 
-    return call
+    changed: Sequence[int]  # inputs, which autograd must be told of
+    dynamic: Sequence[tuple[int, Sequence[int]]]  # outputs, with axes that Dynamo should know vary
+
+    @classmethod
+    def of(cls, facts: Any) -> Duties:
+        axes = (tuple(sorted(output.dynamic_dims or ())) for output in facts.output_info)
+        changed = tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
+        return cls(changed, tuple((number, each) for number, each in enumerate(axes) if each))
+
+    def around(self, function: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
+        changed, dynamic = self.changed, [(number, set(axes)) for number, axes in self.dynamic]
+
+        def call(*args: Any) -> Any:
+            if changed:
+                torch._C._increment_version([args[number] for number in changed])
+            results = function(args)
+            for number, axes in dynamic:
+                compat.pass_on_dynamic_axes(results[number], axes)
+            return results
+
+        return call
+
+
+def called_directly(host: Host, duties: Duties) -> Callable[..., Any]:
+    def infer(args: Sequence[Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return host(list(args))
+        torch._C._set_grad_enabled(False)
+        try:
+            return host(list(args))
+        finally:
+            torch._C._set_grad_enabled(True)
+
+    return duties.around(infer)
+
+
+def passes_through(facts: Any, inputs: Sequence[Any]) -> bool:
+    """Whether the wrappers hand the graph these very inputs, and return its very outputs."""
+    outputs = facts.subclass_fw_graph_out_meta
+    return (
+        facts.num_outputs_aliased == facts.num_mutated_inp_runtime_indices == 0
+        and facts.grad_enabled_mutation is None
+        and not (facts.tokens or facts.is_rng_op_functionalized)
+        and len(facts.input_info) == len(inputs)
+        and all(type(each) in _ORDINARY for each in inputs)
+        and all(type(each).__name__ == "PlainTensorMeta" for each in outputs)
+    )
 
 
 def needs_no_wrappers(
     traced: fx.GraphModule, inputs: Sequence[Any], compiled: CompiledGraph
 ) -> bool:
     """`traced` is Dynamo's graph, and `compiled` is the inference graph that came of it."""
-    program = compiled.stages["lower"]
-    calls = (step.target for step in program.all_steps() if isinstance(step, Call))
-    if program.hints or any(target is not control.in_bursts for target in calls):
-        return False
-    nodes = [node for node in traced.graph.nodes if node.op != "output"]
-    # A node with no tensor for its value may change a mode, which the wrappers would replay.
-    examples = leaves([node.meta.get("example_value") for node in nodes])
-    outputs, written = list(program.outputs), {b for step in program.steps for b in step.writes}
-    returned = list(leaves(traced.graph.output_node().args))
+    program, facts = compiled.stages["lower"], metadata()
     return (
-        (facts := metadata()) is not None
-        and facts.num_outputs_aliased == facts.num_mutated_inp_runtime_indices == 0
-        and all(type(each) is FakeTensor for each in examples)
-        and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
+        facts is not None
+        and passes_through(facts, inputs)
         and len(inputs) == len(program.inputs)
-        and len(outputs) == len(set(outputs)) == len(returned)
-        and all(
-            isinstance(x, View) and x == x.buffer.whole and x.buffer in written for x in outputs
-        )
+        and len(program.outputs) == len(list(leaves(traced.graph.output_node().args)))
     )

@@ -11,6 +11,7 @@ from torch._guards import TracingContext
 
 from ...options import Options
 from ...pipeline import CompiledGraph
+from ..direct_call import Duties
 from ..overlap import Aliasing
 from . import functions, store
 from .graphs import save_graph
@@ -41,17 +42,17 @@ class Draft:
                 self._contents["graphs"][kind] = save_graph(compiled)
 
     def add_function(
-        self, wrapped: Any, changed: Sequence[int] | None, aliasing: Aliasing, inputs: Sequence[Any]
+        self, wrapped: Any, duties: Duties | None, aliasing: Aliasing, inputs: Sequence[Any]
     ) -> None:
-        """`wrapped` is AOTAutograd's result. A graph that is called directly has `changed`."""
+        """`wrapped` is AOTAutograd's result. A graph that is called directly has `duties`."""
         if self._key and self._assumed != _unstored_guards():
             _log.info("this graph is not cached: tracing added guards on floats or on overlap")
             self._key, self.is_wanted = "", self._ships
         if self.is_wanted:
             with self._adding("function"):
                 self._contents.update(
-                    wrappers=save_wrappers(wrapped) if changed is None else None,
-                    changed=changed,
+                    wrappers=save_wrappers(wrapped) if duties is None else None,
+                    duties=duties and tuple(duties),
                     aliasing=tuple(aliasing),
                     guards=functions.size_guards(inputs),
                     compiler=store.compiler_name(),

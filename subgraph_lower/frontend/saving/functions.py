@@ -16,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from ... import host_machine
 from ...options import Options
 from .. import overlap
-from ..direct_call import called_directly
+from ..direct_call import Duties, called_directly
+from ..direct_training import trained_directly
 from . import container
 from .graphs import load_graph
 from .wrappers import load_wrappers, supplying_tokens
@@ -29,7 +30,7 @@ def pack(contents: Mapping[str, Any], options: Options) -> bytes:
 
     graphs    by kind, from `save_graph`
     wrappers  from `save_wrappers`, or None if the host function is called directly
-    changed   for a direct call, the inputs that autograd must be told of
+    duties    for a direct call, the fields of `Duties`
     aliasing  the fields of `overlap.Aliasing`
     guards    from `size_guards`
     compiler  the name of the C++ compiler, if one was needed
@@ -44,11 +45,12 @@ def pack(contents: Mapping[str, Any], options: Options) -> bytes:
 def load(contents: Mapping[str, Any], if_overlapping: Function, is_guarded: bool) -> Function:
     hosts = {kind: load_graph(graph, is_guarded) for kind, graph in contents["graphs"].items()}
     if contents["wrappers"] is None:
-        function = called_directly(hosts["inference"], contents["changed"])
+        function = called_directly(hosts["inference"], Duties(*contents["duties"]))
     else:
         for kind in hosts.keys() - {"backward"} if contents["wrappers"]["has_effects"] else ():
             hosts[kind] = supplying_tokens(hosts[kind], contents["graphs"][kind]["inputs"])
         function = load_wrappers(contents["wrappers"], hosts)
+        function = trained_directly(function, hosts) if "forward" in hosts else function
     return overlap.guarded(function, overlap.Aliasing(*contents["aliasing"]), if_overlapping)
 
 
