@@ -29,13 +29,13 @@ class Ranked(NamedTuple):
 
 
 def ranked(
-    profile: Profile, fixed: Collection[Variable] = (), is_scalar: bool = False
+    profile: Profile, fixed: Collection[Variable] = (), is_minor: bool = False
 ) -> list[Ranked]:
     """Every candidate, with the operands that pay for packing. The cheapest is first."""
-    known, key = profile.context.remembered, (profile.signature, frozenset(fixed), is_scalar)
+    known, key = profile.context.remembered, (profile.signature, frozenset(fixed), is_minor)
     elements = [access.element for access in profile.accesses]
     if key not in known:
-        found = (_Estimate(profile, w).result() for w in candidates(profile, fixed, is_scalar))
+        found = (_Estimate(profile, w).result() for w in candidates(profile, fixed, is_minor))
         known[key] = elements, sorted(found, key=lambda each: each.cost)
     own = dict(zip(known[key][0], elements))
     renamed = lambda walk: walk._replace(packed=frozenset(map(own.get, walk.packed)))

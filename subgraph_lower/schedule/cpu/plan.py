@@ -90,17 +90,14 @@ class _Planner:
         self.profiles, self.rankings = [], []
         for number, stage in enumerate(nest.stages):
             # Lanes across long rows would make each row leave the cache before the next stage.
-            is_per_row = len(stage.axes) == len(fixed)
-            is_scalar = (
-                is_per_row and self.context.estimate(stage.iterations) * _LONG_ROW <= longest
-            )
+            is_minor = self.context.estimate(stage.iterations) * _LONG_ROW <= longest
             is_settled = earlier and earlier[number][0].walk.jams
             profile = Profile(
                 self.context, stage, written, dict(inner), {} if is_settled else lengths
             )
             self.profiles.append(profile)
             self.rankings.append(
-                earlier[number] if is_settled else ranked(profile, fixed, is_scalar)
+                earlier[number] if is_settled else ranked(profile, fixed, is_minor)
             )
             along = self.rankings[-1][0].walk.along
             for buffer, offset in stage.body.writes:

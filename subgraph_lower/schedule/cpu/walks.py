@@ -49,13 +49,16 @@ class Walk(NamedTuple):
         return ", ".join(words)
 
 
-def candidates(profile: Profile, fixed: Collection[Variable], is_scalar: bool) -> Iterator[Walk]:
-    """Folded axes that are `fixed` belong to levels further out, and cannot go inside the lanes."""
+def candidates(profile: Profile, fixed: Collection[Variable], is_minor: bool) -> Iterator[Walk]:
+    """Folded axes that are `fixed` belong to levels further out, and cannot go inside the lanes.
+
+    A loop that `is_minor` takes those axes one position at a time, as its neighbours may want to.
+    """
     loop, machine = profile.loop, profile.context.machine
     axes = [axis.variable for axis in loop.axes]
-    alongs: list[Variable | None] = (
-        [*reversed(axes)] if profile.context.has_lanes and not is_scalar else []
-    )
+    alongs: list[Variable | None] = [
+        v for v in reversed(axes) if profile.context.has_lanes and not (is_minor and v in fixed)
+    ]
     alongs = [v for v in alongs if v and (profile.sizes[v] > 1 or v not in profile.static)]
     if loop.accumulates:  # lanes must not collide, and across rows they are slower than none
         alongs = [v for v in alongs[:1] if v not in loop.ordered]
@@ -66,7 +69,7 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_scalar: bool) -
         alongs.append(None)
     # Jamming a shared axis makes all the stages take several rows at once, which few repay.
     is_reused = all(profile.reuse(access) > 1 for access in profile.accesses)
-    may_jam = is_reused or not fixed or bool(profile.context.changing)
+    may_jam = (is_reused and not is_minor) or not fixed or bool(profile.context.changing)
     for along in alongs:
         counts = [machine.lanes * n for n in (1, 2, 4)] if along else [1]
         for lanes in counts:

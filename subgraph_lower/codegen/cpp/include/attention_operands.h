@@ -109,7 +109,7 @@ struct PairedProduct {
 
   // Adds half of bfloat16's last place. The quiet bit of a NaN lies above the carry.
   template <int Lanes> SL_INLINE static Vec<i32, Lanes> rounded(const Vec<f32, Lanes>& x) {
-    const auto bits = __builtin_bit_cast(Vec<i32, Lanes>, x);
+    const auto bits = bitcast<i32, f32>(x);
     return where(x == x, bits + 0x8000, bits);
   }
 };

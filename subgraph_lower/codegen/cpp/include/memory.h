@@ -45,6 +45,21 @@ template <class W> SL_OUTLINE void copy_lanes(W* to, i64 to_stride, const W* fro
     to[i * to_stride] = from[i * from_stride];
   }
 }
+// Moves of `Size` bytes, of which the last may overlap the one before.
+template <i64 Size> SL_INLINE void copy_by(char* to, const char* from, i64 bytes) {
+  if constexpr (Size > 0) {
+    if (bytes < Size) return copy_by<Size / 2>(to, from, bytes);
+    for (i64 at = 0; Size == 16 && at < bytes - Size; at += Size) {
+      __builtin_memcpy(to + at, from + at, Size);
+      asm("");  // A call of libc's memcpy would cost the caller all its vector registers.
+    }
+    if constexpr (Size < 16) __builtin_memcpy(to, from, Size);
+    __builtin_memcpy(to + bytes - Size, from + bytes - Size, Size);
+  }
+}
+template <class W> SL_OUTLINE void copy_first(W* to, const W* from, i64 n) {
+  copy_by<16>(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), n * sizeof(W));
+}
 template <class W, class O>
 SL_OUTLINE void gather_lanes(W* to, const W* from, const O* offsets, u64 live) {
   for (; live; live &= live - 1) to[__builtin_ctzll(live)] = from[offsets[__builtin_ctzll(live)]];
@@ -207,6 +222,7 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
   using V = Vec<Wide<S>, N>;
   using W = Word<S>;
   static constexpr int kStep = kPackedLanes<S>;
+  template <class L> static constexpr bool kIsRun = kSame<L, Live<N, Unmasked>>;
   struct Buffer {
     Packed<S> part[sizeof...(K)];
     SL_INLINE W* words() { return reinterpret_cast<W*>(part); }
@@ -232,14 +248,27 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
   template <class L> static SL_INLINE Buffer read_run(const S* p, L live) {
     if (SL_LIKELY(live.full())) return read_all(p);
     if (live.empty()) return {};
-    if constexpr (kHasMaskedMove<S>) return {{read_masked<K>(p + K * kStep, live)...}};
-    else return read_lanes(p, 1, live.bits());
+    if constexpr (kHasMaskedMove<S>) {
+      return {{read_masked<K>(p + K * kStep, live)...}};
+    } else if constexpr (kIsRun<L>) {
+      Buffer x{};
+      copy_first(x.words(), reinterpret_cast<const W*>(p), live.n);
+      return {{x.part[K]...}};
+    } else {
+      return read_lanes(p, 1, live.bits());
+    }
   }
   template <class L> static SL_INLINE void write_run(S* p, Buffer x, L live) {
-    if (SL_LIKELY(live.full())) write_all(p, x);
-    else if (live.empty()) return;
-    else if constexpr (kHasMaskedMove<S>) (write_masked<K>(p + K * kStep, x.part[K], live), ...);
-    else write_lanes(p, 1, x, live.bits());
+    if (SL_LIKELY(live.full())) return write_all(p, x);
+    if (live.empty()) return;
+    if constexpr (kIsRun<L> && kLanes < 16) {  // AVX2's masked store is slower than this.
+      Buffer copy{{x.part[K]...}};
+      copy_first(reinterpret_cast<W*>(p), copy.words(), live.n);
+    } else if constexpr (kHasMaskedMove<S>) {
+      (write_masked<K>(p + K * kStep, x.part[K], live), ...);
+    } else {
+      write_lanes(p, 1, x, live.bits());
+    }
   }
 
   template <class L> static SL_INLINE V load_reversed(const S* p, L live) {

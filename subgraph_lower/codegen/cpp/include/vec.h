@@ -38,6 +38,9 @@ template <class T, int N, int... K> struct Vec<T, N, Seq<K...>> {
   Part part[kParts];
 
   Vec() = default;
+  Vec(const Vec&) = default;
+  // GCC copies a whole struct into an array through the integer registers.
+  SL_INLINE void operator=(const Vec& other) { ((part[K] = other.part[K]), ...); }
   SL_INLINE Vec(T x) {
     Part all;
     if constexpr (kSame<T, bool>) all = native::splat<Part>(-i32(x));
