@@ -132,7 +132,7 @@ def test_a_small_strided_operand_is_packed_once():
 
 def test_a_row_too_long_for_the_stack_goes_to_the_heap():
     graph = check(lambda x: x.softmax(1), randn(64, 20_001), nests=1)
-    assert "sl::Scratch" in graph.kernels[0].source
+    assert "sl::Arena" in graph.kernels[0].source
 
 
 def test_one_kernel_serves_every_size():

@@ -104,7 +104,7 @@ def _anchors(
     return [anchor for _, anchor in sorted(ranked, key=lambda entry: entry[0])]
 
 
-def meet_only_within(variable: Variable, a: Loop, at_a: Expr, b: Loop, at_b: Expr) -> bool:
+def meet_only_within(variable: Variable, a: Loop, at_a: Expr, b: Loop, in_b: Element) -> bool:
     """Whether the two indices can be equal only when `variable` has one value in both loops.
 
     It looks for a digit of the offset that is the same one-to-one function of `variable` in each.
@@ -118,7 +118,7 @@ def meet_only_within(variable: Variable, a: Loop, at_a: Expr, b: Loop, at_b: Exp
     for count in (size, *(each for each in counts if each not in (None, 1, size))):
         here = simplify(digit(at_a, stride, count), a.ranges)
         one_to_one = variables(here) == {variable} and stride_of(here, variable) in (1, -1)
-        if one_to_one and here == simplify(digit(at_b, stride, count), b.ranges):
+        if one_to_one and here == simplify(digit(in_b.offset, stride, count), b.ranges_for(in_b)):
             return True
     return False
 
@@ -128,6 +128,6 @@ def still_shared(shared: frozenset[Variable], stage: Loop, loop: Loop) -> frozen
     for write in stage.body.writes:
         for read in loop.body.reads:
             if read.buffer == write.buffer:
-                pair = stage, write.offset, loop, read.offset
+                pair = stage, write.offset, loop, read
                 shared = frozenset(v for v in shared if meet_only_within(v, *pair))
     return shared

@@ -77,6 +77,12 @@ class Loop:
             facts += condition.attrs if condition.op == "nonnegative" else ()
         return narrowed(self.ranges, facts)
 
+    def ranges_for(self, element: Element) -> Ranges:
+        """Wherever the loop touches this element."""
+        accesses = (each for each in self.body.instructions if element in each.elements)
+        found = set(map(self.ranges_at, accesses))
+        return found.pop() if len(found) == 1 else self.ranges
+
     def with_elements(self, move: Callable[[Instruction, Element], Element]) -> Loop:
         moved = lambda each: (move(each, x) if isinstance(x, Element) else x for x in each.attrs)
         code = tuple(

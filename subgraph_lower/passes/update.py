@@ -11,6 +11,7 @@ from ..ir import (
     Axis,
     Buffer,
     Call,
+    Element,
     FoldingTracer,
     Loop,
     Nest,
@@ -73,7 +74,7 @@ def _nest_can_share(old: Buffer, new: Buffer, nest: Nest, written: bool) -> bool
         elif reads:
             later = [(each, w) for each in nest.stages[number + 1 :] for w in each.body.writes]
             if not all(
-                meet_only_within(axis.variable, writer, write.offset, stage, read)
+                meet_only_within(axis.variable, writer, write.offset, stage, Element(old, read))
                 for writer, write in later
                 if write.buffer == new
                 for read in reads

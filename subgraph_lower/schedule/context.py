@@ -21,6 +21,7 @@ class Context:
     device: torch.device
     serial: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     remembered: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # layers repeat
+    frozen_copies: set[Buffer] = dataclasses.field(default_factory=set)  # packed weights
     # Inside a loop with state:
     repeats: int = 1  # how often the nest runs in one call
     changing: frozenset[Buffer] = frozenset()  # what that loop writes

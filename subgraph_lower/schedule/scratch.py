@@ -55,7 +55,7 @@ def shrunk(
             for stage, moves in zip(stages, moved):
                 for access in stage.body.reads + stage.body.writes:
                     if access.buffer == write.buffer:
-                        at = _position(access.offset, stage, write.offset, own)
+                        at = _position(access, stage, write.offset, own)
                         at |= {v: v - start for v, (start, _) in windows.items()}
                         offset = dot([at[v] for v, _ in dims], strides)
                         moves[access] = Element(smaller[write.buffer], offset)
@@ -75,16 +75,17 @@ def _own_dims(offset: Expr, writer: Loop, shared: set[Variable]) -> list[tuple[A
 
 
 def _position(
-    offset: Expr, reader: Loop, written: Expr, own: Sequence[tuple[Axis, Expr]]
+    read: Element, reader: Loop, written: Expr, own: Sequence[tuple[Axis, Expr]]
 ) -> dict[Variable, Expr]:
-    """Where along its own axes the writer was when it stored to `offset`. There may be gaps."""
+    """Where along its own axes the writer was when it stored that element. There may be gaps."""
+    offset, ranges = read.offset, reader.ranges_for(read)
     if offset == written and all(axis in reader.axes for axis, _ in own):
         return {axis.variable: axis.variable for axis, _ in own}
     lowest = {a.variable: ZERO if s == magnitude(s) else a.size - 1 for a, s in own}
     rest, position = expand(offset - substitute(written, lowest)), {}
     for axis, stride in own:
         step = magnitude(stride)
-        at = simplify(rest if step == 1 else FloorDiv(rest, step), reader.ranges)
+        at = simplify(rest if step == 1 else FloorDiv(rest, step), ranges)
         position[axis.variable] = at if stride == step else axis.size - 1 - at
-        rest = simplify(Mod(rest, step), reader.ranges)
+        rest = simplify(Mod(rest, step), ranges)
     return position

@@ -22,6 +22,7 @@ class Frame:
         self.spell = ScalarSpeller(lambda: self.ranges)
         self.spell.names = self.names
         self._stack_left = _STACK_BYTES
+        self._on_heap: list[tuple[str, str, Expr]] = []
         self._serial = itertools.count()
 
     @contextlib.contextmanager
@@ -108,13 +109,21 @@ class Frame:
     def array(self, name: str, kind: str, count: Expr, item_bytes: int, is_shared: bool) -> None:
         """On the stack while there is room. Threads would copy an array that they captured."""
         if not count.is_Integer or count * item_bytes > self._stack_left:
-            owner = self.out.fresh(f"{name.rstrip('_')}_memory")
-            self.out.line(f"const sl::Scratch<{kind}> {owner}({self.spell(count)});")
-            self.out.line(f"{kind}* const {name} = {owner}.data;")
-            self.out.line(f"if (!{name}) return sl::kOutOfMemory;")
-            return
+            return self._on_heap.append((name, kind, count))
         self._stack_left -= int(count) * item_bytes
         owner = self.out.fresh(f"{name.rstrip('_')}_memory") if is_shared else name
         self.out.line(f"alignas(64) {kind} {owner}[{max(int(count), 1)}];")
         if is_shared:
             self.out.line(f"{kind}* const {name} = {owner};")
+
+    def allocate_heap(self) -> None:
+        """One block for the arrays so far. Several would go back to the system after each call."""
+        arrays, self._on_heap = self._on_heap, []
+        if not arrays:
+            return
+        out, owner = self.out, self.out.fresh("scratch")
+        sizes = ", ".join(f"sl::bytes_for<{kind}>({self.spell(n)})" for _, kind, n in arrays)
+        out.line(f"const sl::Arena<{len(arrays)}> {owner}({{{sizes}}});")
+        out.line(f"if (!{owner}.memory.data) return sl::kOutOfMemory;")
+        for number, (name, kind, _) in enumerate(arrays):
+            out.line(f"{kind}* const {name} = {owner}.part<{kind}>({number});")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from ...index import Expr, stride_of, substitute, symbols
 from ...ir import Buffer, Element, Leaf, Mark, Replay, combiners
@@ -28,6 +29,7 @@ class LeafPrinter(BodyPrinter):
         self.leaf, self.streamed, self.spell.names = leaf, leaf.loop.hints.streamed, frame.names
         self._body, self._replay = body, Replay(body, self)
         self._per_lane = {b for b, at in leaf.depths.items() if depth is not None and at > depth}
+        self._prefetches = list(leaf.loop.hints.prefetches)
         self._pending = dict(body.numbered())
         self.folds: dict[int, Reduction | Scan] = {}
         for number, fold in body.numbered():
@@ -40,6 +42,7 @@ class LeafPrinter(BodyPrinter):
     def hoist(self, depth: int, written: Collection[Buffer]) -> None:
         """Prints what the levels from `depth` on, under which `written` changes, do not affect."""
         inner = {level.variable for level in self.leaf.path[depth:]}
+        self._prefetch(inner)
         is_shared = self.leaf.path[depth].mark is Mark.UNROLLED and self.leaf.loop.body.having(
             "reduce"
         )
@@ -73,8 +76,7 @@ class LeafPrinter(BodyPrinter):
                 fold.drain()
 
     def finish(self) -> None:
-        for element in self.leaf.loop.hints.prefetches:
-            self.out.line(f"sl::prefetch<{self.lanes}>({self._at(*self.address(element))});")
+        self._prefetch(set())
         self.enter(len(self.leaf.path))
         for number in list(self._pending):
             self._instruction(number)
@@ -110,6 +112,12 @@ class LeafPrinter(BodyPrinter):
             return self.out.line(f"{entry} = {text};")
         text = f"sl::where({self.vector(mask)}, {text}, {entry})"
         self.out.line(f"if ({self._any_lane(mask)}) {entry} = {text};")
+
+    def _prefetch(self, unknown: set[Any]) -> None:
+        for element in [each for each in self._prefetches if not symbols(each.offset) & unknown]:
+            self._prefetches.remove(element)
+            count = self.lanes if self._varies(element.offset) else 1
+            self.out.line(f"sl::prefetch<{count}>({self._at(*self.address(element))});")
 
     def _entry(self, buffer: Buffer, index: Expr) -> str:
         return f"{self.address(Element(buffer, index))[0]}[{self.spell(index)}]"

@@ -63,6 +63,7 @@ class _NestPrinter:
                     lanes * max(size, 4),
                 )
             self.frame.array(self.names[buffer], kind, buffer.span, size, is_shared)
+        self.frame.allocate_heap()
 
     def _finish_streaming(self, printers: Sequence[LeafPrinter]) -> None:
         self.out.origin = None

@@ -33,9 +33,7 @@ def schedule(
         else:
             steps.append(step)
     # A packed copy of frozen weights is worth keeping, whatever its size.
-    known = {buffer for step in program.steps for buffer in step.writes}
-    copies = (step for step in steps if step.reads and program.frozen.issuperset(step.reads))
-    frozen = program.frozen.union(*(set(step.writes) - known for step in copies))
+    frozen = program.frozen | context.frozen_copies
     return dataclasses.replace(program.with_steps(steps), frozen=frozen)
 
 

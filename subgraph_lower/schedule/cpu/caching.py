@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
-from ...index import ZERO, Variable, linear, stride_of, variables
-from ...ir import Buffer, Element, Level, Loop, Mark, Nest
+from ...index import (
+    ZERO,
+    Expr,
+    FloorDiv,
+    Min,
+    Variable,
+    dot,
+    expand,
+    linear,
+    simplify,
+    stride_of,
+    substitute,
+    variables,
+)
+from ...ir import Buffer, Element, Leaf, Level, Loop, Mark, Nest, contiguous_strides
 from ...ir.loops import Hints
 from ..context import Context
 
@@ -14,6 +28,8 @@ _LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache besi
 _AHEAD_BYTES = 2048
 _LONG_RUN = 256
 _LINE_BYTES = 64
+_STREAMED_WEIGHT_BYTES = 256 << 10
+_MOST_USES = 64  # with more, waiting for the first is a small share
 
 
 def hints_for(
@@ -40,6 +56,45 @@ def hints_for(
         Hints(tuple(each for each in wanted if each.buffer not in past), past)
         for wanted, past in zip(ahead, streamed)
     ]
+
+
+def next_weights(context: Context, leaf: Leaf) -> list[Element]:
+    """Spreads the fetching of a frozen operand's next block over all the uses of this one.
+
+    The first use would otherwise wait for memory, and the others leave it idle.
+    """
+    path = [level for level in leaf.path if level.mark not in (Mark.THREADS, Mark.UNROLLED)]
+    lanes = next(level for level in path if level.mark is Mark.LANES)
+    found = []
+    for buffer, offset in leaf.loop.body.reads:
+        is_large = context.estimate(buffer.numel) * buffer.dtype.itemsize >= _STREAMED_WEIGHT_BYTES
+        if is_large and buffer in context.frozen_copies and stride_of(offset, lanes.variable) == 1:
+            row, width = expand(substitute(offset, {lanes.variable: lanes.start})), int(lanes.lanes)
+            moving = leaf.settled_by(variables(offset))
+            inner = path[min(n for n, level in enumerate(path) if level.variable in moving) :]
+            uses = [level for level in inner if level.variable not in moving]
+            counts = [max(context.estimate(level.trips), 1) for level in uses]
+            if uses and math.prod(counts) <= _MOST_USES:
+                share = math.ceil(width / math.prod(counts))  # of a row, for each use of that row
+                trips = [FloorDiv(level.variable - level.start, level.step) for level in uses]
+                use = Min(dot(trips, contiguous_strides(counts)), math.prod(counts) - 1)
+                start = _in_next_block(row, inner[inner.index(uses[0]) :], use, share, width)
+                lines = range(0, share, _LINE_BYTES // buffer.dtype.itemsize)
+                found += [Element(buffer, start + line) for line in lines if start is not None]
+    return found
+
+
+def _in_next_block(
+    row: Expr, levels: Sequence[Level], use: Expr, share: int, width: int
+) -> Expr | None:
+    """`levels` walk a block row by row. Each use walks a part of the next, more slowly."""
+    walked = [(x, stride_of(row, x.variable)) for x in levels if x.variable in variables(row)]
+    if not walked or not all(step and (step * x.length).is_Integer for x, step in walked):
+        return None
+    size = max(step * level.length for level, step in walked)
+    parts = [step * (level.variable - level.start) for level, step in walked]
+    slower = sum(FloorDiv(share * part, width) for part in parts)
+    return simplify(row - sum(parts) + size + use * (size * share // width) + slower)
 
 
 def _has_lanes(levels: Sequence[Level]) -> bool:

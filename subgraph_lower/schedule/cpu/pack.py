@@ -44,6 +44,8 @@ def packed(context: Context, stage: Loop, walk: Walk) -> tuple[list[Loop], Loop]
             else:
                 moves[source] = _dense(context, source, [*outer, *inner, *along])
                 made = [_copy([*outer, *inner, *along], source, moves[source], origin)]
+            if source.buffer in context.program.frozen:
+                context.frozen_copies.add(moves[source].buffer)
             copies += (merge_axes([each])[0] for each in made)
     return copies, redirected(stage, moves)
 

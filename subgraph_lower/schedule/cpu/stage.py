@@ -25,6 +25,7 @@ from ...ir import (
 from ...ir.level import THREAD_COUNT
 from ..split import split_reductions
 from .blocks import panel_columns, transposed_axis
+from .caching import next_weights
 from .profile import Profile
 from .walks import STRIP, Walk
 
@@ -109,6 +110,12 @@ class StageBuilder:
         for fold in filter(_is_float32_sum, folds.values()):
             levels = self._with_short_runs(Leaf(loop, path + levels, self.depths), fold, len(path))
         leaf = Leaf(loop, path + levels, self.depths)
+        if (
+            self.walk.has_panels
+            and self.walk.jams
+            and (ahead := next_weights(self.profile.context, leaf))
+        ):
+            loop = dataclasses.replace(loop, hints=loop.hints._replace(prefetches=tuple(ahead)))
         starts = {n: self._drain_depth(leaf, fold, len(path)) for n, fold in folds.items()}
         apart = {
             n: [x for d, x in enumerate(leaf.path) if d >= start and d not in leaf.folded(folds[n])]

@@ -116,7 +116,7 @@ def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], 
     machine = profile.context.machine
     vectors = max(walk.lanes // machine.lanes, 1) * profile.words
     each = vectors * sum(fold.words for fold in profile.folds) // profile.words
-    counts = lambda v: [n for n in sorted({*_JAMS, profile.sizes[v]}) if n <= profile.sizes[v]]
+    counts = lambda v: sorted({_evened(profile, v, n) for n in _JAMS})
     pairs = itertools.combinations(kept, 2) if is_across else ()
     for chosen in [*itertools.combinations(kept, 1), *pairs]:
         for numbers in itertools.product(*map(counts, chosen)):
@@ -126,6 +126,13 @@ def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], 
             could_grow = numbers[1:] and all(n < profile.sizes[v] for v, n in zip(chosen, numbers))
             if (machine.registers // 2 if could_grow else 0) <= used <= machine.registers:
                 yield tuple(zip(chosen, numbers))
+
+
+def _evened(profile: Profile, variable: Variable, most: int) -> int:
+    """As many groups as `most` would give, but with no short last one, which would be slow."""
+    size = profile.sizes[variable]
+    groups = math.ceil(size / most)
+    return math.ceil(size / groups) if variable in profile.static else min(size, most)
 
 
 def _unrolled(profile: Profile, walk: Walk, fixed: Collection[Variable]) -> Walk:

@@ -109,6 +109,25 @@ template <class T> struct Scratch {
   ~Scratch() { __builtin_free(block); }
 };
 
+// Whole cache lines. What is too large to count becomes merely too large to allocate.
+template <class T> SL_INLINE i64 bytes_for(i64 count) {
+  constexpr u64 most = (u64(1) << 52) / sizeof(T);
+  return ((u64(count) < most ? count : most) * sizeof(T) + 63) / 64 * 64;
+}
+
+// N arrays in one block.
+template <int N> struct Arena {
+  i64 starts[N + 1];
+  Scratch<char> memory;
+  explicit Arena(const i64 (&bytes)[N]) : memory(add_up(bytes)) {}
+  template <class T> T* part(int k) const { return reinterpret_cast<T*>(memory.data + starts[k]); }
+  i64 add_up(const i64* bytes) {
+    starts[0] = 0;
+    for (int k = 0; k < N; ++k) starts[k + 1] = starts[k] + bytes[k];
+    return starts[N];
+  }
+};
+
 // The first task of a chunk.
 SL_INLINE i64 share(i64 tasks, i64 chunk, i64 chunks) {
   return tasks / chunks * chunk + min(chunk, tasks % chunks);
