@@ -52,11 +52,14 @@ def narrowed(ranges: Ranges, facts: Iterable[Expr]) -> Ranges:
         constant = terms.pop(ONE, ZERO)
         if len(terms) != 1 or (variable := next(iter(terms))) not in known:
             continue
-        old = known[variable]
-        if terms[variable] == 1 and not is_nonnegative(old.low + constant):
-            known[variable] = old._replace(low=-constant)
-        elif terms[variable] == -1 and not is_nonnegative(constant - old.high):
-            known[variable] = old._replace(high=constant)
+        old, factor = known[variable], terms[variable]
+        if not factor.is_Integer or not (abs(factor) == 1 or constant.is_Integer):
+            continue
+        limit = constant if abs(factor) == 1 else constant // abs(factor)
+        if factor > 0 and not is_nonnegative(old.low + limit):
+            known[variable] = old._replace(low=-limit)
+        elif factor < 0 and not is_nonnegative(limit - old.high):
+            known[variable] = old._replace(high=limit)
     return frozenset(known.values())
 
 

@@ -30,6 +30,7 @@ _ASK_MACROS = ["-dM", "-E", "-x", "c++", "-"]
 _CODE_FLAGS = (
     "-std=c++17",
     "-O2",
+    "-fno-tree-vectorize",  # With it GCC carries loads between trips, and spills a register tile.
     "-fwrapv",
     "-ffp-contract=off",
     "-fno-math-errno",

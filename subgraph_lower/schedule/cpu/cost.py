@@ -17,6 +17,7 @@ _LOOP_ENTRY = 3
 _OVERLAPPED_CHAIN = 48  # the processor runs the next chain beside one this short
 _LINE_BYTES = 64
 _SECOND_CACHE_LINE, _MEMORY_LINE = 2.5, 25  # to fetch one that the processor did not foresee
+_FETCHED_PER_LANE = 2.5  # bytes in a cycle, from the second cache; wider cores have wider paths
 _CROWDING_BYTES = 1024
 _PACKING_CALL = 600
 _COMPILING = 12  # for each instruction, so that work which takes no time gets little code
@@ -73,6 +74,7 @@ class _Estimate:
             [0.0] * len(self.runs) for _ in range(4)
         )
         self.latency, self.once = 0.0, 0.0
+        self.fetched = 0.0  # bytes from the second cache, in each innermost trip
         self.packed: set[Element] = set()
 
     def result(self) -> Ranked:
@@ -102,6 +104,7 @@ class _Estimate:
                 stores,
                 (arithmetic + loads + stores + 2) / _ISSUED_PER_CYCLE,
                 self.latency * is_last,
+                self.fetched / self.machine.lanes / _FETCHED_PER_LANE * is_last,
             )
             # The other limits are never quite hidden, and that breaks ties.
             total += runs * (self.waits[depth] + (arithmetic + loads + stores + 2) / 32)
@@ -129,6 +132,12 @@ class _Estimate:
                 cost, waits = packed, 0.0
                 self.once += price
                 self.packed.add(access.element)
+        if self.jams and self.walk.has_panels and self.walk.along in access.moving:
+            panel = (
+                self.profile.count(access.moving.intersection(self.walk.inside)) * self.walk.lanes
+            )
+            if panel * access.itemsize > self.machine.l1_bytes:
+                self.fetched += copies * self.machine.lanes * access.itemsize
         self.arithmetic[depth] += copies * cost[0]
         (self.stores if access.is_store else self.loads)[depth] += copies * cost[1]
         self.waits[depth] += copies * waits

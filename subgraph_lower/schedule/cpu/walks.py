@@ -89,6 +89,10 @@ def _insides(
     folds = [fold.along for fold in profile.folds if not fold.is_scan and along not in fold.along]
     movable = [v for v in profile.sizes if v not in profile.loop.ordered and v not in fixed]
     folded = tuple(v for v in movable if v != along and any(v in each for each in folds))
+    if profile.factors and (rows := [a for a in profile.accesses if along not in a.moving]):
+        # The other operand will be packed in whatever order suits this one.
+        pitch = lambda v: abs(rows[0].strides.get(v) or math.inf)
+        folded = tuple(sorted(folded, key=pitch, reverse=True))
     if folded:
         yield folded, None
         if along and len(folds) == len(profile.folds) and profile.sizes[folded[-1]] > 2 * STRIP:
