@@ -74,7 +74,8 @@ class _Estimate:
             [0.0] * len(self.runs) for _ in range(4)
         )
         self.latency, self.once = 0.0, 0.0
-        self.fetched = 0.0  # bytes from the second cache, in each innermost trip
+        self.folded = frozenset().union(*(fold.along for fold in profile.folds))
+        self.fetched, self.tile_bytes = 0.0, 0.0  # what a register tile reads in a trip, and in all
         self.packed: set[Element] = set()
 
     def result(self) -> Ranked:
@@ -90,6 +91,8 @@ class _Estimate:
         for fold in profile.folds:
             self._fold(fold)
         total, code = 0.0, 0.0
+        is_cached = self.tile_bytes <= self.machine.l1_bytes
+        fetching = 0 if is_cached else self.fetched / self.machine.lanes / _FETCHED_PER_LANE
         for depth, runs in enumerate(self.runs):
             arithmetic, loads, stores = (
                 self.arithmetic[depth],
@@ -104,7 +107,7 @@ class _Estimate:
                 stores,
                 (arithmetic + loads + stores + 2) / _ISSUED_PER_CYCLE,
                 self.latency * is_last,
-                self.fetched / self.machine.lanes / _FETCHED_PER_LANE * is_last,
+                fetching * is_last,
             )
             # The other limits are never quite hidden, and that breaks ties.
             total += runs * (self.waits[depth] + (arithmetic + loads + stores + 2) / 32)
@@ -132,12 +135,10 @@ class _Estimate:
                 cost, waits = packed, 0.0
                 self.once += price
                 self.packed.add(access.element)
-        if self.jams and self.walk.has_panels and self.walk.along in access.moving:
-            panel = (
-                self.profile.count(access.moving.intersection(self.walk.inside)) * self.walk.lanes
-            )
-            if panel * access.itemsize > self.machine.l1_bytes:
-                self.fetched += copies * self.machine.lanes * access.itemsize
+        if self.jams and self.walk.along in access.moving and depth == len(self.loops):
+            fetched = copies * self.machine.lanes * access.itemsize
+            self.fetched += fetched
+            self.tile_bytes += fetched * math.prod(n for v, n in self.loops if v in self.folded)
         self.arithmetic[depth] += copies * cost[0]
         (self.stores if access.is_store else self.loads)[depth] += copies * cost[1]
         self.waits[depth] += copies * waits
