@@ -125,16 +125,16 @@ class _AttentionPrinter:
         step = self.step
         results = map(self._tensor, (step.out, step.logsumexp, step.max_score))
         self._aggregate(f"at::ForwardResults<{self.storage}> results", list(results))
-        operands = "DirectOperands" if self._has_few_rows() else "TileOperands"
+        operands = self._operands()
         self.out.line(f"return at::forward<at::{operands}, {self.dims}>(problem, results, mods);")
 
-    def _has_few_rows(self) -> bool:
+    def _operands(self) -> str:
         query, key, value = self.step.query, self.step.key, self.step.value
         group = query.sizes[1] / key.sizes[1]
         rows = product([query.sizes[2], group]) if group.is_Integer else query.sizes[2]
-        return bool(
-            rows.is_Integer and rows <= _FEW_ROWS and key.strides[3] == value.strides[3] == 1
-        )
+        if rows.is_Integer and rows <= _FEW_ROWS and key.strides[3] == value.strides[3] == 1:
+            return "OneRowOperands" if rows == 1 else "DirectOperands"
+        return "TileOperands"
 
     def _backward(self, gradients: Gradients) -> None:
         step, out = self.step, self.out

@@ -98,6 +98,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   Rows<T, kKeyDim, kPanels> key_rows;
   Lookahead<S, kKeyDim> next_keys;
   Lookahead<S, kValueDim> next_values;
+  NextHead next_head;
   alignas(64) T queries[kRows][kQueryRow], query_sums[kRows][kQueryRow],
       out_gradients[kRows][kOutRow];
   alignas(64) T weights[kRows][kScoreRow], score_gradients[kRows][kScoreRow];
@@ -111,6 +112,17 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   void clear() {
     __builtin_memset(queries, 0, sizeof queries);
     __builtin_memset(out_gradients, 0, sizeof out_gradients);
+  }
+
+  template <class L> void look_at(const Problem<S>& p, const BackwardTensors<S, L>& t, i64 head) {
+    next_head.add(p, p.query, head, p.queries, kKeyDim);
+    next_head.add(p, p.key, head, p.keys, kKeyDim);
+    next_head.add(p, p.value, head, p.keys, kValueDim);
+    next_head.add(p, t.out, head, p.queries, kValueDim);
+    next_head.add(p, t.out_gradient, head, p.queries, kValueDim);
+    next_head.add(p, t.query_gradient, head, p.queries, kKeyDim);
+    next_head.add(p, t.key_gradient, head, p.keys, kKeyDim);
+    next_head.add(p, t.value_gradient, head, p.keys, kValueDim);
   }
 
   // Returns whether every row's saved logsumexp is fine enough to get the weights back from.
@@ -222,7 +234,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   SL_INLINE void differentiate(const Factor& factor, const Joint& joint, int row, int r,
                                Panels live, f64* captured, int& error) {
     row += r;
-    next_keys.step(), next_values.step();
+    next_keys.step(), next_values.step(), next_head.step();
     const auto gradient_of = joint(tile.batch, tile.head[row], tile.query[row], captured, error);
     const auto factor_at = factor(tile.batch, tile.head[row], tile.query[row], error);
     const Panel<T> top = shift[row], share = inverse[row], mean = mean_gradient[row], zero = T(0);
@@ -319,6 +331,7 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods&
   Sums* const shared_sums = shared_memory.data;
   if (!captured.data || !shared_sums) return kOutOfMemory;
 
+  const bool looks_ahead = teams == tasks && NextHead::pays(p, tiling, kKeyDim + kValueDim);
   int error = 0;
   i64 next = 0, next_panel = 0;
 #pragma omp parallel num_threads(threads) if (teams > 1)
@@ -338,6 +351,8 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods&
     const auto run_share = [&](i64 task, f64* captured_sums) {
       const i64 owner = task / shares;
       Sums* const sums = shares > 1 ? shared_sums + task * panels : own_memory.data;
+      worker->next_head.clear();
+      if (looks_ahead) worker->look_at(p, t, task + 1);
       __builtin_memset(sums, 0, panels * sizeof *sums);
       for (i64 round = 0, at;
            (at = dealt_tile(round, task % shares, shares)) < tiling.per_key_head(); ++round) {
@@ -352,7 +367,8 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods&
         store_sums(sums[panel], owner, panel);
     };
 
-    for (i64 team; !faults && (team = take_next(next)) < teams;) {
+    Runs runs(next, looks_ahead ? max(1, ceil_div(teams, 8 * threads)) : 1);
+    for (i64 team; !faults && (team = runs.take()) < teams;) {
       f64* const captured_sums = captured.data + team * captured_size;
       __builtin_memset(captured_sums, 0, captured_size * sizeof(f64));
       for (i64 task = team; task < tasks; task += teams) run_share(task, captured_sums);

@@ -106,6 +106,7 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
   Tile tile;
   Chunk<T, Operands::kPanels> chunk;
   Operands operands;
+  NextHead next_head;
   alignas(64) T scores[kTallStrip][Operands::kScoreRow];
   Row rows[Operands::kTileRows + kTallStrip];
 
@@ -157,7 +158,7 @@ template <class S, int kValueDim, class Operands> struct ForwardWorker {
                                               const T* tops, int& error) {
     for (int r = 0; r < count; ++r) {
       const auto factor_at = factor(tile.batch, tile.head[row + r], tile.query[row + r], error);
-      operands.between_rows();
+      operands.between_rows(), next_head.step();
       rows[row + r].raise_to(tops[r]);
       rows[row + r].exponentiate(scores[r], live, [&](int p) __attribute__((always_inline)) {
         return factor_at(chunk.key(p), chunk.lanes(p));
@@ -189,6 +190,7 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const AllMods
   if (!partials || !parts_done) return kOutOfMemory;
   __builtin_memset(parts_done, 0, tiling.count() * sizeof(i64));
 
+  const bool looks_ahead = parts == 1 && NextHead::pays(p, tiling, kKeyDim + kValueDim);
   int error = 0;
   i64 next = 0;
 #pragma omp parallel num_threads(p.threads) if (tasks > 1 && p.worth_threads(kKeyDim + kValueDim))
@@ -197,7 +199,16 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const AllMods
     Worker* const worker = memory.data;
     BlockRow blocks(p.blocks, p.keys);
     int faults = worker && blocks.allocated() ? 0 : kOutOfMemory;
-    for (i64 task; !faults && (task = take_next(next)) < tasks;) {
+    Runs runs(next, looks_ahead ? ceil_div(tasks, 8 * p.threads) : 1);
+    for (i64 task; !faults && (task = runs.take()) < tasks;) {
+      NextHead& ahead = worker->next_head;
+      ahead.clear();
+      if (looks_ahead) {
+        ahead.add(p, p.query, task + 1, p.queries, kKeyDim);
+        ahead.add(p, p.key, task + 1, p.keys, kKeyDim);
+        ahead.add(p, p.value, task + 1, p.keys, kValueDim);
+        ahead.add(p, results.out, task + 1, p.queries, kValueDim);
+      }
       const i64 number = task / parts, from = task % parts * part_keys;
       const Tile& tile = worker->tile;
       tiling.fill(worker->tile, number);

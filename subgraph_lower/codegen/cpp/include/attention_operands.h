@@ -149,12 +149,13 @@ struct PairedOperands : PackedOperands<bf16, kKeyDim, kValueDim, PairedProduct> 
 // Reads keys and values where they lie, which needs a last stride of 1. With a few rows, as in
 // decoding, a copy would cost more than the products, and the wait for memory more than both: so
 // chunks are short, and the products fetch the next one while they work.
-template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
+template <class S, int kKeyDim, int kValueDim, int kStrip> struct InPlaceOperands {
   using T = Wide<S>;
   static constexpr int N = kPanel<T>, W = kLanes;
   static constexpr int kTileRows = 16;
   static constexpr int kPanels = max(1, 32 / N);
   static constexpr int kQueryRow = padded<T>(kKeyDim), kScoreRow = kPanels * N;
+  static constexpr int kSlices = kShortStrip / kStrip;  // panels of a value that are summed at once
   static constexpr bool kScaled = true;
   using Keys = Chunk<T, kPanels>;
 
@@ -164,7 +165,7 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   Lookahead<S, kKeyDim, 3> next_keys;
   Lookahead<S, kValueDim, 3> next_values;
 
-  static constexpr int height_of(int) { return kShortStrip; }
+  static constexpr int height_of(int) { return kStrip; }
 
   void load_queries(const Problem<S>& p, const Tile& tile) {
     pack_tile<kKeyDim>(queries, p.query, tile, T(p.scale));
@@ -174,7 +175,7 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   void load_chunk(const Problem<S>& p, const Tile& tile, const Keys& chunk) {
     keys = p.key.at(tile.key_batch, tile.key_head, chunk.start);
     values = p.value.at(tile.key_batch, tile.key_head, chunk.start);
-    const int strips = ceil_div(tile.rows, kShortStrip);
+    const int strips = ceil_div(tile.rows, kStrip);
     next_keys.start(p.key, tile, chunk, strips * kPanels * N / 2);
     next_values.start(p.value, tile, chunk, strips * ceil_div(kValueDim, N));
   }
@@ -185,11 +186,11 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
     const i64 last = chunk.end - chunk.start - 1;  // stands in for the keys past the end
     for (; live; live = without_first(live))
       for (int first = first_of(live) * N, j = first; j < first + N; j += W) {
-        Vec<T, W> by_lane[kShortStrip][W];
+        Vec<T, W> by_lane[kStrip][W];
         for (int l = 0; l < W; l += 2)
           dot_two_keys(queries[row], keys + min(j + l, last) * key_row,
                        keys + min(j + l + 1, last) * key_row, by_lane, l);
-        for (int r = 0; r < kShortStrip; ++r)
+        for (int r = 0; r < kStrip; ++r)
           store(scores + r * kScoreRow + j, sum_each(by_lane[r]), W);
       }
   }
@@ -200,8 +201,10 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
       const int first = first_of(live) * N;
       const int end = min(first + take_run(live) * N, chunk.end - chunk.start);
       int d = 0;
-      for (; d + N <= kValueDim; d += N) add_slice(weights, first, end, d, N, sums, sums_row);
-      if constexpr (kValueDim % N) add_slice(weights, first, end, d, kValueDim % N, sums, sums_row);
+      for (; d + kSlices * N <= kValueDim; d += kSlices * N)
+        add_slices<kSlices>(weights, first, end, d, N, sums, sums_row);
+      if constexpr (constexpr int rest = kValueDim % (kSlices * N); rest > 0)
+        add_slices<ceil_div(rest, N)>(weights, first, end, d, (rest - 1) % N + 1, sums, sums_row);
     }
   }
 
@@ -209,13 +212,13 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
   SL_INLINE void dot_two_keys(const T* rows, const S* one, const S* other, Vec<T, W> (*to)[W],
                               int l) {
     next_keys.step();
-    Vec<T, W> sums[kShortStrip][2];
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
+    Vec<T, W> sums[kStrip][2];
+    SL_UNROLL for (int r = 0; r < kStrip; ++r)
       sums[r][0] = sums[r][1] = T(0);
     const auto step = [&](i64 d, int n) __attribute__((always_inline)) {
       const Vec<T, W> a = held_in_registers(load<W>(one + d, n));
       const Vec<T, W> b = held_in_registers(load<W>(other + d, n));
-      SL_UNROLL for (int r = 0; r < kShortStrip; ++r) {
+      SL_UNROLL for (int r = 0; r < kStrip; ++r) {
         const Vec<T, W> query = held_in_registers(load_whole<W>(rows + r * kQueryRow + d));
         sums[r][0] = fma(query, a, sums[r][0]);
         sums[r][1] = fma(query, b, sums[r][1]);
@@ -223,7 +226,7 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
     };
     for (i64 d = 0; d < kKeyDim / W * W; d += W) step(d, W);
     if constexpr (kKeyDim % W) step(kKeyDim / W * W, kKeyDim % W);
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
+    SL_UNROLL for (int r = 0; r < kStrip; ++r)
       to[r][l] = sums[r][0], to[r][l + 1] = sums[r][1];
   }
 
@@ -238,21 +241,31 @@ template <class S, int kKeyDim, int kValueDim> struct DirectOperands {
     return block[0];
   }
 
-  SL_INLINE void add_slice(const T* weights, int first, int end, int d, int n, T* to, i64 to_row) {
-    next_values.step();
-    Panel<T> sums[kShortStrip];
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
-      sums[r] = load_panel(to + r * to_row + d);
-    const S* value = values + first * value_row + d;
-    for (i64 j = first; j < end; ++j, value += value_row) {
-      const Panel<T> slice = held_in_registers(load<N>(value, n));
-      SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
-        sums[r] = fma(Panel<T>(weights[r * kScoreRow + j]), slice, sums[r]);
+  // The last slice has `n` lanes.
+  template <int kCount>
+  SL_INLINE void add_slices(const T* weights, int first, int end, int d, int n, T* to, i64 to_row) {
+    Panel<T> sums[kCount][kStrip];
+    SL_UNROLL for (int s = 0; s < kCount; ++s) {
+      next_values.step();
+      SL_UNROLL for (int r = 0; r < kStrip; ++r)
+        sums[s][r] = load_panel(to + r * to_row + d + s * N);
     }
-    SL_UNROLL for (int r = 0; r < kShortStrip; ++r)
-      store_panel(to + r * to_row + d, sums[r]);
+    const S* value = values + first * value_row + d;
+    for (i64 j = first; j < end; ++j, value += value_row)
+      SL_UNROLL for (int s = 0; s < kCount; ++s) {
+        const Panel<T> slice = held_in_registers(load<N>(value + s * N, s < kCount - 1 ? N : n));
+        SL_UNROLL for (int r = 0; r < kStrip; ++r)
+          sums[s][r] = fma(Panel<T>(weights[r * kScoreRow + j]), slice, sums[s][r]);
+      }
+    SL_UNROLL for (int s = 0; s < kCount; ++s)
+      SL_UNROLL for (int r = 0; r < kStrip; ++r)
+        store_panel(to + r * to_row + d + s * N, sums[s][r]);
   }
 };
+template <class S, int kKeyDim, int kValueDim>
+using DirectOperands = InPlaceOperands<S, kKeyDim, kValueDim, kShortStrip>;
+template <class S, int kKeyDim, int kValueDim>
+using OneRowOperands = InPlaceOperands<S, kKeyDim, kValueDim, 1>;
 
 // The operands for tiles of many rows.
 template <class S, int kKeyDim, int kValueDim>

@@ -119,6 +119,41 @@ template <class S, int kWidth, int kLocality = 2> class Lookahead {
   int rows_, steps_, credit_;
 };
 
+// Asks for the rows of the next head while this one is worked on. A short head is over before the
+// processor has noticed a pattern in it.
+class NextHead {
+ public:
+  // Whether each task is one whole head, small enough for two to be in the cache.
+  template <class S> static bool pays(const Problem<S>& p, const Tiling& tiling, i64 width) {
+    return tiling.per_key_head() == 1 && p.heads == p.key_heads && p.batches == p.key_batches &&
+           (p.queries + p.keys) * width * sizeof(S) <= (128 << 10) && p.keys <= 8 * p.queries;
+  }
+
+  void clear() { count_ = 0; }
+
+  // The rows are spread over one `step` for each query.
+  template <class S, class P>
+  void add(const P& p, const Tensor<S>& from, i64 head, i64 rows, i64 width) {
+    if (!from.data || from.column != 1 || head >= p.batches * p.heads) return;
+    const auto* first = reinterpret_cast<const char*>(from.at(head / p.heads, head % p.heads, 0));
+    const i64 size = sizeof(S);
+    streams_[count_++] = {first, from.row * size, width * size, rows, ceil_div(rows, p.queries)};
+  }
+
+  SL_INLINE void step() {
+    for (Stream* s = streams_; s != streams_ + count_; ++s)
+      for (i64 n = min(s->per_step, s->rows); n > 0; --n, --s->rows, s->next += s->stride)
+        for (i64 at = 0; at < s->bytes; at += 64) __builtin_prefetch(s->next + at, 0, 2);
+  }
+
+ private:
+  struct Stream {
+    const char* next;
+    i64 stride, bytes, rows, per_step;
+  } streams_[8];
+  int count_;
+};
+
 // As many panels as keep a chunk's packed operands, `width` numbers for each key, within `bytes`.
 template <class T> constexpr int panels_in(int bytes, int width, int most_keys) {
   return max(2, min(32, min(most_keys, bytes / (width * sizeof(T))) / kPanel<T>));

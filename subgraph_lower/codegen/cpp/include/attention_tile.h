@@ -11,6 +11,16 @@ constexpr int kMaxTileRows = 256;
 // Hands out 0, 1, 2, ... to whichever thread asks first.
 SL_INLINE i64 take_next(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
 
+// The same in runs, so that a thread knows which task it will do next.
+class Runs {
+ public:
+  Runs(i64& counter, i64 length) : counter_(counter), length_(length) {}
+  i64 take() { return ++task_ % length_ ? task_ : task_ = take_next(counter_) * length_; }
+
+ private:
+  i64 &counter_, length_, task_ = -1;
+};
+
 // A tensor of up to four dimensions. A dimension that is broadcast has stride 0.
 template <class S> struct Tensor {
   S* data;  // null for a result that nobody reads, or a gradient that is zero

@@ -40,7 +40,7 @@ template <class T, int N, int... K> struct Vec<T, N, Seq<K...>> {
   Vec() = default;
   Vec(const Vec&) = default;
   // GCC copies a whole struct into an array through the integer registers.
-  SL_INLINE void operator=(const Vec& other) { ((part[K] = other.part[K]), ...); }
+  SL_INLINE Vec& operator=(const Vec& other) { return ((part[K] = other.part[K]), ...), *this; }
   SL_INLINE Vec(T x) {
     Part all;
     if constexpr (kSame<T, bool>) all = native::splat<Part>(-i32(x));
