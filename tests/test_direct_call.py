@@ -134,3 +134,13 @@ def test_compiled_autograd_traces_a_later_step(warmed):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
         loss.backward()
     torch.testing.assert_close(x.grad, torch.autograd.grad(layer(x, w, count)[1].sum(), x)[0])
+
+
+@pytest.mark.parametrize("rows", [4, 600])
+def test_later_steps_take_a_gradient_of_any_kind(rows):
+    fast, x = compiled(lambda x: x.sin()), torch.randn(rows, 300, requires_grad=True)
+    given = torch.randn(3, 300, rows).mT
+    for grad in given[0], given[1], given[2, :1].expand(rows, -1), torch._neg_view(given[0]):
+        torch.testing.assert_close(torch.autograd.grad(fast(x), x, grad)[0], x.cos() * grad)
+    (batched,) = torch.autograd.grad(fast(x), x, given, is_grads_batched=True)
+    torch.testing.assert_close(batched, x.cos() * given)

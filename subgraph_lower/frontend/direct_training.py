@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._prims_common import suggest_memory_format
 
+from ..runtime import memory
 from ..runtime.launch import Host
 from .direct_call import Duties, passes_through
 
@@ -78,11 +79,11 @@ def _shortcut(
             or torch.is_grad_enabled()
             or _has_transforms()
             or torch._C._get_deterministic_algorithms()
-            or any(type(grads[number]) is not torch.Tensor for number in trained)
+            or not all(_is_plain(grads[number]) for number in trained)
         ):
             return original.backward(ctx, *given)
         inputs = [*ctx.symints, *ctx.saved_tensors]
-        inputs += [grads[number].contiguous(memory_format=each) for number, each in formats]
+        inputs += [_in_format(grads[number], each) for number, each in formats]
         grads.clear()  # so that the host can free each tensor after its last use
         ctx.maybe_clear_saved_tensors()
         return tuple(hosts["backward"](inputs))
@@ -93,6 +94,19 @@ def _shortcut(
     )
     apply = super(torch.autograd.Function, direct).apply  # type: ignore[misc]
     return Duties.of(facts).around(lambda args: apply(*args))
+
+
+def _is_plain(grad: Any) -> bool:
+    return type(grad) is torch.Tensor and torch._C._has_storage(grad)
+
+
+def _in_format(grad: torch.Tensor, order: torch.memory_format) -> torch.Tensor:
+    if grad.is_contiguous(memory_format=order):
+        return grad
+    if not grad.is_cpu or grad.nbytes < memory.LARGE_BYTES:
+        return grad.contiguous(memory_format=order)
+    strides = torch.empty(grad.shape, device="meta", memory_format=order).stride()
+    return memory.empty_large(tuple(grad.shape), strides, grad.dtype, grad.nbytes).copy_(grad)
 
 
 def _is_ordinary(facts: Any, node: Any, args: Sequence[Any]) -> bool:
