@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from subgraph_lower import associative_scan
 from subgraph_lower.machine import Machine
@@ -158,3 +159,15 @@ def test_faults_become_exceptions_and_dead_lanes_raise_none(size):
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         look_up(table, ones, bad % 9)
     assert torch.equal(look_up(table, ones, ones), ones)
+
+
+def test_a_block_mask_of_computed_documents_whose_last_block_is_short():
+    def blocks(tokens):
+        document = (tokens == 0).cumsum(1)
+        same = lambda b, h, i, j: document[b, i] == document[b, j]
+        mask = create_block_mask(same, 2, None, 160, 160, "cpu")
+        return mask.kv_num_blocks, mask.full_kv_num_blocks
+
+    tokens = torch.randint(70, (2, 160))
+    fast = torch.compile(blocks, backend="subgraph_lower")
+    torch.testing.assert_close(fast(tokens), blocks(tokens))

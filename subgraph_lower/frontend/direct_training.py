@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 
+from ..ir.buffer import span_of
 from ..runtime import memory
 from ..runtime.launch import Host
 from .direct_call import Duties, passes_through
@@ -52,7 +52,7 @@ def _shortcut(
     if not hasattr(original, "_aot_id") or not _is_ordinary(facts := original.metadata, node, args):
         return None
     count, sizes, forward_host = len(results), len(node.symints), hosts["forward"]
-    formats = [(number, suggest_memory_format(results[number])) for number in trained]
+    layouts = [(n, each.memory_format) for n, each in zip(trained, facts.subclass_tangent_meta)]
     constant = [
         n for n, x in enumerate(results) if isinstance(x, torch.Tensor) and n not in trained
     ]
@@ -79,11 +79,11 @@ def _shortcut(
             or torch.is_grad_enabled()
             or _has_transforms()
             or torch._C._get_deterministic_algorithms()
-            or not all(_is_plain(grads[number]) for number in trained)
+            or any(type(grads[number]) is not torch.Tensor for number in trained)
         ):
             return original.backward(ctx, *given)
         inputs = [*ctx.symints, *ctx.saved_tensors]
-        inputs += [_in_format(grads[number], each) for number, each in formats]
+        inputs += [_laid_out(grads[number], each) for number, each in layouts]
         grads.clear()  # so that the host can free each tensor after its last use
         ctx.maybe_clear_saved_tensors()
         return tuple(hosts["backward"](inputs))
@@ -96,17 +96,17 @@ def _shortcut(
     return Duties.of(facts).around(lambda args: apply(*args))
 
 
-def _is_plain(grad: Any) -> bool:
-    return type(grad) is torch.Tensor and torch._C._has_storage(grad)
-
-
-def _in_format(grad: torch.Tensor, order: torch.memory_format) -> torch.Tensor:
-    if grad.is_contiguous(memory_format=order):
+def _laid_out(grad: torch.Tensor, traced: Any) -> torch.Tensor:
+    """`traced` has a memory format, or else strides. The host would copy too, but more slowly."""
+    order, strides = traced.memory_format, traced.stride
+    is_ready = grad.is_contiguous(memory_format=order) if order else grad.stride() == strides
+    if is_ready or not torch._C._has_storage(grad):
         return grad
-    if not grad.is_cpu or grad.nbytes < memory.LARGE_BYTES:
-        return grad.contiguous(memory_format=order)
-    strides = torch.empty(grad.shape, device="meta", memory_format=order).stride()
-    return memory.empty_large(tuple(grad.shape), strides, grad.dtype, grad.nbytes).copy_(grad)
+    strides = strides or torch.empty(grad.shape, device="meta", memory_format=order).stride()
+    if not grad.is_cpu:
+        return grad.new_empty_strided(grad.shape, strides).copy_(grad)
+    nbytes = span_of(grad.shape, strides) * grad.itemsize
+    return memory.empty(tuple(grad.shape), tuple(strides), grad.dtype, nbytes).copy_(grad)
 
 
 def _is_ordinary(facts: Any, node: Any, args: Sequence[Any]) -> bool:
@@ -117,5 +117,6 @@ def _is_ordinary(facts: Any, node: Any, args: Sequence[Any]) -> bool:
         and not any(value for name, value in vars(node).items() if name != "symints")
         and not facts.indices_of_inputs_that_requires_grad_with_mutations_in_bw
         and not (facts.num_graphsafe_rng_states or facts.num_backward_tokens)
+        and all(hasattr(each.memory_format, "stride") for each in facts.subclass_tangent_meta)
         and len(facts.subclass_tangent_meta) == sum(x.requires_grad for x in facts.output_info)
     )

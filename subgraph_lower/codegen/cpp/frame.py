@@ -38,10 +38,13 @@ class Frame:
 
     @contextlib.contextmanager
     def loops(self, levels: Iterable[Level]) -> Iterator[None]:
-        """Plain loops, whatever threads the levels are marked for."""
+        """Plain loops, whatever threads the levels are marked for.
+
+        Their names are left out, since those may use the variables of levels that have ended.
+        """
         with contextlib.ExitStack() as stack:
             for level in levels:
-                stack.enter_context(self.loop(level))
+                stack.enter_context(self.loop(level.but(names=())))
             yield
 
     @contextlib.contextmanager
