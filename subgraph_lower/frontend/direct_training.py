@@ -47,7 +47,7 @@ def _shortcut(
 ) -> Function | None:
     trained = [n for n, each in enumerate(results) if getattr(each, "requires_grad", False)]
     nodes = {results[number].grad_fn for number in trained}
-    node = nodes.pop() if len(nodes) == 1 else None
+    node: Any = nodes.pop() if len(nodes) == 1 else None
     original: Any = getattr(node, "_forward_cls", None)
     if not hasattr(original, "_aot_id") or not _is_ordinary(facts := original.metadata, node, args):
         return None
