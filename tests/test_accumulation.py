@@ -34,6 +34,7 @@ SCATTERS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", SCATTERS)
+@pytest.mark.sampled(14)
 def test_every_term_is_added(name, dynamic):
     function, table, index, terms = SCATTERS[name]
     whole = lambda shape: randint(-9, 9, shape).float()  # so that every order gives the same sum
@@ -42,6 +43,7 @@ def test_every_term_is_added(name, dynamic):
 
 
 @pytest.mark.parametrize("name", ["scaled rows", "one index for all", "pairs", "from itself"])
+@pytest.mark.sampled(2)
 def test_triton_adds_every_term_by_atomics(name):
     function, table, index, terms = SCATTERS[name]
     whole = lambda shape: randint(-9, 9, shape).float()

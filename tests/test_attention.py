@@ -44,6 +44,7 @@ def test_one_kernel_serves_any_lengths_batches_and_threads():
         check(fn, q, k, v, randn(6), randn(11), mask, run=run)
 
 
+@pytest.mark.slow
 def test_results_are_the_same_from_run_to_run():
     def fn(attend, q, k, v, gain, bias):
         return attend(q, k, v, lambda s, b, h, i, j: 2 * torch.tanh(s * gain) + bias[i, j])
@@ -57,6 +58,7 @@ def test_results_are_the_same_from_run_to_run():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.sampled(1)
 def test_dtypes_and_strides(dtype):
     mask = create_block_mask(causal, None, None, 70, 70, "cpu", 32)
 
@@ -97,6 +99,7 @@ def test_hand_built_lists_are_followed_and_checked():
 
 
 @pytest.mark.parametrize("register_bytes", [16, 64])
+@pytest.mark.sampled(1)
 def test_other_register_widths_with_bfloat16_dot_products(register_bytes, monkeypatch):
     flags = f"-DSL_PORTABLE_BYTES={register_bytes} -DSL_EMULATE_BF16_DOT"
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", flags)

@@ -156,6 +156,7 @@ def test_the_printed_step_shows_blocks_and_mods():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled(1)
 def test_create_block_mask_stores_nothing_of_length_squared(dynamic):
     length, largest = 1000, []
 

@@ -17,6 +17,7 @@ def test_torchs_own_function_is_lowered_and_its_lax_check_is_made_good():
         run(q, k, v[:, :, :30], block_mask=mask)
 
 
+@pytest.mark.slow
 def test_a_llama_trains_on_packed_documents():
     transformers = pytest.importorskip("transformers")
     torch.compiler.reset()

@@ -38,6 +38,7 @@ def rolling_hash(left, right):
     ],
 )
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sampled(8)
 def test_scans_keep_their_order(threads, shape, dim, expected, reverse):
     scan = lambda a, b: associative_scan(rolling_hash, (a, b), dim, reverse=reverse)[1]
     operands = torch.randint(1, 8191, (2, *shape), dtype=torch.int32).unbind()
@@ -62,6 +63,7 @@ def test_a_contiguous_scan_runs_along_the_lanes(threads):
         ((17, 301, 33), 1),
     ],
 )
+@pytest.mark.sampled(10)
 def test_reductions_over_any_axes(threads, shape, dims):
     def reduce(x):
         dim = dims if isinstance(dims, int) else None
@@ -86,6 +88,7 @@ def test_operands_that_disagree_on_the_inner_axis_are_tiled(threads):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])
+@pytest.mark.sampled(8)
 def test_a_transposed_operand_is_turned_in_registers(threads, dynamic, dtype):
     a, b = (randn(shape).relu().to(dtype) for shape in [(2, 301, 43), (2, 43, 301)])
     graph = check(lambda a, b: (a * b.mT, b * a.mT), a, b, dynamic=dynamic)
@@ -106,6 +109,7 @@ def test_a_last_step_is_not_repeated_where_that_would_update_twice():
     assert "i0_next" in fresh.kernels[0].source and "i0_next" not in updating.kernels[0].source
 
 
+@pytest.mark.sampled(1)
 def test_many_independent_nests_share_one_parallel_region(threads):
     def step(params, grads):
         torch._foreach_add_(params, grads, alpha=-0.1)

@@ -40,6 +40,7 @@ def our_part(path):
 
 
 @pytest.mark.parametrize("name", ["attention", "loop"])
+@pytest.mark.sampled(1)
 def test_a_saved_program_trains_at_other_sizes(name, tmp_path, without_a_compiler):
     function, (x, w) = getattr(programs, name), arguments()
     torch._dynamo.mark_dynamic(x, 0)
@@ -159,6 +160,7 @@ def gated(x, w):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("function", [gated, programs.attention, programs.loop])
+@pytest.mark.sampled(2)
 def test_export_gives_a_program_that_trains_and_saves(function, dynamic):
     module, shapes = Calls(function), ({0: torch.export.Dim.DYNAMIC},) if dynamic else None
     program = torch.export.export(module, (torch.randn(6, 4),), dynamic_shapes=shapes)

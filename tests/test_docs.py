@@ -49,6 +49,7 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_sliding_window_example_finds_the_lag():
     example = runpy.run_path(str(ROOT / "examples" / "sliding_window_transformer.py"))
     assert example["LAG"] in example["main"](steps=30)

@@ -120,6 +120,7 @@ def test_the_delta_rule_learns():
     assert runpy.run_path(str(EXAMPLES / "delta_rule.py"))["main"](steps=40, length=32) > 0.9
 
 
+@pytest.mark.slow
 def test_the_filter_finds_its_noise():
     example = runpy.run_path(str(EXAMPLES / "kalman_filter.py"))
     truth = [example["DRIFT"], example["BLUR"]]

@@ -51,6 +51,7 @@ def check_products(dtype, count, shapes=()):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.sampled(2)
 def test_any_sizes_strides_and_bias(dtype):
     check_products(dtype, 8, LONG if dtype == torch.float32 else ())
 

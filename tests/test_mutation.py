@@ -70,6 +70,7 @@ def by_select(cache, new, where):
 
 @pytest.mark.parametrize("write", [by_slice, by_index, by_index_copy, by_select])
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled(4)
 def test_writing_rows_of_a_cache_costs_what_is_written(write, dynamic):
     cache, new = randn(3, 4, 512, 16), randn(3, 4, 2, 16)
     graph = check(write, cache, new, torch.tensor([300, 1]), fallbacks=0, dynamic=dynamic)

@@ -132,6 +132,7 @@ WIDTHS = {
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("cxx", ["g++", "clang++"])
 @pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.sampled(5)
 def test_each_width_and_compiler(width, cxx, check, monkeypatch):
     need(cxx)
     flags, feature, lanes = WIDTHS[width]

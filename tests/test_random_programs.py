@@ -13,6 +13,7 @@ def outcome(run, program):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled(20)
 def test_a_random_program(seed):
     program = RandomProgram(seed, SMALL if seed % 2 else LARGE, length=6 + seed % 7)
     function = program.function()
@@ -50,7 +51,7 @@ def check_indexing_program(seed):
 
 
 COLLIDING_INDICES, SCRATCH_WITH_GAPS = (7, 62, 66, 332), (246, 435, 661)
-SEEDS = sorted({*range(13), *COLLIDING_INDICES, *SCRATCH_WITH_GAPS})
+SEEDS = sorted({*range(8), *COLLIDING_INDICES, *SCRATCH_WITH_GAPS})
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -30,6 +30,7 @@ def aten_calls(run):
     ("mode", "corners", "dynamic"),
     [("nearest", None, False), ("bilinear", False, True), ("bicubic", True, False)],
 )
+@pytest.mark.sampled(1)
 def test_interpolation_is_fused_both_ways(mode, corners, dynamic):
     def fn(x):
         resize = lambda **how: F.interpolate(x, mode=mode, align_corners=corners, **how)
@@ -54,6 +55,7 @@ def test_interpolation_is_fused_both_ways(mode, corners, dynamic):
         ("bilinear", 1.05, True),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_scale_that_rounds_to_a_whole_factor(mode, scale, dynamic):
     def fn(x):
         return (F.interpolate(x, scale_factor=scale, mode=mode),)
@@ -97,6 +99,7 @@ def test_a_norm_with_wider_weights_saves_wide_statistics(norm, left_to_aten):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("pad", [(2, 3, 1, 0), (0, 0, 0, 0), (40, 40, 2, 2), (-1, 2, 1, 1)])
+@pytest.mark.sampled(3)
 def test_circular_padding(pad, dynamic):
     fn = lambda x: [F.pad(x, pad, "circular"), F.pad(x, pad, value=2.0)]
     x = torch.randn(3, 4, 19, 40).to(memory_format=torch.channels_last).requires_grad_()

@@ -28,6 +28,7 @@ either_sizes = pytest.mark.parametrize("dynamic", [False, True])
 
 @either_layout
 @either_sizes
+@pytest.mark.sampled(2)
 def test_average_pooling(channels_last, dynamic):
     def fn(x):
         return (
@@ -58,6 +59,7 @@ def test_max_pooling_keeps_the_first_tie_and_the_last_nan(dynamic):
 
 @pytest.mark.parametrize("channels, channels_last", [(3, False), (3, True), (8, True)])
 @either_sizes
+@pytest.mark.sampled(3)
 def test_the_gradient_of_max_pooling(channels, channels_last, dynamic):
     def fn(x):
         return (
@@ -172,6 +174,7 @@ def test_factories():
 
 @either_layout
 @either_sizes
+@pytest.mark.sampled(2)
 def test_normalisation(channels_last, dynamic):
     def fn(x, weight, bias, mean, variance):
         return (

@@ -76,6 +76,7 @@ def as_users_run_it(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.sampled(4)
 def test_ten_times_the_graph_is_about_ten_times_the_work(shape, monkeypatch):
     # Adding to a fused body costs its length, up to these caps. Low ones show the growth past them.
     monkeypatch.setattr("subgraph_lower.passes.join._MOST_INSTRUCTIONS", 24)

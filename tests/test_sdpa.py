@@ -16,6 +16,7 @@ def qkv(queries, keys, heads=6, key_heads=6, batch=2, grad=True):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("queries, keys", [(400, 130), (130, 400)])
+@pytest.mark.sampled(2)
 def test_training(queries, keys, is_causal):
     attend = lambda q, k, v: sdpa(q, k, v, is_causal=is_causal)
     check(attend, *qkv(queries, keys), fallbacks=0)
@@ -34,6 +35,7 @@ def test_one_graph_serves_every_length():
 
 
 @pytest.mark.parametrize("queries, keys", [(200, 200), (1, 9000)])
+@pytest.mark.sampled(1)
 def test_grouped_heads_and_a_scale(queries, keys):
     attend = lambda q, k, v: sdpa(q, k, v, scale=0.3, enable_gqa=True)
     check(attend, *qkv(queries, keys, heads=24, key_heads=3), fallbacks=0)

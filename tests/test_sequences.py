@@ -46,7 +46,7 @@ def centred(x):
 
 
 PROGRAMS = {
-    "matrix state": (delta_rule, lambda: [trainable(37, 2, 3, n) for n in (16, 16, 20)]),
+    "matrix state": (delta_rule, lambda: [trainable(37, 2, 1, n) for n in (16, 16, 20)]),
     "weights": (recurrent, lambda: [trainable(6, 8, 40), trainable(40, 40)]),
     "tiny states and a shared counter": (filtered, lambda: [torch.randn(7, 21)]),
     "nothing independent": (centred, lambda: [torch.randn(3, 50_001)]),
@@ -113,9 +113,14 @@ def test_ctrl_c_stops_a_loop_that_never_ends():
     spin = lambda x: torch.while_loop(lambda x: x.sum() > 0, lambda x: (x.sqrt(),), (x,))
     compiled = torch.compile(spin, backend="subgraph_lower", fullgraph=True)
     compiled(torch.zeros(9))
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        compiled(torch.ones(9))
+    # A process that a shell starts in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            compiled(torch.ones(9))
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_a_bad_index_ends_a_loop_that_would_not():

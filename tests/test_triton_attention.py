@@ -51,6 +51,7 @@ class TestTriton(OnEveryTarget):
     compiled = staticmethod(in_triton)
 
 
+@pytest.mark.slow
 def test_one_module_serves_any_lengths_and_batches():
     """Ragged ends, odd blocks, groups, a broadcast key, holes, empty rows and learned captures."""
 
@@ -68,6 +69,7 @@ def test_one_module_serves_any_lengths_and_batches():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.sampled(1)
 def test_dtypes_strides_and_blocks_of_several_tiles(dtype, monkeypatch):
     def fn(attend, packed, v, bias, gain):
         q, k = packed.permute(2, 0, 3, 1, 4)
@@ -143,6 +145,7 @@ def test_hand_built_lists_are_followed_and_checked():
         subgraph_lower.check_faults()
 
 
+@pytest.mark.slow
 def test_more_blocks_than_one_tile_of_the_lists_holds():
     fn = lambda attend, q, k, v: attend(q, k, v, None, mask)
     q, k, v = qkv(1, 1, 35, 4)
@@ -227,6 +230,7 @@ def test_training_compiles_for_sm_90_without_spills():
     ("architecture", "dtype"),
     [("sm_80", torch.float32), ("sm_100", torch.bfloat16), ("gfx942", torch.float16)],
 )
+@pytest.mark.sampled(1)
 def test_other_chips_use_their_tensor_cores(architecture, dtype):
     (kernel,) = windowed(dtype, grad=False)
     assert_is_fast(*kernel.compile_for(architecture).functions, architecture)

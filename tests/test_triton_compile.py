@@ -32,6 +32,7 @@ def compiled_for(architecture, function, *specs, **options):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100", "gfx942"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(12)
 def test_fits_the_chip_and_loads_128_bits(kind, architecture):
     kernel = compiled_for(architecture, *KINDS[kind])
     assert kernel.spills == 0 and kernel.registers > 0

@@ -124,6 +124,7 @@ def test_elementary_functions(dtype, architecture):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.sampled(1)
 def test_special_functions_of_one_argument(dtype):
     x = torch.cat(
         [torch.linspace(-12.03, 12.1, 90), torch.rand(16) ** 8, torch.tensor([70.0, 1e-30])]

@@ -87,6 +87,7 @@ def operands():
 @pytest.mark.parametrize(
     "write, dynamic", [(each, False) for each in WRITES] + [(each, True) for each in WRITES[:5]]
 )
+@pytest.mark.sampled(8)
 def test_a_write_costs_what_it_touches(write, dynamic):
     graph = check(write, *operands(), fallbacks=0, dynamic=dynamic)
     assert traffic(graph) < 4 * 1000 * 8 * 4 / 4  # a quarter of one layer of one sequence
