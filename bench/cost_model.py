@@ -59,9 +59,12 @@ def main():
                 found = autotune.candidates(context, nest, args.most)
                 times = autotune.seconds_of(context, found)
                 names = [each.units[-1].choices[0] for each in found]
-                ratios.append(times[0] / min(times))
+                # The least of many noisy times is too low, so the winner is timed afresh.
+                winner = times.index(min(times))
+                chosen, least = autotune.seconds_of(context, [found[0], found[winner]])
+                ratios.append(max(chosen / least, 1) if winner else 1)
                 shapes = " ".join(str(list(each.shape)) for each in inputs)
-                best = names[times.index(min(times))].name
+                best = names[winner].name
                 print(f"{name:18}{shapes:28}{ratios[-1]:5.2f}x the best of {len(found)}: {best}")
                 for choice, seconds in zip(names, times) if args.v else ():
                     print(f"    {seconds * 1e6:8.0f} µs {choice.cost:12,.0f} cycles  {choice.name}")

@@ -98,9 +98,13 @@ def _made_up(context: Context, buffer: Buffer) -> torch.Tensor:
 
 
 def _turn(launcher: Callable[..., None], args: Sequence[object]) -> float:
-    calls, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < _TURN_SECONDS or not calls:
+    def call() -> None:
         with contextlib.suppress(RuntimeError):  # made-up values may fail the program's checks
             launcher(*args)
+
+    call()  # The last candidate has left the caches and the threads as it needed them.
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _TURN_SECONDS or not calls:
+        call()
         calls += 1
     return elapsed / calls

@@ -1,10 +1,12 @@
 """Each way of running a nest on the CPU, at sizes that call for it."""
 
+import platform
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from subgraph_lower import associative_scan
+from subgraph_lower import associative_scan, lower
 from subgraph_lower.machine import Machine
 from subgraph_lower.testing import check
 
@@ -175,3 +177,27 @@ def test_a_block_mask_of_computed_documents_whose_last_block_is_short():
     tokens = torch.randint(70, (2, 160))
     fast = torch.compile(blocks, backend="subgraph_lower")
     torch.testing.assert_close(fast(tokens), blocks(tokens))
+
+
+@pytest.mark.parametrize("width", [9, 17, 24, 25, 31])
+def test_a_short_row_is_one_pass_that_touches_nothing_past_its_end(width):
+    def fill(out, x):
+        out[:, :width] = x[:, :width].softmax(1) + x[:, :width].amax(0)
+
+    x = randn(700, 32)
+    x[:, width:] = torch.nan
+    check(fill, torch.zeros(700, 32), x)
+
+
+def test_a_stage_does_not_turn_short_rows_for_the_later_ones_to_turn_back():
+    plan = plan_of(lower(lambda x: x.softmax(1), randn(6000, 17), machine="avx2"))
+    assert plan.count("i1 < 17, 32 lanes") == 3
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+@pytest.mark.parametrize("rows", [(300, 200), (200, 300), (7, 768)])
+def test_a_tile_of_dot_products_loads_each_operand_once_and_spills_nothing(rows):
+    dots = lambda x, w: (x[:, None] * w).sum(-1)
+    (kernel,) = lower(dots, *(randn(n, 1000) for n in rows), machine="avx2").kernels
+    products = [line for line in kernel.assembly().splitlines() if "vfmadd" in line]
+    assert len(products) >= 12 and not any("(" in line for line in products)

@@ -9,7 +9,7 @@ import torch
 from ...index import FloorDiv, dot, product
 from ...ir import Combiner, Instruction, Leaf, Mark, Replay, combiners, contiguous_strides
 from .body import BodyPrinter, Operand
-from .frame import Frame
+from .frame import Frame, progress
 from .spelling import TripSpeller
 
 _MOST_IN_REGISTERS = 32
@@ -59,9 +59,7 @@ class State:
     def here(self) -> dict[int, Operand]:
         """The entry for the current trip of the state's levels."""
         passes = [
-            x.variable - x.start
-            if x.step * x.lanes == 1
-            else FloorDiv(x.variable - x.start, x.step * x.lanes)
+            progress(x) if x.step * x.lanes == 1 else FloorDiv(progress(x), x.step * x.lanes)
             for x in self.levels
         ]
         entry = dot(passes, contiguous_strides([level.passes for level in self.levels]))

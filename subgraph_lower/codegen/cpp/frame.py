@@ -6,12 +6,24 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...index import Expr, Ranges, product, ranges_of
+from ...index import Expr, Ranges, Variable, product, ranges_of
 from ...ir import Level, Mark
 from ..source import Writer
 from .spelling import ScalarSpeller
 
 _STACK_BYTES = 64 << 10  # a thread's stack may be small, and is not ours alone
+
+
+def _is_counted(level: Level) -> bool:
+    """Signed arithmetic wraps here, so only a count from zero tells the compiler the trips."""
+    return not level.start.is_Integer and (level.end - level.start).is_Integer
+
+
+def progress(level: Level) -> Expr:
+    """How far an open loop is past its start, in the form that is a constant once unrolled."""
+    if _is_counted(level) and not level.overlaps:
+        return Variable(f"{level.variable}_next")
+    return level.variable - level.start
 
 
 class Frame:
@@ -49,21 +61,20 @@ class Frame:
 
     @contextlib.contextmanager
     def loop(self, level: Level, condition: str = "") -> Iterator[None]:
-        out, variable, step = self.out, level.variable, int(level.step * level.lanes)
-        start, end, name = level.start, level.end, str(variable)
-        # Signed arithmetic wraps here, so only a count from zero tells the compiler the trips.
-        is_counted = not start.is_Integer and (end - start).is_Integer
+        out, axis, step = self.out, level.variable, int(level.step * level.lanes)
+        start, end, name = level.start, level.end, str(axis)
+        is_counted = _is_counted(level)
         if is_counted or level.overlaps:
-            name, start, end = f"{variable}_next", start - start, end - start
+            name, start, end = f"{axis}_next", start - start, end - start
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
         test = " && ".join(filter(None, [f"{name} < {self.spell(end)}", condition]))
         header = f"for (i64 {name} = {self.spell(start)}; {test}; {advance}) {{"
         out.origin = None
         with out.block("SL_UNROLL " * (level.mark is Mark.UNROLLED) + header, "}"):
             if level.overlaps:
-                out.line(f"const i64 {variable} = sl::min({name}, {end - step});")
+                out.line(f"const i64 {axis} = sl::min({name}, {end - step});")
             elif is_counted:
-                out.line(f"const i64 {variable} = {self.spell(level.start)} + {name};")
+                out.line(f"const i64 {axis} = {self.spell(level.start)} + {name};")
             if level.is_ragged:
                 out.line(f"const i64 n = sl::min({self.spell(end)} - {name}, {step});")
             with self.within([level]):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...index import Expr, stride_of, substitute, symbols
-from ...ir import Buffer, Element, Leaf, Mark, Replay, combiners
+from ...ir import Buffer, Element, Leaf, Level, Mark, Replay, combiners
 from ...ir.dtypes import value_dtype
 from .body import BodyPrinter, Operand
 from .folds import Reduction, Scan
@@ -43,9 +43,6 @@ class LeafPrinter(BodyPrinter):
         """Prints what the levels from `depth` on, under which `written` changes, do not affect."""
         inner = {level.variable for level in self.leaf.path[depth:]}
         self._prefetch(inner)
-        is_shared = self.leaf.path[depth].mark is Mark.UNROLLED and self.leaf.loop.body.having(
-            "reduce"
-        )
         for number, instruction in list(self._pending.items()):
             if not (
                 instruction.op in ("store", "reduce", "scan")
@@ -54,15 +51,7 @@ class LeafPrinter(BodyPrinter):
                 or any(symbols(index) & inner for index in instruction.indices)
             ):
                 self._instruction(number)
-                value = self._replay.values[number]
-                if (
-                    is_shared
-                    and instruction.op == "load"
-                    and value.is_vector
-                    and value.dtype.is_floating_point
-                ):
-                    text = f"sl::held_in_registers({value.text})"
-                    self._replay.values[number] = self.define(text, value.dtype, True)
+                self._hold_if_shared(number, self.leaf.path[depth])
 
     def enter(self, depth: int) -> None:
         for fold in self.folds.values():
@@ -80,6 +69,8 @@ class LeafPrinter(BodyPrinter):
         self.enter(len(self.leaf.path))
         for number in list(self._pending):
             self._instruction(number)
+            if self.leaf.path:
+                self._hold_if_shared(number, self.leaf.path[-1])
         self.leave(len(self.leaf.path))
 
     def transpose(self) -> None:
@@ -112,6 +103,18 @@ class LeafPrinter(BodyPrinter):
             return self.out.line(f"{entry} = {text};")
         text = f"sl::where({self.vector(mask)}, {text}, {entry})"
         self.out.line(f"if ({self._any_lane(mask)}) {entry} = {text};")
+
+    def _hold_if_shared(self, number: int, beside: Level) -> None:
+        """Keeps a vector in registers that several unrolled trips of a reduction load."""
+        load = self._body.instructions[number]
+        if load.op != "load" or beside.mark is not Mark.UNROLLED or not self._body.having("reduce"):
+            return
+        unrolled = {level.variable for level in self.leaf.path if level.mark is Mark.UNROLLED}
+        is_shared = unrolled.difference(*map(symbols, load.indices))
+        value = self._replay.values[number]
+        if is_shared and value.is_vector and value.dtype.is_floating_point:
+            text = f"sl::held_in_registers({value.text})"
+            self._replay.values[number] = self.define(text, value.dtype, True)
 
     def _prefetch(self, unknown: set[Any]) -> None:
         for element in [each for each in self._prefetches if not symbols(each.offset) & unknown]:

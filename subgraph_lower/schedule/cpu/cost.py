@@ -49,7 +49,10 @@ class _Estimate:
     def __init__(self, profile: Profile, walk: Walk) -> None:
         self.profile, self.walk, self.machine = profile, walk, profile.context.machine
         sizes, self.jams = profile.sizes, dict(walk.jams)
-        self.registers = max(walk.lanes // self.machine.lanes, 1)
+        # A row of a fixed size that takes one pass has no test for its end, and no dead registers.
+        self.is_one_pass = walk.along in profile.static and sizes[walk.along] <= walk.lanes
+        live = sizes[walk.along] if walk.along and self.is_one_pass else walk.lanes
+        self.registers = math.ceil(live / self.machine.lanes)
         self.spread: dict[Variable, float] = {v: sizes[v] for v in walk.unrolled}
         self.spread |= {v: sizes[v] / math.ceil(sizes[v] / n) for v, n in walk.jams}
         taken = walk.walked | walk.unrolled
@@ -61,7 +64,7 @@ class _Estimate:
         if walk.along:
             passes = math.ceil(sizes[walk.along] / walk.lanes)
             is_ragged = sizes[walk.along] % walk.lanes or walk.along not in profile.static
-            self.tail = bool(is_ragged) / passes
+            self.tail = bool(is_ragged) / (self.registers if self.is_one_pass else passes)
             loops.append((walk.along, passes))
         inside = [v for v in walk.inside if v not in walk.unrolled]
         loops += [(v, STRIP if v == walk.strip else sizes[v]) for v in inside]
@@ -84,6 +87,7 @@ class _Estimate:
         idle = 1 + (0.3 / self.registers if profile.cost >= 14 and self.walk.along else 0)
         is_crowded = self.registers * profile.words * profile.cost > 18 * self.machine.registers
         idle *= 1.25 if is_crowded and self.registers > 1 else 1
+        idle /= 1 if self.walk.along else profile.words  # a scalar of 64 bits takes one register
         for moving, cost in profile.arithmetic.items():
             self.arithmetic[self._depth(moving)] += idle * cost * self._copies(moving)
         for access in profile.accesses:
@@ -110,7 +114,7 @@ class _Estimate:
                 fetching * is_last,
             )
             # The other limits are never quite hidden, and that breaks ties.
-            total += runs * (self.waits[depth] + (arithmetic + loads + stores + 2) / 32)
+            total += runs * (self.waits[depth] + (arithmetic + 3 * loads + stores + 2) / 32)
             total += runs * _LOOP_ENTRY * (not is_last and self.loops[depth][1] > 1)
         once = (self.once + code * _COMPILING) / profile.context.repeats
         return Ranked(total + once, self.walk._replace(packed=frozenset(self.packed)), total)
@@ -165,7 +169,7 @@ class _Estimate:
             return words * 2 * (stride - 1) + 3 * width * self.tail, words * 1.5 * stride
         if stride == -1 or (stride == 2 and not access.is_store):
             return converts + 2 * words + 3 * width * self.tail, words * abs(stride)
-        return (converts + width * (1.5 if stride is None else 0.9)) * slow_tail, width * slow_tail
+        return (converts + width * (1.5 if stride is None else 1.2)) * slow_tail, width * slow_tail
 
     def _misses(self, access: Access, depth: int) -> float:
         """The wait for one register, where the loop that it is in jumps from line to line."""
@@ -225,8 +229,11 @@ class _Estimate:
             # Every pass asks whether it is the last, and the branches cost jammed loops registers.
             self.arithmetic[last] += (3 * self.tail + bool(self.tail) * bool(walk.jams)) * states
             self.arithmetic[inner] += self._copies(kept) * (shuffles + cost * self.registers)
-        spilled = max(states * fold.words * len(self.profile.folds) + 3 - self.machine.registers, 0)
+        passing = 3 if fold.words <= self.profile.words else 3 * self.registers  # such as an index
+        held = states * fold.words * len(self.profile.folds)
+        spilled = max(held + passing - self.machine.registers, 0)
         self.stores[last] += spilled
+        self.waits[last] += spilled / 2
         if any(v in fold.along for v, _ in self.loops[:inner]):  # an array of accumulators
             self.loads[inner] += states * fold.words
             self.stores[inner] += states * fold.words

@@ -79,15 +79,32 @@ class _Planner:
         return Planned(tree, [loop for each in copies for loop in each], work, choices)
 
     def _rank(self, lengths: Mapping[Variable, int]) -> None:
+        """A stage with lanes across the rows lays its locals out so, which later ones pay for."""
+        nest = self.nest
+        fixed = [axis.variable for axis in nest.shared] if len(nest.stages) > 1 else []
+        found = [self._rank_in_turn(lengths, fixed, ())]
+        if any(
+            ranking[0].walk.along in fixed and len(stage.axes) > len(fixed)
+            for stage, ranking in zip(nest.stages, found[0][1])
+        ):
+            found.append(self._rank_in_turn(lengths, fixed, avoided=fixed))
+        self.profiles, self.rankings = min(found, key=lambda each: sum(r[0].cost for r in each[1]))
+
+    def _rank_in_turn(
+        self,
+        lengths: Mapping[Variable, int],
+        fixed: Sequence[Variable],
+        avoided: Sequence[Variable],
+    ) -> tuple[list[Profile], list[list[Ranked]]]:
+        """Each stage takes its cheapest walk, given the layouts that earlier ones have left."""
         nest, earlier = self.nest, self.rankings
         written = {buffer for stage in nest.stages for buffer in stage.writes}
-        fixed = [axis.variable for axis in nest.shared] if len(nest.stages) > 1 else []
         inner: dict[Buffer, int | None] = dict.fromkeys(nest.locals)
         longest = max(
             (self.context.estimate(s.iterations) for s in nest.stages if not s.is_product),
             default=0,
         )
-        self.profiles, self.rankings = [], []
+        profiles, rankings = [], []
         for number, stage in enumerate(nest.stages):
             # Lanes across long rows would make each row leave the cache before the next stage.
             is_minor = self.context.estimate(stage.iterations) * _LONG_ROW <= longest
@@ -95,14 +112,16 @@ class _Planner:
             profile = Profile(
                 self.context, stage, written, dict(inner), {} if is_settled else lengths
             )
-            self.profiles.append(profile)
-            self.rankings.append(
-                earlier[number] if is_settled else ranked(profile, fixed, is_minor)
-            )
-            along = self.rankings[-1][0].walk.along
+            ranking = earlier[number] if is_settled else ranked(profile, fixed, is_minor)
+            if avoided and not is_settled and len(stage.axes) > len(fixed):
+                ranking = sorted(ranking, key=lambda each: each.walk.along in avoided)
+            profiles.append(profile)
+            rankings.append(ranking)
+            along = ranking[0].walk.along
             for buffer, offset in stage.body.writes:
                 if buffer in inner and along and (stride := stride_of(offset, along)):
                     inner[buffer] = self.context.estimate(stride)
+        return profiles, rankings
 
     def _blocked(self, walks: Sequence[Walk], blocks: Blocks, work: Expr) -> Nest:
         nest = self.nest

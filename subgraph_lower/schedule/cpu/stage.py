@@ -97,7 +97,10 @@ class StageBuilder:
         self, path: Levels, pending: list[list[Branch]], last: Levels
     ) -> tuple[Nest, ...]:
         if not pending:
-            return (self._chain(path, last),)
+            # The inner jam's operands stay in registers throughout, so it is the shorter one.
+            jams = dict(self.walk.jams)
+            order = lambda x: (True, -int(x.length)) if x.variable in jams else (False, 0)
+            return (self._chain(path, tuple(sorted(last, key=order))),)
         return tuple(
             Nest(here, self._branches(path + here, pending[1:], last + inner))
             for here, inner in pending[0]

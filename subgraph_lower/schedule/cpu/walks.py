@@ -73,7 +73,9 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_minor: bool) ->
     for along in alongs:
         counts = [machine.lanes * n for n in (1, 2, 4)] if along else [1]
         for lanes in counts:
-            if along and lanes > max(machine.lanes, 1.5 * profile.sizes[along]):
+            # With a fixed size, the compiler drops the registers that have no live lane.
+            slack = 1.99 if along in profile.static else 1.5
+            if along and lanes > max(machine.lanes, slack * profile.sizes[along]):
                 continue
             for inside, strip in _insides(profile, along, fixed):
                 is_kept = all(not f.is_scan and along not in f.along for f in profile.folds)

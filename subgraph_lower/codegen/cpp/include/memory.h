@@ -245,11 +245,27 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
     copy_lanes(reinterpret_cast<W*>(p), stride, copy.words(), 1, live);
   }
 
+  // Where the compiler knows n, at most one register needs a mask, and later ones do no work.
+  template <class L> static SL_INLINE bool is_known(L live) {
+    return kIsRun<L> && __builtin_constant_p(live.n);
+  }
+  template <int Part, class L> static SL_INLINE Packed<S> read_part(const S* p, L live) {
+    if (is_known(live) && live.n >= (Part + 1) * kStep) return read(p);
+    if (is_known(live) && live.n <= Part * kStep) return Packed<S>{};
+    return read_masked<Part>(p, live);
+  }
+  template <int Part> static SL_INLINE void write_known(S* p, Packed<S> x, i64 n) {
+    const i64 left = n - Part * kStep;
+    if (left >= kStep) return write(p, x);
+    if (left <= 0) return;
+    asm("" : "+m"(x));  // Or GCC keeps the accumulator that x comes from in memory.
+    copy_by<16>(reinterpret_cast<char*>(p), reinterpret_cast<const char*>(&x), left * sizeof(S));
+  }
   template <class L> static SL_INLINE Buffer read_run(const S* p, L live) {
     if (SL_LIKELY(live.full())) return read_all(p);
     if (live.empty()) return {};
     if constexpr (kHasMaskedMove<S>) {
-      return {{read_masked<K>(p + K * kStep, live)...}};
+      return {{read_part<K>(p + K * kStep, live)...}};
     } else if constexpr (kIsRun<L>) {
       Buffer x{};
       copy_first(x.words(), reinterpret_cast<const W*>(p), live.n);
@@ -262,6 +278,7 @@ template <class S, int N, int... K> struct Access<S, N, Seq<K...>> {
     if (SL_LIKELY(live.full())) return write_all(p, x);
     if (live.empty()) return;
     if constexpr (kIsRun<L> && kLanes < 16) {  // AVX2's masked store is slower than this.
+      if (is_known(live)) return (write_known<K>(p + K * kStep, x.part[K], live.n), ...);
       Buffer copy{{x.part[K]...}};
       copy_first(reinterpret_cast<W*>(p), copy.words(), live.n);
     } else if constexpr (kHasMaskedMove<S>) {
