@@ -10,7 +10,7 @@ from torch._dynamo.exc import Unsupported
 from torch.utils.checkpoint import checkpoint
 
 import subgraph_lower
-from subgraph_lower import lower
+from subgraph_lower import host_machine, lower
 from subgraph_lower.report import limits, memory
 from subgraph_lower.report.profile import KernelTime
 from subgraph_lower.report.schedules import explain_schedules
@@ -130,6 +130,20 @@ def test_limits_follow_the_work_and_the_blocks_that_a_mask_lists(monkeypatch):
     attend = lambda q, mask: subgraph_lower.flex_attention(q, q, q, block_mask=mask)
     narrow, wide = (timed(attend, q, mask).arithmetic_seconds for mask in masks)
     assert wide == pytest.approx(2 * narrow)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "operations"),
+    [
+        (torch.neg, [(3000, 1001)], 3000 * 1001),
+        (lambda x: x.sum(0), [(30_001, 100)], 30_001 * 100),
+        (lambda x, w: (x[:, None] * w).sum(-1), [(301, 200), (203, 200)], 301 * 203 * 200),
+    ],
+)
+def test_threads_and_ragged_tiles_add_no_operations(function, shapes, operations):
+    (timed,) = lower(function, *map(torch.randn, shapes)).profile(runs=1).kernels
+    expected = limits.arithmetic_seconds(operations, host_machine.cpu())
+    assert timed.arithmetic_seconds == pytest.approx(expected, rel=0.15)
 
 
 def test_the_schedule_shows_the_tree_and_the_candidates_that_lost():

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from .. import ir
-from ..index import product
+from ..index import ceil_div, product, substitute
 from ..ir.attention import Attention
+from ..ir.level import THREAD_COUNT
 from ..machine import KB, MB, Machine
 from .kernels import axes_around, parts_of
 
@@ -29,9 +30,22 @@ def operations(step: Any, program: ir.Program, args: Sequence[Any]) -> int:
     if isinstance(step, Attention):
         count = _attention_operations(step, program, dict(zip(ir.arguments_of(step)[0], args)))
     else:
-        trips = lambda leaf: program.estimate(product(axis.size for axis in axes_around(leaf)))
-        count = sum(trips(x) * x.loop.body.cost for _, leaves in parts_of(step) for x in leaves)
+        count = sum(_nest_operations(leaves, program) for _, leaves in parts_of(step))
     return count * (1 + is_wide)
+
+
+def _nest_operations(leaves: Sequence[ir.Leaf], program: ir.Program) -> int:
+    """A loop's whole tiles and its rest are separate leaves, over the same axes."""
+    counts = {}
+    for leaf in leaves:
+        steps = {x.variable: x.step for x in leaf.path if x.mark is not ir.Mark.THREADS}
+        axes = frozenset(axis for axis in axes_around(leaf) if axis.variable in steps)
+        trips = product(ceil_div(size, steps[variable]) for variable, size in axes)
+        trips = substitute(trips, {THREAD_COUNT: torch.get_num_threads()})
+        cost = leaf.loop.body.cost - leaf.whole.is_product  # a multiply-add is one
+        reads = frozenset(buffer for buffer in leaf.loop.reads if buffer not in leaf.depths)
+        counts[axes, cost, reads] = program.estimate(trips) * cost
+    return sum(counts.values())
 
 
 def _attention_operations(step: Attention, program: ir.Program, tensors: dict[Any, Any]) -> int:

@@ -159,7 +159,8 @@ class _Estimate:
         if stride == 1:
             has_masks = "avx512f" in self.machine.features
             masked = 1 if has_masks else 2 * width if size < 4 or width < 8 else 2
-            masked = max(masked, 8) if access.is_store and not has_masks else masked
+            if access.is_store and not has_masks:  # a call, or a few moves if the length is known
+                masked = 2 if self.is_one_pass else max(masked, 8)
             is_repeated = (
                 not self.profile.folds and self.tail < 1 and self.walk.along in self.profile.static
             )
