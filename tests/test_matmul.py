@@ -1,6 +1,7 @@
 """Our own matrix products, on whichever processor this is."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -63,6 +64,16 @@ def test_a_chain_of_narrow_layers_is_one_nest_of_register_tiles(machine):
     graph = subgraph_lower.lower(chain, *args, machine=machine)
     assert "_jam" in graph.kernels[-1].plan and "mm: f32[401" not in graph.ir()
     torch.testing.assert_close(graph.evaluate(*args), chain(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_packed_weights_lie_in_the_order_of_the_sum():
+    layer = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False)
+    graph = subgraph_lower.lower(layer, torch.randn(1, 64, 14, 14), freezing=True, machine="avx2")
+    source = "\n".join(kernel.source for kernel in graph.kernels)
+    channels = re.search(
+        r"for \(i64 (i\d) = 0; \1 < 64; \+\+\1\) {\n\s*(?://.*\n\s*)?(.*load<16>.*)", source
+    )
+    assert "_packed" in channels[2] and f" 16*{channels[1]}" in channels[2]
 
 
 def test_channels_stay_last_between_frozen_convolutions():

@@ -34,7 +34,7 @@ def packed(context: Context, stage: Loop, walk: Walk) -> tuple[list[Loop], Loop]
         if load.op == "load" and (source := load.attrs[0]) in walk.packed and source not in moves:
             moving = [axis for axis in stage.axes if axis.variable in variables(source.offset)]
             along = [axis for axis in moving if axis.variable == walk.along]
-            inner = [axis for axis in moving if axis.variable in walk.inside]
+            inner = [axis for v in walk.inside for axis in moving if axis.variable == v]
             outer = [axis for axis in moving if axis not in along + inner]
             origin = stage.body.origin(number)
             if walk.has_panels and inner and along:
