@@ -2,7 +2,7 @@
 
     python bench/sdpa.py [--dtypes float32 bfloat16] [--train]
 
-Use it on an idle machine to set the figures in `subgraph_lower/lowering/attention_cost.py`. Both
+Use it on an idle machine to set the figures in `subgraph_lower/lowering/attention/cost.py`. Both
 sides run under this back end, so they pay the same for the call.
 """
 
@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from subgraph_lower import host_machine
-from subgraph_lower.lowering import attention_cost
+from subgraph_lower.lowering.attention import cost as attention_cost
 from subgraph_lower.lowering.rules import sdpa
 
 MASKS = "none", "padding", "causal"

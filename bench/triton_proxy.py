@@ -39,8 +39,8 @@ from subgraph_lower.index import substitute, symbols
 from subgraph_lower.ir import Call
 from subgraph_lower.options import Options
 from subgraph_lower.pipeline import compile_graph
-from subgraph_lower.runtime.triton_compile import build, load_module, resources_of
-from subgraph_lower.runtime.triton_variants import variant_for
+from subgraph_lower.runtime.triton.compile import build, load_module, resources_of
+from subgraph_lower.runtime.triton.variants import variant_for
 
 GPU = torch.device("cuda", 0)
 H100 = DeviceProperties(

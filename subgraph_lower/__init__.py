@@ -23,17 +23,17 @@ from .errors import (
 )
 from .frontend.backend import backend
 from .frontend.fallbacks import Fallback
-from .frontend.operators.associative_scan import associative_scan
-from .frontend.operators.enable import disable, enable
+from .frontend.operators.associative_scan.entry import associative_scan
 from .frontend.operators.flex_attention import flex_attention
 from .frontend.operators.loops.scan import scan
 from .frontend.standalone import InputDescriptor, lower_pointwise_subgraph
+from .integrations.enable import disable, enable
 from .ir import Body, OpsHandler, TracingOpsHandler
 from .lowering import PointwiseSubgraphLowering
 from .report.graph import LoweredGraph
 from .report.kernels import Kernel
 from .runtime.memory import release as release_memory
-from .runtime.triton_faults import check_faults
+from .runtime.triton.faults import check_faults
 
 if _typing.TYPE_CHECKING:
     from . import testing

@@ -10,11 +10,14 @@ from typing import Any
 
 from torch import fx
 
-from .frontend import overlap, splitting
+from .frontend import inspector, overlap
+from .frontend.aten_compiler import or_raise_later
+from .frontend.splitting import split
 from .options import DUMP_VARIABLE, Options, parse_options
 from .report.breaks import BreakWatcher, GraphBreak, break_after
 from .report.graph import LoweredGraph
 from .report.runner import Runner
+from .report.text import snapshot
 from .tracing import TracedFunction, keeping
 
 
@@ -75,7 +78,7 @@ def capture() -> Iterator[Captured]:
         _captures[:] = [each for each in _captures if each is not graphs]
 
 
-class _CapturesAndDumps(splitting.Inspector):
+class _CapturesAndDumps(inspector.Inspector):
     """`report.save` is imported on demand, to keep the first call short."""
 
     def compile(
@@ -85,8 +88,8 @@ class _CapturesAndDumps(splitting.Inspector):
         if not _captures and not dumps:
             return None
         runners: list[Runner] = []
-        keep = functools.partial(splitting.or_raise_later, keeping(runners, options))
-        compiled, aliasing = splitting.split(module, inputs, options, keep, backward_now=True)
+        keep = functools.partial(or_raise_later, keeping(runners, options))
+        compiled, aliasing = split(module, inputs, options, keep, snapshot)
         for runner in runners:
             runner.keeps_inputs = bool(_captures)
             if not runner.forward:
@@ -106,4 +109,4 @@ class _CapturesAndDumps(splitting.Inspector):
         return dump_failure(graph, options, kind, trace)
 
 
-splitting.inspector = _CapturesAndDumps()
+inspector.current = _CapturesAndDumps()

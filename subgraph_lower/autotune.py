@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import host_machine
 from .codegen import cpp
-from .ir import Buffer, Kernel, Nest, arguments_of
+from .ir import Buffer, KernelStep, Nest, arguments_of
 from .runtime import cache, launch, library
 from .schedule import cpu
 from .schedule.context import Context
@@ -26,7 +26,7 @@ _CLEAR_WIN = 0.97  # a smaller gain may be noise, so the model's choice stands
 
 class Candidate(NamedTuple):
     units: list[Nest]
-    kernel: Kernel  # what a call would run of those
+    kernel: KernelStep  # what a call would run of those
     source: cpp.CppSource
 
 
@@ -65,7 +65,7 @@ def candidates(context: Context, nest: Nest, most: int) -> list[Candidate]:
         units = cpu.units_for(fresh, nest, len(found))
         *copies, main = units
         each_call = [copy for copy in copies if not context.program.frozen.issuperset(copy.reads)]
-        kernel = Kernel("candidate", Nest((), (*each_call, main)))
+        kernel = KernelStep("candidate", Nest((), (*each_call, main)))
         found.append(Candidate(units, kernel, cpp.emit_cpp([kernel])[kernel.name]))
         most = min(most, len(units[-1].choices))
     return found

@@ -16,7 +16,7 @@ from .codegen.host import HostSource, emit_host
 from .codegen.source import KernelSource
 from .errors import InternalError, SubgraphLowerError
 from .ir import Call, Nest, Program
-from .ir.verify import verify
+from .ir.verify.program import verify
 from .lowering import lower_graph
 from .options import Options
 from .runtime import cuda_graphs, launch, memory

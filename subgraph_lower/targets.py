@@ -13,7 +13,9 @@ from .host_machine import usable_cores
 from .ir import Nest, Program, arguments_of
 from .machine import Machine
 from .options import Options
-from .runtime import launch, library, triton_compile, triton_launch
+from .runtime import launch, library
+from .runtime.triton import compile as triton_compile
+from .runtime.triton import launch as triton_launch
 from .schedule import cpu, gpu
 from .schedule.context import Context
 

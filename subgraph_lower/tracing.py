@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +13,12 @@ from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 
 from .errors import SubgraphLowerError
 from .frontend import overlap
-from .frontend.splitting import Compile, boxed, counted_compile, split
+from .frontend.aten_compiler import Compile, boxed, counted_compile
+from .frontend.splitting import split
 from .options import Options
 from .report.breaks import break_at
 from .report.runner import Engine, Runner
+from .report.text import snapshot
 
 _GRAPH_BREAK_ADVICE = (
     "lower() and check() need one graph. To list every break, and the graphs between them, call "
@@ -47,6 +50,7 @@ class TracedFunction:
         if not callable(function):
             raise TypeError(f"expected a function or a module, not {type(function).__name__}")
         self._options = options
+        self.parameters = _positional_parameters(function)
         self._runners: list[Runner] = []
         self._versions: Any = None
         self._is_traced = False
@@ -98,7 +102,7 @@ class TracedFunction:
             )
         self._runners.clear()  # Dynamo may start over
         keep = keeping(self._runners, self._options)
-        function, aliasing = split(module, inputs, self._options, keep, backward_now=True)
+        function, aliasing = split(module, inputs, self._options, keep, snapshot, self.parameters)
         compiled = overlap.guarded(function, aliasing, _refuse_overlap)
         self.runner.engine = _stop
 
@@ -122,6 +126,15 @@ def _refuse_overlap(*args: Any) -> Any:
 
 def _stop(runner: Runner, inputs: list[Any]) -> Any:
     raise _Stop
+
+
+def _positional_parameters(function: Callable[..., Any]) -> list[str]:
+    called = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        parameters = inspect.signature(called).parameters.values()
+    except ValueError:  # Most of torch's own functions have no signature.
+        return []
+    return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
 
 
 def _private_caller(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import torch
 from process_support import run
 
 from subgraph_lower import host_machine
-from subgraph_lower.ir.faults import raise_fault
+from subgraph_lower.faults import raise_fault
 from subgraph_lower.runtime import compiler, launch, library
 
 HARNESS = Path(__file__).parent / "harness"

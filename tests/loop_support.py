@@ -7,9 +7,9 @@ import torch.utils._pytree as pytree
 from scan_support import values_and_gradients
 
 import subgraph_lower
-from subgraph_lower.frontend.decompositions import decompositions
 from subgraph_lower.frontend.operators.loops.operators import steps, steps_back
-from subgraph_lower.frontend.operators.loops.rewrite import simplify_loops
+from subgraph_lower.frontend.rewrites.context import Context
+from subgraph_lower.frontend.rewrites.stages import rewrite
 from subgraph_lower.frontend.splitting import split
 from subgraph_lower.lowering.nodes import example
 from subgraph_lower.options import Options
@@ -32,7 +32,7 @@ class FrontEnd:
 
     def __call__(self, module, example_inputs):
         def keep(graph, kind):
-            simplify_loops(graph, decompositions())
+            rewrite(graph, Context.of(graph))
             self.graphs.append(graph)
             return torch._functorch.aot_autograd.make_boxed_func(graph)
 

@@ -4,10 +4,10 @@ import torch
 from torch._functorch.aot_autograd import aot_function
 from torch.utils import _pytree as pytree
 
-from subgraph_lower.frontend.decompositions import decompositions
+from subgraph_lower.frontend.decompositions.table import decompositions
 from subgraph_lower.ir import Call
-from subgraph_lower.ir.evaluate import evaluate
-from subgraph_lower.ir.verify import verify
+from subgraph_lower.ir.evaluate.program import evaluate
+from subgraph_lower.ir.verify.program import verify
 from subgraph_lower.lowering import lower_graph
 from subgraph_lower.options import Options
 

@@ -5,9 +5,9 @@ import torch.utils._pytree as pytree
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from subgraph_lower.frontend.operators import scan_torch
-from subgraph_lower.frontend.operators.associative_scan import associative_scan
-from subgraph_lower.frontend.operators.scan_dispatch import FALLBACK_MARK
+from subgraph_lower.frontend.operators.associative_scan.dispatch import FALLBACK_MARK
+from subgraph_lower.frontend.operators.associative_scan.entry import associative_scan
+from subgraph_lower.frontend.rewrites import torch_loops as scan_torch
 
 # The partitioner recomputes through `alias`, but not through `detach`.
 DECOMPOSITIONS = {torch.ops.aten.detach.default: torch.ops.aten.alias.default}

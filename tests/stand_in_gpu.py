@@ -12,8 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from subgraph_lower.runtime import cuda_graphs, triton_faults, triton_launch
-from subgraph_lower.runtime.triton_interpreter import interpret
+from subgraph_lower.runtime import cuda_graphs
+from subgraph_lower.runtime.triton import faults as triton_faults
+from subgraph_lower.runtime.triton import launch as triton_launch
+from subgraph_lower.runtime.triton.interpreter import interpret
 
 
 class Driver:

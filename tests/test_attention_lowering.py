@@ -9,13 +9,13 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.attention.flex_attention import flex_attention as torch_flex_attention
 
 from subgraph_lower import FallbackError
-from subgraph_lower.frontend.decompositions import decompositions
+from subgraph_lower.frontend.decompositions.table import decompositions
 from subgraph_lower.frontend.operators.flex_attention import flex_attention
 from subgraph_lower.ir import Call
 from subgraph_lower.ir.attention import Attention
-from subgraph_lower.ir.evaluate import evaluate
+from subgraph_lower.ir.evaluate.program import evaluate
 from subgraph_lower.ir.printer import format_step
-from subgraph_lower.ir.verify import verify
+from subgraph_lower.ir.verify.program import verify
 from subgraph_lower.lowering import lower_graph
 from subgraph_lower.options import Options
 from subgraph_lower.pipeline import compile_graph

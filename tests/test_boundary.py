@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import subgraph_lower
 from subgraph_lower import counters
-from subgraph_lower.ir.evaluate import evaluate
+from subgraph_lower.ir.evaluate.program import evaluate
 from subgraph_lower.options import parse_options
 from subgraph_lower.pipeline import compile_graph
 from subgraph_lower.runtime import inputs, streams

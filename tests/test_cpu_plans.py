@@ -91,7 +91,7 @@ def test_operands_that_disagree_on_the_inner_axis_are_tiled(threads):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])
 @pytest.mark.sampled(8)
-def test_a_transposed_operand_is_turned_in_registers(threads, dynamic, dtype):
+def test_a_transposed_operand_is_transposed_in_registers(threads, dynamic, dtype):
     a, b = (randn(shape).relu().to(dtype) for shape in [(2, 301, 43), (2, 43, 301)])
     graph = check(lambda a, b: (a * b.mT, b * a.mT), a, b, dynamic=dynamic)
     assert "transposed in registers" in plan_of(graph)

@@ -21,9 +21,9 @@ from subgraph_lower.ir import (
     axis_variable,
     combiners,
 )
-from subgraph_lower.ir.evaluate import evaluate
-from subgraph_lower.ir.evaluate_body import Evaluator
-from subgraph_lower.ir.verify import verify, verify_body
+from subgraph_lower.ir.evaluate.body import Evaluator
+from subgraph_lower.ir.evaluate.program import evaluate
+from subgraph_lower.ir.verify.program import verify, verify_body
 
 f32, i64 = torch.float32, torch.int64
 i0 = axis_variable(0)

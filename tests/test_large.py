@@ -13,7 +13,7 @@ from process_support import in_new_process
 from random_programs import affine
 
 import subgraph_lower
-from subgraph_lower.ir.faults import ScratchExhausted
+from subgraph_lower.faults import ScratchExhausted
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's memory")
 

@@ -22,8 +22,8 @@ from subgraph_lower.ir import (
     combiners,
     contiguous_strides,
 )
-from subgraph_lower.ir.evaluate import evaluate
-from subgraph_lower.ir.verify import verify
+from subgraph_lower.ir.evaluate.program import evaluate
+from subgraph_lower.ir.verify.program import verify
 from subgraph_lower.testing import check
 
 i, j, k = map(Variable, "imn")
@@ -90,8 +90,8 @@ def test_a_blocked_product_with_ragged_tiles_and_an_epilogue():
     finish = lambda ops: ops.store(out, 11 * i + j, ops.maximum(ops.load(*at), 0))
     stages = Nest((lanes, over(k, 5), rows), (loop(term),)), Nest((rows, lanes), (loop(finish),))
     threads = over(Variable("chunk"), 2, Mark.THREADS)
-    dealt = (each.but(mark=Mark.DEALT) for each in (row_tiles, column_tiles))
-    blocked = program([a, b], out, Nest((threads, *dealt), stages, (tile,)))
+    distributed = (each.but(mark=Mark.DISTRIBUTED) for each in (row_tiles, column_tiles))
+    blocked = program([a, b], out, Nest((threads, *distributed), stages, (tile,)))
     verify(blocked)
     x, y = torch.randn(7, 5), torch.randn(5, 11)
     torch.testing.assert_close(evaluate(blocked, [x, y])[0], (x @ y).relu())

@@ -10,7 +10,7 @@ from rule_support import assert_close, assert_like_eager, lowered
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from subgraph_lower.frontend.decompositions import decompositions
+from subgraph_lower.frontend.decompositions.table import decompositions
 from subgraph_lower.lowering.registry import LOOPS, POINTWISE, signature_problem
 
 aten = torch.ops.aten

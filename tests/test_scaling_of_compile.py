@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import subgraph_lower
 from subgraph_lower import pipeline
-from subgraph_lower.ir.evaluate import evaluate
+from subgraph_lower.ir.evaluate.program import evaluate
 from subgraph_lower.options import Options
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from scan_support import Recorder, affine, check, rand, sequential_scan
 from torch.utils.checkpoint import checkpoint
 
-from subgraph_lower.frontend.operators.associative_scan import associative_scan
+from subgraph_lower.frontend.operators.associative_scan.entry import associative_scan
 
 
 @pytest.fixture(autouse=True)

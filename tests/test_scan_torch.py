@@ -9,7 +9,7 @@ from scan_support import Recorder, affine, check, rand, sequential_scan
 from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op
 
 from subgraph_lower.frontend.operators import flex_attention
-from subgraph_lower.frontend.operators.enable import disable, enable
+from subgraph_lower.integrations.enable import disable, enable
 
 
 def test_torchs_operator_gets_the_right_gradient():

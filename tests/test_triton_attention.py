@@ -11,7 +11,9 @@ from triton_support import DEVICE
 
 import subgraph_lower
 from subgraph_lower.frontend.operators.flex_attention import flex_attention
-from subgraph_lower.runtime import triton_compile, triton_launch, triton_variants
+from subgraph_lower.runtime.triton import compile as triton_compile
+from subgraph_lower.runtime.triton import launch as triton_launch
+from subgraph_lower.runtime.triton import variants as triton_variants
 
 TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
 

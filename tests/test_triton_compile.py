@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from triton_support import for_fake_gpu, launches_of, recurrence
 
 from subgraph_lower.ir import Call
-from subgraph_lower.runtime.triton_compile import SHARED_KIB
-from subgraph_lower.runtime.triton_variants import variant_for
+from subgraph_lower.runtime.triton.compile import SHARED_KIB
+from subgraph_lower.runtime.triton.variants import variant_for
 
 f32, bf16 = torch.float32, torch.bfloat16
 

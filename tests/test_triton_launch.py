@@ -13,9 +13,11 @@ from triton_support import DEVICE, on_device, randn, recurrence
 import subgraph_lower
 from subgraph_lower import host_machine
 from subgraph_lower.errors import BuildError, InternalError
-from subgraph_lower.runtime import cache, triton_faults, triton_launch
-from subgraph_lower.runtime.triton_compile import load_module
-from subgraph_lower.runtime.triton_interpreter import interpret
+from subgraph_lower.runtime import cache
+from subgraph_lower.runtime.triton import faults as triton_faults
+from subgraph_lower.runtime.triton import launch as triton_launch
+from subgraph_lower.runtime.triton.compile import load_module
+from subgraph_lower.runtime.triton.interpreter import interpret
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 

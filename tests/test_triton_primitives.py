@@ -14,7 +14,7 @@ from subgraph_lower.ir import (
     PRIMITIVES,
     Axis,
     Buffer,
-    Kernel,
+    KernelStep,
     Loop,
     Nest,
     Program,
@@ -59,7 +59,7 @@ def run(inputs, formulas, architecture="sm_90"):
         ops.store(result, AT, formula(ops, *values))
     axes, options, target = (Axis(AT, count),), Options(target="triton"), TARGETS["triton"]
     program = Program("test", (), (), {}, (Nest.of(axes, [Loop(axes, ops.finish())]),), ())
-    kernel = Kernel("kernel", target.arrange(target.plan(program, options).steps, None))
+    kernel = KernelStep("kernel", target.arrange(target.plan(program, options).steps, None))
     sources = target.emit([kernel])
     assert sources["kernel"].compile_for(architecture).registers > 0
     target.load([kernel], sources, options)["kernel"](*map(tensors.get, arguments_of(kernel)[0]))

@@ -10,9 +10,9 @@ from attention_support import qkv, randn
 from torch.utils.checkpoint import checkpoint
 
 import subgraph_lower
-from subgraph_lower.frontend import written_attention
-from subgraph_lower.ir.evaluate import evaluate
-from subgraph_lower.lowering import attention_blocks
+from subgraph_lower.frontend.rewrites import written_attention
+from subgraph_lower.ir.evaluate.program import evaluate
+from subgraph_lower.lowering.attention import blocks as attention_blocks
 from subgraph_lower.pipeline import CompiledGraph
 
 INF = math.inf

@@ -6,8 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import subgraph_lower
-from subgraph_lower.frontend.decompositions import decompositions
-from subgraph_lower.ir import Kernel
+from subgraph_lower.frontend.decompositions.table import decompositions
+from subgraph_lower.ir import KernelStep
 from subgraph_lower.options import parse_options
 from subgraph_lower.pipeline import compile_graph
 
@@ -60,7 +60,9 @@ def for_fake_gpu(function, *specs, **options):
 
 
 def launches_of(compiled):
-    sources = [compiled.sources[s.name] for s in compiled.program.steps if isinstance(s, Kernel)]
+    sources = [
+        compiled.sources[s.name] for s in compiled.program.steps if isinstance(s, KernelStep)
+    ]
     return [
         launch for each in sources if each.target == "triton" for launch in each.script.launches
     ]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..frontend.decompositions import decompositions
+from ..frontend.decompositions.table import decompositions
 from ..ir import unique
 from ..ir.dtypes import dtype_name
 from ..lowering.nodes import aten, is_view, mutates

@@ -13,7 +13,7 @@ from .. import host_machine
 from ..errors import BuildError
 from ..report.text import byte_size
 from ..runtime import cache, compiler
-from ..runtime.triton_compile import require_triton
+from ..runtime.triton.compile import require_triton
 from ..testing import check
 
 

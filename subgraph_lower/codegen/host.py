@@ -16,7 +16,7 @@ import sympy
 import torch
 
 from ..index import Expr, spell
-from ..ir import Binding, Buffer, Call, HostValue, Kernel, Program, View, arguments_of, leaves
+from ..ir import Binding, Buffer, Call, HostValue, KernelStep, Program, View, arguments_of, leaves
 from ..ir.attention import Attention
 from ..ir.body_text import Line, as_text
 from ..ir.dtypes import HALVES
@@ -85,7 +85,7 @@ class _HostPrinter:
                         self.function(nested)
                 self._call(step)
             else:
-                assert isinstance(step, (Kernel, Attention))
+                assert isinstance(step, (KernelStep, Attention))
                 self.out.origin = next(iter(step.origins), None)
                 for buffer in step.writes:
                     if buffer not in existing:

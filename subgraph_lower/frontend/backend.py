@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from ..options import parse_options
-from . import splitting
+from . import inspector
 from .compilation import compile_function
 from .saving.wrappers import is_compiling_ahead
 
@@ -23,5 +23,5 @@ def backend(
 ) -> Callable[..., Any]:
     """Splits a Dynamo graph into forward and backward ATen graphs, and compiles each."""
     given = module, example_inputs, parse_options(options, mode)
-    inspected = None if is_compiling_ahead() else splitting.inspector.compile(*given)
+    inspected = None if is_compiling_ahead() else inspector.current.compile(*given)
     return inspected or compile_function(*given)

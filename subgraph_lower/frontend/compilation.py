@@ -16,14 +16,15 @@ from .. import counters
 from ..options import Options
 from ..runtime.launch import Host
 from . import overlap
-from .aten_graph import metadata
-from .direct_call import Duties, called_directly, needs_no_wrappers
-from .direct_training import trained_directly
+from .aot_record import metadata
+from .aten_compiler import as_our_fault, boxed, counted_compile, or_raise_later
+from .direct.inference import Bookkeeping, called_directly, needs_no_wrappers
+from .direct.training import trained_directly
 from .saving import functions, restarts, store, wrappers
 from .saving.draft import Draft
 from .saving.fingerprint import Uncacheable
 from .saving.key import key_of
-from .splitting import as_our_fault, boxed, counted_compile, or_raise_later, split
+from .splitting import split
 
 Function = Callable[..., Any]
 
@@ -31,7 +32,7 @@ _log = logging.getLogger("subgraph_lower")
 
 
 def compile_function(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Function:
-    key, ships = _key(module, inputs, options), wrappers.is_compiling_ahead()
+    key, is_ahead_of_time = _key(module, inputs, options), wrappers.is_compiling_ahead()
     for data, contents in store.candidates(key, inputs) if key else ():
         try:
             function = functions.load(contents, overlap.eagerly(module), is_guarded=True)
@@ -40,11 +41,13 @@ def compile_function(module: fx.GraphModule, inputs: Sequence[Any], options: Opt
             continue
         store.adopt(key, data, contents, inputs)
         counters.add("graph_cache_hits")
-        return functions.SavedFunction(data) if ships else function
-    with restarts.remembered(key) if key and not ships else contextlib.nullcontext():
+        return functions.SavedFunction(data) if is_ahead_of_time else function
+    with restarts.remembered(key) if key and not is_ahead_of_time else contextlib.nullcontext():
         if key:
             counters.add("graph_cache_misses")
-        return _compile(module, inputs, options, Draft(options, key, ships), ships)
+        return _compile(
+            module, inputs, options, Draft(options, key, is_ahead_of_time), is_ahead_of_time
+        )
 
 
 def _key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
@@ -56,31 +59,35 @@ def _key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str
 
 
 def _compile(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Options, draft: Draft, ships: bool
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    draft: Draft,
+    is_ahead_of_time: bool,
 ) -> Function:
     examples = list(inputs)  # emptied below: a backward that compiles later must not keep them
     hosts: dict[str, Host] = {}
-    duties: Duties | None = None
+    bookkeeping: Bookkeeping | None = None
     context, records = TracingContext.try_get(), draft.is_wanted
     # Lowering it later might add guards too late, or see another setting.
     is_symbolic = any(isinstance(each, torch.SymInt) for each in inputs)
     backward_waits = not (is_symbolic or torch.are_deterministic_algorithms_enabled())
 
     def build(graph: fx.GraphModule, kind: str) -> Any:
-        nonlocal duties
+        nonlocal bookkeeping
         compiled = counted_compile(options, graph, kind)
         with as_our_fault(options, graph, kind):
-            # What ships may be for another machine, and runs from its saved form.
-            host: Any = (lambda inputs: None) if ships else compiled.load()
+            # Ahead of time it may be for another machine, and runs from its saved form.
+            host: Any = (lambda inputs: None) if is_ahead_of_time else compiled.load()
             draft.add_graph(kind, compiled)
         if kind == "inference" and needs_no_wrappers(module, examples, compiled):
-            duties = Duties.of(metadata())
+            bookkeeping = Bookkeeping.of(metadata())
         hosts[kind] = host
         return host
 
     def compile(graph: fx.GraphModule, kind: str) -> Any:
         draft.expect_graph(kind)
-        if ships:
+        if is_ahead_of_time:
             host = build(graph, kind)
         elif kind == "backward" and records and backward_waits:  # torch asks for it at once
             host = _at_first_call(lambda: or_raise_later(build, graph, kind), context)
@@ -91,11 +98,11 @@ def _compile(
     with wrappers.recording() if records else contextlib.nullcontext():
         wrapped, aliasing = split(module, inputs, options, compile)
     examples.clear()
-    draft.add_function(wrapped, duties, aliasing, inputs)
-    if ships:
+    draft.add_function(wrapped, bookkeeping, aliasing, inputs)
+    if is_ahead_of_time:
         return functions.SavedFunction(draft.data)
-    if duties is not None:
-        wrapped = called_directly(hosts["inference"], duties)
+    if bookkeeping is not None:
+        wrapped = called_directly(hosts["inference"], bookkeeping)
     elif "forward" in hosts:
         wrapped = trained_directly(wrapped, hosts)
     return overlap.guarded(wrapped, aliasing, overlap.eagerly(module))

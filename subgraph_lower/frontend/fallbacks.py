@@ -11,8 +11,8 @@ from ..errors import FallbackError
 from ..ir import Call, Origin, unique
 from ..lowering.nodes import origin_of
 from ..pipeline import CompiledGraph
+from .operators.associative_scan.dispatch import FALLBACK_MARK
 from .operators.flex_attention import not_compiled
-from .operators.scan_dispatch import FALLBACK_MARK
 
 
 @dataclasses.dataclass(frozen=True)

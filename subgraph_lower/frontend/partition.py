@@ -16,13 +16,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import compat
 from ..ir import leaves
 from ..ir.dtypes import NAMES
-from ..lowering.nodes import aten, example, is_view, mutates
+from ..lowering.nodes import aten, base_of, example, is_view, mutates, size_hint
 from ..lowering.reasons import missing_rule
 from ..lowering.registry import LOOPS, POINTWISE
-from .aten_graph import base_of
 from .operators.loops.graph import is_random
 from .operators.loops.operators import steps
-from .tied_embeddings import add_rows_directly
 
 # Rules that are as cheap as a pointwise one. The others pass over a row, or more, per element.
 _ONLY_MOVE_DATA = {
@@ -73,7 +71,6 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwa
     _drop_stray_draws(halves[0], "backward")
     _drop_stray_draws(halves[1], "forward")
     _describe_replayed_draws(halves[1])
-    add_rows_directly(halves[1])
     return halves
 
 
@@ -179,8 +176,7 @@ def _stays_in_memory(node: fx.Node) -> bool:
 def _bytes(node: fx.Node) -> int:
     """With typical values for symbolic sizes, which sets no guard."""
     tensors = [each for each in leaves(example(node)) if isinstance(each, torch.Tensor)]
-    typical = lambda size: size if isinstance(size, int) else size.node.hint or 2
-    return sum(math.prod(map(typical, each.shape)) * each.element_size() for each in tensors)
+    return sum(math.prod(map(size_hint, each.shape)) * each.element_size() for each in tensors)
 
 
 def _fuses_operands(node: fx.Node) -> bool:

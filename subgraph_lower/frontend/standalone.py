@@ -20,7 +20,7 @@ from ..index import as_expr
 from ..ir import Body
 from ..ir.dtypes import NAMES
 from ..lowering.subgraph import PointwiseSubgraphLowering
-from .decompositions import decompositions
+from .decompositions.table import decompositions
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from .expr import (
     Constant,
     Expr,
     FloorDiv,
+    IndirectIndex,
     Max,
     Min,
     Mod,

@@ -16,7 +16,7 @@ cached = functools.lru_cache(maxsize=1 << 14)
 
 
 class Variable(sympy.Symbol):
-    """A loop axis or an index read from a tensor. Every other symbol is a size.
+    """A loop axis or an `IndirectIndex`. Every other symbol is a size.
 
     There is one for each name, so that comparing and hashing them runs no Python.
     """
@@ -29,6 +29,20 @@ class Variable(sympy.Symbol):
 
 
 _VARIABLES: dict[str, Variable] = {}
+
+
+class IndirectIndex(Variable):
+    """An index that is read from a tensor, by the `as_index` instruction that `number` names."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, number: int) -> Variable:
+        return cls(f"j{number}")
+
+    @property
+    def number(self) -> int:
+        return int(self.name[1:])
 
 
 class Constant(sympy.Symbol):

@@ -10,8 +10,9 @@ import sympy
 import torch
 
 from ..index import Expr, Variable, symbols
-from .body import Body, Origin
+from .body import Body
 from .buffer import Buffer, View
+from .instruction import Origin
 from .loops import Axis, origins_of, unique
 
 # The position of a score. HEAD counts the heads of the query.
@@ -29,7 +30,7 @@ class BlockList(NamedTuple):
     indices: View  # int32 [batches, heads, rows, capacity]
 
 
-class Blocks(NamedTuple):
+class BlockSparsity(NamedTuple):
     """A score exists if its block is full, or if its block is partial and the mask keeps it."""
 
     query_block: Expr
@@ -59,7 +60,7 @@ class Gradients(NamedTuple):
     recounts: bool
 
 
-class Tile(NamedTuple):
+class ScoreTile(NamedTuple):
     """A tile of scores, and how the loop over such tiles runs."""
 
     queries: int
@@ -77,9 +78,9 @@ class Tiling(NamedTuple):
     splits: Expr  # how many workers share the keys of one tile of queries, in the forward pass
     most_splits: int
     may_round: bool  # whether products may round float32 operands to fewer bits
-    forward: tuple[Tile, ...] = ()
-    query_gradients: tuple[Tile, ...] = ()
-    key_gradients: tuple[Tile, ...] = ()
+    forward: tuple[ScoreTile, ...] = ()
+    query_gradients: tuple[ScoreTile, ...] = ()
+    key_gradients: tuple[ScoreTile, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,7 +103,7 @@ class Attention:
     key: View  # [batches or 1, a divisor of heads, keys, key dim]
     value: View  # like key, with the value dim
     scale: float
-    blocks: Blocks | None  # None: one partial block covers everything
+    blocks: BlockSparsity | None  # None: one partial block covers everything
     mask: Body | None  # None keeps every score
     score: Body
     out: View

@@ -5,81 +5,32 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import sympy
 import torch
 
-from ..index import Expr, Max, Min, Operation, Variable, operations, substitute, symbols, variables
-from .body_text import format_body
+from ..index import (
+    Expr,
+    IndirectIndex,
+    Max,
+    Min,
+    Operation,
+    Speller,
+    Variable,
+    operations,
+    spell,
+    substitute,
+    symbols,
+    variables,
+)
+from .body_text import Line, as_text, format_instruction, format_params, format_values, indented
 from .buffer import Element
 from .dtypes import Number
-from .handler import OpsHandler
+from .instruction import Instruction, Origin
 from .primitives import PRIMITIVES
 
 T = TypeVar("T")
-EFFECTS = frozenset({"store", "reduce", "check"})
-
-
-class Origin(NamedTuple):
-    """The FX node that something was lowered from, and the user's line behind that node."""
-
-    node: str
-    operator: str
-    file: str = ""
-    line: int = 0
-    code: str = ""
-    function: str = ""
-
-    @property
-    def source(self) -> str:
-        name = self.file.replace("\\", "/").rpartition("/")[2]
-        return f"{name}:{self.line}: {self.code}" if self.file else ""
-
-
-class Instruction(NamedTuple):
-    """One operation. `args` are value numbers; `attrs` is whatever else the handler is given.
-
-    op           args                    attrs
-    constant                             value, its text (which tells 0.0 from -0.0)
-    cast         value                   dtype
-    bitcast      value                   dtype, source dtype
-    index_value                          index
-    nonnegative                          index
-    as_index     value                   size
-    load         [mask]                  Element
-    store        value, [mask]           Element
-    check        holds                   Fault
-    reduce       values                  Combiner, an Element or None per value
-    scan         values, captures        Combiner, axis
-    part         scan                    which of its results
-    """
-
-    op: str
-    dtype: torch.dtype | None
-    args: tuple[int, ...] = ()
-    attrs: tuple[Any, ...] = ()
-
-    @property
-    def elements(self) -> tuple[Element, ...]:
-        """The memory that is read or written."""
-        if self.op in ("load", "store", "reduce"):
-            return tuple(attr for attr in self.attrs if isinstance(attr, Element))
-        return ()
-
-    @property
-    def indices(self) -> tuple[Expr, ...]:
-        if self.op in ("index_value", "nonnegative", "as_index"):
-            return self.attrs
-        if self.op == "scan":
-            return self.attrs[1:]
-        return tuple(element.offset for element in self.elements)
-
-    @property
-    def inputs(self) -> tuple[int, ...]:
-        """The values needed, counting those that reach an index through `as_index`."""
-        read = [v for index in self.indices for v in variables(index) if v.name[0] == "j"]
-        return self.args + tuple(sorted(int(variable.name[1:]) for variable in read))
 
 
 def index_cost(operation: Operation) -> int:
@@ -89,11 +40,6 @@ def index_cost(operation: Operation) -> int:
     if isinstance(operation, (Min, Max)):
         return 1
     return 4 if operation.args[1].is_Integer else PRIMITIVES["floordiv"].cost
-
-
-def indirect_variable(number: int) -> Variable:
-    """What the `as_index` with this value number is called in later indices."""
-    return Variable(f"j{number}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +89,7 @@ class Body:
     def indirect(self) -> list[tuple[Variable, Expr]]:
         """Each index that is read from a tensor, with the size that it stays below."""
         found = ((n, each) for n, each in self.numbered() if each.op == "as_index")
-        return [(indirect_variable(number), each.attrs[0]) for number, each in found]
+        return [(IndirectIndex.of(number), each.attrs[0]) for number, each in found]
 
     @functools.cached_property
     def cost(self) -> int:
@@ -162,9 +108,9 @@ class Body:
         return sorted(needed)
 
     def replay(
-        self, handler: OpsHandler[T], *args: T, indices: Mapping[Any, Expr] | None = None
+        self, handler: Any, *args: T, indices: Mapping[Any, Expr] | None = None
     ) -> tuple[T, ...]:
-        """Runs the body in `handler`. `indices` replaces loop variables and sizes on the way."""
+        """Runs the body in an `OpsHandler`. `indices` replaces loop variables and sizes."""
         if len(args) != len(self.params):
             raise TypeError(f"the body takes {len(self.params)} values, but got {len(args)}")
         replay = Replay(self, handler, args, indices)
@@ -172,8 +118,20 @@ class Body:
             replay.run(number)
         return tuple(replay.values[number] for number in self.results)
 
+    def lines(self, marked: int | None = None, spell: Speller = spell) -> Iterator[Line]:
+        """One for each instruction. An error message points at the one that is `marked`."""
+        for number, instruction in self.numbered():
+            mark = "  <<< here" if number == marked else ""
+            yield Line(format_instruction(number, instruction, spell) + mark, self.origin(number))
+        if self.results:
+            yield Line("yield " + format_values(self.results))
+
+    def text(self, marked: int | None = None) -> str:
+        header = Line(f"body({format_params(self.params, range(len(self.params)))})")
+        return as_text([header, *indented(self.lines(marked))])
+
     def __str__(self) -> str:
-        return format_body(self)
+        return self.text()
 
 
 class Replay:
@@ -182,7 +140,7 @@ class Replay:
     def __init__(
         self,
         body: Body,
-        handler: OpsHandler[Any],
+        handler: Any,
         args: Sequence[Any] = (),
         indices: Mapping[Any, Expr] | None = None,
     ) -> None:
@@ -196,7 +154,7 @@ class Replay:
         instruction = self.body.instructions[number - len(self.body.params)]
         self.values[number] = self._dispatch(instruction)
         if instruction.op == "as_index":
-            self.indices[indirect_variable(number)] = self.values[number]
+            self.indices[IndirectIndex.of(number)] = self.values[number]
 
     def element(self, element: Element) -> Element:
         return Element(element.buffer, substitute(element.offset, self.indices))
@@ -237,3 +195,20 @@ class Combiner:
     @property
     def dtypes(self) -> tuple[torch.dtype, ...]:
         return self.body.params[: len(self.body.results)]
+
+    def lines(self) -> Iterator[Line]:
+        width, body = len(self.dtypes), self.body
+        groups = {
+            "left": range(width),
+            "right": range(width, 2 * width),
+            "captures": range(2 * width, len(body.params)),
+        }
+        params = ", ".join(
+            f"{name}=({format_params(body.params, group)})"
+            for name, group in groups.items()
+            if group
+        )
+        identity = "no identity" if self.identity is None else f"identity {list(self.identity)}"
+        order = "commutes" if self.commutes else "ordered"
+        yield Line(f"combiner {self.name}({params})  # {order}, {identity}")
+        yield from indented(body.lines())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from ..faults import Fault
 from ..index import (
     Expr,
     FloorDiv,
@@ -26,7 +27,6 @@ from ..index import (
 from .body import Combiner
 from .buffer import Buffer, Element
 from .dtypes import Number, value_dtype
-from .faults import Fault
 from .trace import TracingOpsHandler, Value
 
 _LARGEST_SIZE = 2**40

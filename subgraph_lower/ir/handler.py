@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from ..faults import Fault
 from ..index import Expr, Variable
+from .body import Combiner
 from .buffer import Buffer, Element
 from .dtypes import Number
-from .faults import Fault
+from .instruction import Origin
 from .primitives import PRIMITIVES
-
-if TYPE_CHECKING:
-    from .body import Combiner, Origin
 
 T = TypeVar("T")
 

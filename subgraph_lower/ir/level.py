@@ -36,11 +36,11 @@ class Mark(enum.Enum):
     LANES = "lanes"  # `lanes` consecutive trips at a time
     SQUARES = "transposed in registers"  # both levels of a copy, a square of lanes at a time
     THREADS = "threads"
-    DEALT = "dealt"  # the trips of all such levels, in one equal run for each of the threads above
+    DISTRIBUTED = "distributed"  # all such levels' trips, in an equal run for each thread
     GRID = "grid"  # a program of a GPU for each trip
 
 
-PARALLEL = frozenset({Mark.THREADS, Mark.DEALT, Mark.GRID, Mark.LANES})
+PARALLEL = frozenset({Mark.THREADS, Mark.DISTRIBUTED, Mark.GRID, Mark.LANES})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Level:
     length: Expr  # the most that `end - start` can be
     step: Expr = ONE
     lanes: Expr = ONE
-    holds: Element | None = None  # a sequential level also ends when this is false
+    condition: Element | None = None  # a sequential level also ends when this is false
     overlaps: bool = False  # the last lanes start early and repeat some work, instead of a mask
     dimension: int = 0  # which one of a tile of several dimensions the lanes are
     descends: bool = False  # the lanes run against the axis, as memory does
@@ -119,4 +119,4 @@ class Level:
 
     @property
     def bounds(self) -> tuple[Expr, ...]:
-        return self.start, self.end, self.step, *([self.holds.offset] if self.holds else [])
+        return self.start, self.end, self.step, *([self.condition.offset] if self.condition else [])

@@ -19,8 +19,9 @@ from ..index import (
     symbols,
     variables,
 )
-from .body import Body, Instruction, Origin
+from .body import Body
 from .buffer import Buffer, Element
+from .instruction import Instruction, Origin
 
 
 class Axis(NamedTuple):

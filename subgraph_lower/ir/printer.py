@@ -12,9 +12,6 @@ from .attention import Attention
 from .body_text import (
     Line,
     as_text,
-    body_lines,
-    combiner_lines,
-    format_body,
     format_element,
     indented,
 )
@@ -23,7 +20,7 @@ from .dtypes import dtype_name
 from .level import Level, Mark
 from .loops import Axis, Loop, unique
 from .program import Binding, Call, HostValue, Program
-from .tree import Kernel, Nest, loops_in
+from .tree import KernelStep, Nest, loops_in
 
 
 def format_program(program: Program) -> str:
@@ -72,7 +69,7 @@ def step_lines(step: Any) -> Iterator[Line]:
         yield from _loop_lines(step, spell, True)
     elif isinstance(step, Nest):
         yield from nest_lines(step) if step.unit else (Line("nest"), *indented(nest_lines(step)))
-    elif isinstance(step, Kernel):
+    elif isinstance(step, KernelStep):
         yield Line(f"kernel {step.name}")
         yield from indented(nest_lines(step.tree))
     elif isinstance(step, Call):
@@ -85,7 +82,7 @@ def program_lines(program: Program) -> Iterator[Line]:
     bodies = [loop.body for step in program.all_steps() for loop in loops_in(step)]
     folds = [fold.attrs[0] for body in bodies for fold in body.having("reduce", "scan")]
     for combiner in unique(folds):
-        yield from combiner_lines(combiner)
+        yield from combiner.lines()
     for each in program.walk():
         yield Line(f"program {each.name}({', '.join(map(format_buffer, each.inputs))})")
         yield from indented(_program_body(each))
@@ -131,8 +128,8 @@ def _attention_lines(step: Attention) -> Iterator[Line]:
         lists = f"partial {format_argument(blocks.partial)}, full {format_argument(blocks.full)}"
         yield Line(f"  blocks {size}: {lists}")
     for name, mod in step.named_mods.items():
-        yield Line("  " + name + format_body(mod).partition("\n")[0].removeprefix("body"))
-        yield from indented(indented(body_lines(mod)))
+        yield Line("  " + name + mod.text().partition("\n")[0].removeprefix("body"))
+        yield from indented(indented(mod.lines()))
 
 
 def _results(results: Any) -> str:
@@ -187,8 +184,8 @@ def _level(level: Level, spell: Speller) -> str:
     start = f"{spell(level.start)} <= " * (level.start != 0)
     text = f"for {start}{level.variable} < {spell(level.end)}"
     text += f" by {spell(level.step)}" * (level.step != 1)
-    if level.holds:
-        text += f" while {format_element(level.holds, spell)}"
+    if level.condition:
+        text += f" while {format_element(level.condition, spell)}"
     if level.mark is Mark.LANES:
         return (
             f"{text}, {spell(level.lanes)} lanes"
@@ -219,7 +216,7 @@ def _loop_lines(loop: Loop, spell: Speller, with_body: bool) -> Iterator[Line]:
             ]
         )
     )
-    yield from indented(body_lines(loop.body, None, spell))
+    yield from indented(loop.body.lines(None, spell))
 
 
 def _axes(axes: Iterable[Axis]) -> str:

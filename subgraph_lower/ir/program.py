@@ -12,10 +12,10 @@ import torch
 
 from ..index import Expr, estimate
 from .attention import Attention
-from .body import Origin
 from .buffer import Buffer, View
+from .instruction import Origin
 from .loops import Loop, unique
-from .tree import Kernel, Nest
+from .tree import KernelStep, Nest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Call:
         return [x for x in leaves((self.args, self.kwargs)) if isinstance(x, Program)]
 
 
-Step = Loop | Nest | Kernel | Call | Attention  # loops become nests, and nests kernels
+Step = Loop | Nest | KernelStep | Call | Attention  # loops become nests, and nests kernels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,12 +9,13 @@ from typing import Any
 import sympy
 import torch
 
-from ..index import Expr, Variable, as_expr, substitute
-from .body import EFFECTS, Body, Combiner, Instruction, Origin, indirect_variable
+from ..faults import Fault
+from ..index import Expr, IndirectIndex, Variable, as_expr, substitute
+from .body import Body, Combiner
 from .buffer import Buffer, Element
 from .dtypes import Number, convert, value_dtype
-from .faults import Fault
 from .handler import OpsHandler
+from .instruction import EFFECTS, Instruction, Origin
 from .primitives import result_dtype
 
 # One object for each sign, since a NaN in a tuple equals only itself.
@@ -101,7 +102,7 @@ class TracingOpsHandler(OpsHandler[Value]):
         renumbered = {old: new for new, old in enumerate(order)}
         code = order[len(params) :]
         renamed = {
-            indirect_variable(number): indirect_variable(renumbered[number])
+            IndirectIndex.of(number): IndirectIndex.of(renumbered[number])
             for number in code
             if self.instructions[number].op == "as_index"
         }
@@ -139,7 +140,7 @@ class TracingOpsHandler(OpsHandler[Value]):
         return self._record("nonnegative", torch.bool, (), index)
 
     def as_index(self, value: Value, size: Expr) -> Expr:
-        return indirect_variable(self._record("as_index", None, [value], size).number)
+        return IndirectIndex.of(self._record("as_index", None, [value], size).number)
 
     def load(self, buffer: Buffer, index: Expr, mask: Value | None = None) -> Value:
         masks = [] if mask is None else [mask]

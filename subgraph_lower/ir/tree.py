@@ -11,8 +11,8 @@ import sympy
 import torch
 
 from ..index import Constant, Expr, Ranges, Variable, product, ranges_of, symbols, variables
-from .body import Instruction, Origin
 from .buffer import Buffer, Element
+from .instruction import Instruction, Origin
 from .level import THREAD_COUNT, Level, Mark
 from .loops import Axis, Loop, origins_of, unique
 
@@ -137,7 +137,7 @@ class Nest:
 
     @functools.cached_property
     def reads(self) -> tuple[Buffer, ...]:
-        read = [level.holds.buffer for level in self.levels if level.holds]
+        read = [level.condition.buffer for level in self.levels if level.condition]
         read += [buffer for child in self.children for buffer in child.reads]
         return unique(buffer for buffer in read if buffer not in self.locals)
 
@@ -217,16 +217,16 @@ class Leaf(NamedTuple):
         ]
 
     def scope(self, fold: Instruction) -> int:
-        """The depth at which a fold's state must exist. Dealt levels count as one."""
+        """The depth at which a fold's state must exist. Distributed levels count as one."""
         depth = min(self.folded(fold), default=len(self.path))
-        is_dealt = lambda at: at < len(self.path) and self.path[at].mark is Mark.DEALT
-        while is_dealt(depth) and is_dealt(depth - 1):
+        is_distributed = lambda at: at < len(self.path) and self.path[at].mark is Mark.DISTRIBUTED
+        while is_distributed(depth) and is_distributed(depth - 1):
             depth -= 1
         return depth
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class KernelStep:
     """Scheduled nests that run in one call from the host, as `tree` arranges them."""
 
     name: str
@@ -261,7 +261,7 @@ def tree_of(step: object) -> Nest | None:
     """A step's loops, unless it has none."""
     if isinstance(step, Loop):
         return Nest((), (step,))
-    if isinstance(step, Kernel):
+    if isinstance(step, KernelStep):
         return step.tree
     return step if isinstance(step, Nest) else None
 
@@ -290,7 +290,9 @@ def structure_of(tree: Nest) -> Hashable:
             ahead, cached = node.hints.prefetches, (node.hints.streamed, node.hints.kept)
             hints = *map(anonymous, ahead), *(frozenset(map(numbers.get, x)) for x in cached)
             return node.axes, node.overwrites, hints, *code
-        levels = tuple(x.but(holds=anonymous(x.holds)) if x.holds else x for x in node.levels)
+        levels = tuple(
+            x.but(condition=anonymous(x.condition)) if x.condition else x for x in node.levels
+        )
         local = tuple((numbers[buffer], buffer.sizes) for buffer in node.locals)
         variants = node.unit.variants if node.unit else None
         return levels, local, node.side_by_side, variants, *map(of, node.children)

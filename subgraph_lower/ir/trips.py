@@ -56,7 +56,9 @@ class Trips:
                 position = self.index(level.start) + self.index(level.step) * count
                 self.bound[level.variable] = position
             self._within.append(self.bound[level.variable] < self.index(level.end))
-        self._dealt = [dim for dim, level in enumerate(levels) if level.mark is Mark.DEALT]
+        self._distributed = [
+            dim for dim, level in enumerate(levels) if level.mark is Mark.DISTRIBUTED
+        ]
 
     def index(self, index: Expr) -> Tensor:
         if index.is_Integer:
@@ -75,11 +77,14 @@ class Trips:
     def live(self, ignoring: Sequence[int] = ()) -> Tensor:
         """Which trips happen, as far as the other levels say."""
         masks = [mask for dim, mask in enumerate(self._within) if dim not in ignoring]
-        if self._dealt and set(ignoring).isdisjoint(self._dealt):
-            tasks = math.prod(self.shape[dim] for dim in self._dealt)
-            thread, threads = self.counts[self._dealt[0] - 1], self.shape[self._dealt[0] - 1]
+        if self._distributed and set(ignoring).isdisjoint(self._distributed):
+            tasks = math.prod(self.shape[dim] for dim in self._distributed)
+            thread, threads = (
+                self.counts[self._distributed[0] - 1],
+                self.shape[self._distributed[0] - 1],
+            )
             first = lambda n: tasks // threads * n + n.clamp(max=tasks % threads)
-            task = self.number(self._dealt)
+            task = self.number(self._distributed)
             masks.append((first(thread) <= task) & (task < first(thread + 1)))
         partial = (mask for mask in masks if not mask.all())
         return functools.reduce(operator.and_, partial, torch.tensor(True, device=self.device))

@@ -1,5 +1,6 @@
 """From FX graphs to the IR."""
 
-from . import attention, attention_region, control_flow, rules, scan, sequences
+from . import control_flow, rules, scan, sequences
+from .attention import flex, region
 from .graph import lower_graph
 from .subgraph import PointwiseSubgraphLowering

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..drivers import scalar_on
 from ..index import Expr
 from ..ir import (
     Binding,
@@ -27,7 +28,6 @@ from ..ir import (
     leaves,
     map_leaves,
 )
-from ..ir.control import scalar_on
 from ..options import Options
 from .nodes import is_plain
 from .sizes import Sizes, is_size

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import drivers
 from ..errors import SubgraphLoweringException
-from ..ir import View, control, leaves, map_leaves
+from ..ir import View, leaves, map_leaves
 from .graph import GraphLowering
 from .nodes import Unsupported, example, mutates, operator_name
 from .registry import higher_order
@@ -17,12 +18,12 @@ from .site import Site
 from .subgraph import PointwiseSubgraphLowering
 
 _DRIVERS: dict[str, Callable[..., Any]] = {
-    "cond": control.cond,
-    "switch": control.switch,
-    "while_loop": control.while_loop,
-    "while_loop_stack_output": control.while_loop_stacked,
-    "scan": control.scan,
-    "map_impl": control.map_rows,
+    "cond": drivers.cond,
+    "switch": drivers.switch,
+    "while_loop": drivers.while_loop,
+    "while_loop_stack_output": drivers.while_loop_stacked,
+    "scan": drivers.scan,
+    "map_impl": drivers.map_rows,
 }
 
 
@@ -52,7 +53,7 @@ def loop_in_python(graph: GraphLowering, node: fx.Node, args: Any, why: Unsuppor
     ys = outputs[len(outputs) - len(dims) :]
     rows = [(list(graph.program.sizes.of(y.shape)), y.dtype, y.device) for y in ys]
     programs = [graph.nested(module, "step") for module in modules]
-    driver = control.steps if len(modules) == 1 else control.steps_back
+    driver = drivers.steps if len(modules) == 1 else drivers.steps_back
     return graph.call(node, driver, (*programs, *operands[len(modules) :], rows), {}, why)
 
 
@@ -71,7 +72,7 @@ def invoke_subgraph(
     graph: GraphLowering, node: fx.Node, region: fx.GraphModule, identifier: Any, *operands: Any
 ) -> Any:
     args = graph.nested(region, "region"), operands
-    return graph.call(node, control.invoke, args, {}, barrier=_has_mutation(region))
+    return graph.call(node, drivers.invoke, args, {}, barrier=_has_mutation(region))
 
 
 @higher_order("foreach_map")
@@ -87,7 +88,7 @@ def foreach_map(graph: GraphLowering, node: fx.Node, body: fx.GraphModule, *oper
         check.run(*[check.ops.param(x.dtype) if isinstance(x, View) else x for x in operands])
     except SubgraphLoweringException as refusal:
         args = graph.nested(body, "foreach_body"), operands
-        return graph.call(node, control.invoke, args, {}, Unsupported(str(refusal)))
+        return graph.call(node, drivers.invoke, args, {}, Unsupported(str(refusal)))
     return graph.inline(body, operands)
 
 

@@ -58,7 +58,8 @@ class GraphLowering(fx.Interpreter):
     def lower(self) -> Program:
         nodes = self.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in nodes]
-        self._inputs, bindings = self.program.holders([node.name for node in nodes], examples)
+        names = [node.meta.get("name") or node.name for node in nodes]
+        self._inputs, bindings = self.program.holders(names, examples)
         copies = self.graph.find_nodes(op="call_function", target=aten.copy_.default)
         mutated = {copy.args[0] for copy in copies}
         self.program.updated.update(x for x, node in zip(self._inputs, nodes) if node in mutated)

@@ -66,6 +66,13 @@ def example(argument: Any) -> Any:
     return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
 
 
+def size_hint(number: Any, unknown: int = 8) -> Any:
+    """A symbolic number's value in this call, or `unknown` if data decide. It sets no guard."""
+    if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return number
+    return unknown if number.node.hint is None else number.node.hint
+
+
 def by_schema(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of `op` by name, in the schema's order, with defaults filled in."""
     return {
@@ -94,6 +101,13 @@ def is_view(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target in _UNMARKED_VIEWS
     )
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node whose memory this one is a view of, or else itself."""
+    source = node.all_input_nodes[0] if node.all_input_nodes else node
+    is_piece = node.target is operator.getitem and is_view(source.target)
+    return base_of(source) if is_piece or is_view(node.target) else node
 
 
 def users_through_views(node: fx.Node) -> Iterator[fx.Node]:

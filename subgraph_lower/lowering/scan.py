@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import fx
 
+from ..drivers import sequential_scan
 from ..errors import SubgraphLoweringException
 from ..ir import Body, Combiner, FoldingTracer, HostValue, Replay, TracingOpsHandler, Value, View
-from ..ir.control import sequential_scan
 from ..ir.dtypes import value_dtype
 from .graph import GraphLowering
 from .nodes import Unsupported, example

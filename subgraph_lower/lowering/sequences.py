@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import drivers
 from ..index import ZERO, Expr, Min, as_expr, ceil_div, estimate, simplify
-from ..ir import Element, Level, View, control
+from ..ir import Element, Level, View
 from .builder import ProgramBuilder
 from .control_flow import driven, loop_in_python
 from .graph import GraphLowering
@@ -144,24 +145,24 @@ def while_loop(graph: GraphLowering, node: fx.Node, *args: Any, **kwargs: Any) -
     for empty in (each for each in site.results if each.numel == 0):
         program.allocate(empty.buffer, site.origin)
     burst = program.finish(inputs, bindings, [*site.results, goes_on], ())
-    return graph.call(node, control.in_bursts, (burst, carried, extra), {})
+    return graph.call(node, drivers.in_bursts, (burst, carried, extra), {})
 
 
 def _burst(site: Site, test: fx.GraphModule, body: fx.GraphModule, operands: list[Any]) -> View:
     count, whole = len(site.results), Trip(site)
     states, extra = whole.states(operands[:count]), operands[count:]
-    (holds,) = whole.states(whole.run(test, [*states, *extra]))
-    if holds.dtype != torch.bool:
+    (condition,) = whole.states(whole.run(test, [*states, *extra]))
+    if condition.dtype != torch.bool:
         raise Unsupported("the loop runs in Python, since its condition is not a bool")
     trip = Trip(site)
     following = trip.carry(states, trip.run(body, [*states, *extra], count))
-    trip.carry([holds], trip.run(test, [*following, *extra]))
+    trip.carry([condition], trip.run(test, [*following, *extra]))
     sizes = (loop.iterations for loop in trip.nest().stages)
     work = sum(estimate(each, site.program.sizes.hints) for each in sizes) + _LEAST_TRIP
     level = sequential(site, as_expr(max(_BURST // work, 1)))
-    trip.levels = (level.but(holds=Element(holds.buffer, ZERO)),)
+    trip.levels = (level.but(condition=Element(condition.buffer, ZERO)),)
     whole.children.append(trip.nest())
-    goes_on = site.temporary(holds.sizes, torch.bool, "goes_on")
-    whole.copy([*site.results, goes_on], [*states, holds])
+    goes_on = site.temporary(condition.sizes, torch.bool, "goes_on")
+    whole.copy([*site.results, goes_on], [*states, condition])
     site.steps.append(whole.nest())
     return goes_on

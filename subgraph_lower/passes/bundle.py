@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ..ir import PRIMITIVES, Buffer, Kernel, Nest, Program, structure_of, unique
+from ..ir import PRIMITIVES, Buffer, KernelStep, Nest, Program, structure_of, unique
 
 _LARGE_BYTES = 1 << 20
 
@@ -42,11 +42,11 @@ def bundle(
     return program.with_steps(kernels)
 
 
-def _kernel(tree: Nest, names: dict[Hashable, str]) -> Kernel:
+def _kernel(tree: Nest, names: dict[Hashable, str]) -> KernelStep:
     key = structure_of(tree)
     if key not in names:
         names[key] = f"k{len(names)}_{_name(tree)}"
-    return Kernel(names[key], tree)
+    return KernelStep(names[key], tree)
 
 
 def _name(tree: Nest) -> str:

@@ -15,7 +15,8 @@ from typing import Any
 import sympy
 import torch
 
-from ..ir import Buffer, Call, HostValue, Origin, Program, View, control, leaves, unique
+from .. import drivers
+from ..ir import Buffer, Call, HostValue, Origin, Program, View, leaves, unique
 
 _PADDING = 1.25  # how much larger than its weights a kept result may be
 _STATISTICS = 1 / 16  # likewise for quantized weights, which must not be kept unpacked
@@ -46,7 +47,7 @@ def freeze(program: Program) -> Program:
     results = [buffer.whole for buffer in kept]
     preparing = Program("_prepare", weights, (), constants, tuple(once), results)
     args = preparing, [weight.whole for weight in weights]
-    call = Call(control.invoke, args, {}, kept, Origin("frozen", "freezing"), once=True)
+    call = Call(drivers.invoke, args, {}, kept, Origin("frozen", "freezing"), once=True)
     return program.with_steps([call, *each_call])
 
 

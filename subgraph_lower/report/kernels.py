@@ -30,7 +30,7 @@ class Kernel:
     ) -> None:
         self._machine = machine
         self._step, self._program, self._source = step, program, source
-        self._parts: tuple[Any, ...] = step.nests if isinstance(step, ir.Kernel) else (step,)
+        self._parts: tuple[Any, ...] = step.nests if isinstance(step, ir.KernelStep) else (step,)
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class Kernel:
         """The order of the loops, and what is spread over threads and vector lanes."""
         if isinstance(self._step, Attention):
             return str(self._step.tiling or "threads over tiles of queries and keys")
-        if isinstance(self._step, ir.Kernel):
+        if isinstance(self._step, ir.KernelStep):
             return as_text(nest_lines(self._step.tree, with_bodies=False))
         return str(self._step.plan)
 
@@ -119,7 +119,7 @@ def parts_of(step: Any) -> Iterator[tuple[Any, list[Leaf]]]:
             if isinstance(child, ir.Nest):
                 yield from units(child, path + nest.levels)
 
-    return units(step.tree, ()) if isinstance(step, ir.Kernel) else iter([(step, [])])
+    return units(step.tree, ()) if isinstance(step, ir.KernelStep) else iter([(step, [])])
 
 
 def axes_around(leaf: Leaf) -> list[ir.Axis]:

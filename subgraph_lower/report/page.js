@@ -208,6 +208,11 @@ function switches(nav, labels, onChoice) {
   choose(0);
 }
 
+function showRewrite() {
+  fill("fx", graph.fx[byId("rewrite").selectedIndex][1]);
+  showStage();
+}
+
 function showStage() {
   fill("ir", graph.ir[byId("stage").value]);
   light(null);
@@ -226,7 +231,9 @@ function showGraph(number) {
   const atPlace = [];
   graph.places.forEach((place, origin) => place === null || (atPlace[place] ??= []).push(origin));
   fill("python", graph.python, (place) => atPlace[place]);
-  fill("fx", graph.fx);
+  byId("rewrite").replaceChildren(...graph.fx.map(([name]) => element("option", "", name)));
+  byId("rewrite").selectedIndex = graph.fx.length - 1;
+  fill("fx", graph.fx.at(-1)[1]);
   fill("code", graph.code);
   drawFlow();
   showStage();
@@ -237,6 +244,7 @@ byId("title").textContent = data.title;
 const stages = Object.keys(graph.ir);
 byId("stage").append(...stages.map((stage) => element("option", "", stage)));
 byId("stage").value = stages.at(-1);
+byId("rewrite").addEventListener("change", showRewrite);
 byId("stage").addEventListener("change", showStage);
 switches("graphs", data.graphs.map(({ name }) => name), showGraph);
 const views = [view, ...Object.keys(graph.views)];

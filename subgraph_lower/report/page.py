@@ -20,7 +20,7 @@ from .kernels import Kernel, kernels_of, origins_in
 from .memory import shape_of
 from .runner import Runner
 from .schedules import explain_schedules
-from .text import byte_size, counted, graph_lines, short_name
+from .text import byte_size, counted, short_name
 
 _FOLDER = Path(__file__).parent
 _LONGEST_FUNCTION = 80  # of a longer one, only the lines around those that were traced
@@ -55,7 +55,10 @@ class _Graph:
         compiled, name = self._compiled, self._compiled.program.name
         kernels, fallbacks = kernels_of(compiled), fallbacks_of(compiled)
         listings = {
-            "fx": [self._listing("", graph_lines(compiled.module, name))],
+            "fx": [
+                [rewrite, [self._listing("", lines)]]
+                for rewrite, lines in self._runner.rewrites.items()
+            ],
             "ir": {
                 stage: [self._listing("", program_lines(program))]
                 for stage, program in compiled.stages.items()

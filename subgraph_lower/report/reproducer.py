@@ -16,9 +16,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
+from ..lowering.nodes import size_hint
 from ..options import Options, parse_options
 from ..pipeline import CompiledGraph, compile_graph
-from .runner import typical
 
 _LARGEST_LITERAL = 256
 _HEADER = '''\
@@ -96,7 +96,7 @@ def _inputs_function(examples: dict[str, Any]) -> Iterator[str]:
             if isinstance(number, torch.SymInt):
                 node = number.node
                 for symbol in node.expr.free_symbols:
-                    hints[symbol.name] = typical(
+                    hints[symbol.name] = size_hint(
                         node.shape_env.create_symintnode(symbol, hint=None)
                     )
     yield from (f"    {name} = size({name!r}, {max(hints[name], 2)})" for name in sorted(hints))
@@ -113,7 +113,7 @@ def _example(value: Any) -> str:
     if isinstance(value, torch.SymInt):
         return str(PythonPrinter().doprint(value.node.expr))
     if not isinstance(value, torch.Tensor):
-        return repr(typical(value))
+        return repr(size_hint(value))
     sizes, strides = (
         f"[{', '.join(map(_example, each))}]" for each in (value.shape, _strides(value))
     )

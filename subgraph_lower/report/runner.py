@@ -11,11 +11,13 @@ import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 
+from ..frontend.rewrites.context import Context
 from ..ir import Buffer, Program
+from ..ir.body_text import Line
 from ..ir.buffer import span_of
-from ..ir.evaluate import Run, evaluate
+from ..ir.evaluate.program import Run, evaluate
 from ..ir.printer import format_buffer
-from ..lowering.nodes import is_plain
+from ..lowering.nodes import is_plain, size_hint
 from ..pipeline import CompiledGraph
 from ..runtime.launch import Host
 from .breaks import GraphBreak
@@ -64,6 +66,15 @@ class Runner:
     @property
     def placeholders(self) -> list[fx.Node]:
         return list(self.compiled.module.graph.find_nodes(op="placeholder"))
+
+    @property
+    def rewrites(self) -> dict[str, list[Line]]:
+        """The FX graph as it came, and after each rewrite that changed it. The last was lowered."""
+        context, found = Context.of(self.compiled.module), dict[str, list[Line]]()
+        for name, lines in context.history.items() if context else ():
+            if lines not in found.values():
+                found[name] = lines
+        return found
 
     def stage(self, after: str | None) -> Program:
         stages = self.compiled.stages
@@ -155,8 +166,8 @@ class Layout(NamedTuple):
 def layout_of(example: Any) -> Any:
     """A tensor's layout, or a number's value, with typical values for symbolic sizes."""
     if not isinstance(example, torch.Tensor):
-        return typical(example)
-    sizes, strides = list(map(typical, example.shape)), list(map(typical, example.stride()))
+        return size_hint(example)
+    sizes, strides = list(map(size_hint, example.shape)), list(map(size_hint, example.stride()))
     return Layout(sizes, strides, example.dtype, example.device)
 
 
@@ -168,9 +179,3 @@ def made_up(value: Any) -> Any:
     memory = torch.rand(span_of(sizes, strides), generator=torch.Generator().manual_seed(0))
     memory = memory if dtype.is_floating_point or dtype.is_complex else memory.zero_()
     return memory.to(device, dtype).as_strided(sizes, strides)
-
-
-def typical(number: Any) -> Any:
-    if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return number
-    return 2 if number.node.hint is None else number.node.hint

@@ -74,6 +74,8 @@ def _save_files(runner: Runner, folder: Path) -> None:
     _save_graph(compiled.module, compiled.options, compiled.program.name, folder)
     _write(folder / "explain.txt", explain(runner))
     _write(folder / "schedule.txt", explain_schedules(compiled))
+    for number, (rewrite, lines) in enumerate(runner.rewrites.items()):
+        _write(folder / "fx" / f"{number:02}_{rewrite.replace(' ', '_')}.txt", as_text(lines))
     for number, (stage, program) in enumerate(compiled.stages.items()):
         _write(folder / "ir" / f"{number:02}_{stage}.txt", format_program(program))
     for source in compiled.sources.values():

@@ -45,7 +45,7 @@ def own_products(compiled: CompiledGraph) -> Iterator[tuple[ir.Origin, str, str]
 
 
 def _nests(step: object) -> tuple[ir.Nest, ...]:
-    return step.nests if isinstance(step, ir.Kernel) else ()
+    return step.nests if isinstance(step, ir.KernelStep) else ()
 
 
 def _verdict(choice: Choice, chosen: Choice) -> str:

@@ -55,8 +55,12 @@ def graph_lines(module: fx.GraphModule, name: str) -> Iterator[Line]:
             yield from graph_lines(child, attribute)
 
 
+def snapshot(module: fx.GraphModule, name: str) -> list[Line]:
+    return list(graph_lines(module, name))
+
+
 def _node_line(node: fx.Node) -> Line | None:
-    value = node.meta.get("val")
+    value = node.meta.get("val", node.meta.get("example_value"))
     named = node.name + (f": {_type_of(value)}" if isinstance(value, torch.Tensor) else "")
     if node.op == "placeholder":
         return Line(f"input {named}")

@@ -20,7 +20,7 @@ from ..ir import Buffer, Call, HostValue, Program, leaves
 from . import memory
 from .inputs import LastInputs
 from .launch import Host, Launcher
-from .triton_launch import GpuLauncher
+from .triton.launch import GpuLauncher
 
 _GPU, _cuda = "cuda", torch.cuda  # Tests put a stand-in here.
 _MOST_RECORDINGS = 64  # for one function; calls with still other sizes launch their kernels

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from .. import counters
-from ..ir import control
+from .. import counters, drivers
 from ..ir.buffer import span_of
 
 Host = Callable[[list[Any]], Any]
@@ -111,7 +110,7 @@ def conform(
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    return control.conform(tensor, sizes, strides, dtype)
+    return drivers.conform(tensor, sizes, strides, dtype)
 
 
 def _obstacle(value: Any) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..ir.faults import raise_fault
+from ..faults import raise_fault
 from . import cache, memory
 from .frozen import Prepared
 from .inputs import Gate, Host, conform

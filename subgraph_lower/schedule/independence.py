@@ -57,7 +57,7 @@ class Analysis:
         self.loops = [leaf.loop for leaf in nest.leaves]
         self.axes: list[Independent] = []
         self._pairs = [carry for each in nest.walk() for carry in each.carries]
-        self._flags = {level.holds.buffer for level in nest.all_levels if level.holds}
+        self._flags = {level.condition.buffer for level in nest.all_levels if level.condition}
         is_dense = all(expand(buffer.span - buffer.numel) == 0 for buffer in self.locals)
         states = [carry.current for carry in self._pairs] or list(nest.all_locals) or nest.writes
         seed = max(states, key=lambda buffer: estimate(buffer.numel), default=None)
@@ -235,9 +235,11 @@ def _rebuilt(nest: Nest, loops: Iterator[Loop], smaller: dict[Buffer, Buffer]) -
     children = [
         _rebuilt(c, loops, smaller) if isinstance(c, Nest) else next(loops) for c in nest.children
     ]
-    flag = lambda level: Element(smaller[level.holds.buffer], level.holds.offset)
+    flag = lambda level: Element(smaller[level.condition.buffer], level.condition.offset)
     return Nest(
-        tuple(level.but(holds=flag(level)) if level.holds else level for level in nest.levels),
+        tuple(
+            level.but(condition=flag(level)) if level.condition else level for level in nest.levels
+        ),
         tuple(children),
         tuple(smaller[buffer] for buffer in nest.locals),
         tuple(Carry(*map(smaller.__getitem__, carry)) for carry in nest.carries),

@@ -11,7 +11,7 @@ from torch import fx
 
 from ..frontend.fallbacks import nodes_of
 from ..ir import Buffer, Call, Origin, Program, arguments_of, leaves, loops_in
-from ..ir.evaluate import Run, evaluate
+from ..ir.evaluate.program import Run, evaluate
 from ..ir.loops import origins_of
 from ..lowering.nodes import operator_name
 from ..report.kernels import launches

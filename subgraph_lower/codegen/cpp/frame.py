@@ -96,7 +96,7 @@ class Frame:
                 out.line("return faults;")
 
     @contextlib.contextmanager
-    def dealt(self, levels: Sequence[Level], thread: Level) -> Iterator[None]:
+    def distributed(self, levels: Sequence[Level], thread: Level) -> Iterator[None]:
         out, spell = self.out, self.spell
         out.origin = None
         out.line(f"const i64 tasks = {spell(product(level.trips for level in levels))};")

@@ -86,7 +86,7 @@ class _NestPrinter:
         mark = levels[0].mark
         if mark is Mark.SQUARES:
             return printers[0].transpose()
-        count = sum(level.mark is mark for level in levels) if mark is Mark.DEALT else 1
+        count = sum(level.mark is mark for level in levels) if mark is Mark.DISTRIBUTED else 1
         if mark not in (Mark.THREADS, Mark.SEQUENTIAL):
             printers[0].hoist(depth, {b for each in printers for b in each.leaf.loop.writes})
         self.out.origin = None
@@ -107,15 +107,15 @@ class _NestPrinter:
                 self._allocate(printers, depth + 1)
                 yield
                 self._finish_streaming(printers)
-        elif level.mark is Mark.DEALT:
-            with frame.dealt(levels, printers[0].leaf.path[depth - 1]):
+        elif level.mark is Mark.DISTRIBUTED:
+            with frame.distributed(levels, printers[0].leaf.path[depth - 1]):
                 yield
         else:
             # A fault ends a loop with state, which might otherwise never end.
             tests = ["!faults"] * (level.mark is Mark.SEQUENTIAL)
-            if level.holds:
+            if level.condition:
                 tests.append(
-                    f"sl::any({self.names[level.holds.buffer]}[{frame.spell(level.holds.offset)}])"
+                    f"sl::any({self.names[level.condition.buffer]}[{frame.spell(level.condition.offset)}])"
                 )
             with frame.loop(level, " && ".join(tests)):
                 yield

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...ir import Kernel, arguments_of, structure_of, unique
+from ...ir import KernelStep, arguments_of, structure_of, unique
 from ...ir.body_text import Line, as_text
 from ...ir.tree import WORK_PER_THREAD, Nest
 from ..source import KernelSource, Writer
@@ -47,7 +47,7 @@ def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
     functions: dict[Hashable, tuple[str, Definition]] = {}
     sources: dict[str, CppSource] = {}
     for step in steps:
-        if isinstance(step, Kernel):
+        if isinstance(step, KernelStep):
             sources[step.name] = _kernel_source(step, functions)
         else:
             entry, headers, lines = attention_function(step)
@@ -55,7 +55,9 @@ def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
     return sources
 
 
-def _kernel_source(kernel: Kernel, functions: dict[Hashable, tuple[str, Definition]]) -> CppSource:
+def _kernel_source(
+    kernel: KernelStep, functions: dict[Hashable, tuple[str, Definition]]
+) -> CppSource:
     buffers, sizes = arguments_of(kernel)
     slots = {argument: f"args[{n}]" for n, argument in enumerate(buffers + sizes, 1)}
     out, definitions = cpp_writer(), list[Definition]()

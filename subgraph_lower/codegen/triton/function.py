@@ -21,10 +21,10 @@ _IMPORTS = {
     "triton": "import triton",
     "tl": "import triton.language as tl",
     "libdevice": "from triton.language.extra import libdevice",
-    "sl": "from subgraph_lower.runtime import triton_device as sl",
-    "special": "from subgraph_lower.runtime import triton_special as special",
+    "sl": "from subgraph_lower.runtime.triton import device as sl",
+    "special": "from subgraph_lower.runtime.triton import special",
     **{
-        name: f"from subgraph_lower.codegen.triton import attention_{name} as {name}"
+        name: f"from subgraph_lower.codegen.triton.attention import {name}"
         for name in ("tiles", "forward", "backward")
     },
 }
@@ -106,7 +106,7 @@ class Function:
 
 
 class Module:
-    """Collects the functions and launches of one `Kernel` or `Attention` step."""
+    """Collects the functions and launches of one `KernelStep` or `Attention` step."""
 
     def __init__(self, step: Any) -> None:
         self.step = step

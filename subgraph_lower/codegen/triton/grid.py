@@ -192,16 +192,20 @@ class _GridPrinter:
         # Triton would take a literal of 32 bits as unsigned.
         is_large = level.end.is_Integer and level.end >= 2**30
         end = spell.typed(level.end) if is_large else spell(level.end)
-        if level.holds:
+        if level.condition:
             out.line(f"{start} = tl.full([], 0, INDEX)")
-            again = lambda: f"sl.anywhere({self.ops.load(*level.holds).text}) & ({start} < {end})"
+            again = lambda: (
+                f"sl.anywhere({self.ops.load(*level.condition).text}) & ({start} < {end})"
+            )
             out.line(f"{level.variable}_goes = {again()}")
         bounds = f"{spell(level.start)}, {end}, {spell(level.step * level.lanes)}"
         with out.block(
-            f"while {level.variable}_goes:" if level.holds else f"for {start} in range({bounds}):"
+            f"while {level.variable}_goes:"
+            if level.condition
+            else f"for {start} in range({bounds}):"
         ):
             self._define_axis(level, start)
             yield
-            if level.holds:
+            if level.condition:
                 out.line(f"{start} += 1")
                 out.line(f"{level.variable}_goes = {again()}")

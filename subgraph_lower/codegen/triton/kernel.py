@@ -1,4 +1,4 @@
-"""The functions and launches of a `Kernel`."""
+"""The functions and launches of a `KernelStep`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Hashable, Sequence
 
 from ...index import ZERO, Expr
-from ...ir import Kernel, Nest, structure_of
+from ...ir import KernelStep, Nest, structure_of
 from ...launches import Config
 from .function import Function, Module, TritonModule
 from .grid import print_grid
 
 
-def kernel_module(kernel: Kernel) -> TritonModule:
+def kernel_module(kernel: KernelStep) -> TritonModule:
     module = Module(kernel)
     module.workspace += kernel.tree.locals
     members: dict[Hashable, str] = {}

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._higher_order_ops.scan import scan as torch_scan
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
-from .scan_generic import Step, generic_scan
+from .associative_scan.generic import Step, generic_scan
 
 _MOST_UNROLLED = 32  # steps
 

@@ -14,7 +14,8 @@ from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._higher_order_ops.flex_attention import sdpa_dense
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from ...lowering.attention_unfused import NO_BLOCKS, attend, check_shapes, format_shape
+from ...lowering.attention.unfused import NO_BLOCKS, attend, check_shapes, format_shape
+from ..rewrites.context import Context
 
 __all__ = ["flex_attention", "mark_dense_form", "not_compiled", "patches"]
 
@@ -81,8 +82,8 @@ def patches() -> list[tuple[Any, str, Any]]:
     return [(torch_flex, "_validate_device", _validate_device)]
 
 
-def mark_dense_form(module: torch.fx.GraphModule) -> None:
-    """Where Dynamo gives up on torch's `flex_attention`, it goes on to compile pieces of that."""
+def mark_dense_form(module: torch.fx.GraphModule, context: Context) -> None:
+    """Marks the pieces that Dynamo compiles of torch's `flex_attention`, if it gave up on that."""
     callers = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
     if sdpa_dense.__code__.co_filename in callers:
         for node in module.graph.nodes:

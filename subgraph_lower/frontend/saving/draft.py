@@ -11,7 +11,7 @@ from torch._guards import TracingContext
 
 from ...options import Options
 from ...pipeline import CompiledGraph
-from ..direct_call import Duties
+from ..direct.inference import Bookkeeping
 from ..overlap import Aliasing
 from . import functions, store
 from .graphs import save_graph
@@ -23,12 +23,12 @@ _log = logging.getLogger("subgraph_lower")
 
 
 class Draft:
-    """Goes into the cache under `key`, if there is one. If it `ships`, it must become `data`."""
+    """Goes into the cache under `key`, if there is one. Ahead of time, it must become `data`."""
 
-    def __init__(self, options: Options, key: str, ships: bool) -> None:
-        self.is_wanted = bool(key or ships)
+    def __init__(self, options: Options, key: str, is_ahead_of_time: bool) -> None:
+        self.is_wanted = bool(key or is_ahead_of_time)
         self.data = b""
-        self._options, self._key, self._ships = options, key, ships
+        self._options, self._key, self._is_ahead_of_time = options, key, is_ahead_of_time
         self._assumed = key and _unstored_guards()
         self._contents: dict[str, Any] = {"graphs": {}}
         self._awaited: set[str] = {"function"}
@@ -42,17 +42,21 @@ class Draft:
                 self._contents["graphs"][kind] = save_graph(compiled)
 
     def add_function(
-        self, wrapped: Any, duties: Duties | None, aliasing: Aliasing, inputs: Sequence[Any]
+        self,
+        wrapped: Any,
+        bookkeeping: Bookkeeping | None,
+        aliasing: Aliasing,
+        inputs: Sequence[Any],
     ) -> None:
-        """`wrapped` is AOTAutograd's result. A graph that is called directly has `duties`."""
+        """`wrapped` is AOTAutograd's result. A graph that is called directly has `bookkeeping`."""
         if self._key and self._assumed != _unstored_guards():
             _log.info("this graph is not cached: tracing added guards on floats or on overlap")
-            self._key, self.is_wanted = "", self._ships
+            self._key, self.is_wanted = "", self._is_ahead_of_time
         if self.is_wanted:
             with self._adding("function"):
                 self._contents.update(
-                    wrappers=save_wrappers(wrapped) if duties is None else None,
-                    duties=duties and tuple(duties),
+                    wrappers=save_wrappers(wrapped) if bookkeeping is None else None,
+                    duties=bookkeeping and tuple(bookkeeping),
                     aliasing=tuple(aliasing),
                     guards=functions.size_guards(inputs),
                     compiler=store.compiler_name(),
@@ -63,7 +67,7 @@ class Draft:
         try:
             yield
         except Unsavable as reason:
-            if self._ships:
+            if self._is_ahead_of_time:
                 raise
             _log.info("this graph is not cached: %s", reason)
             self.is_wanted, self._contents = False, {}
@@ -74,7 +78,7 @@ class Draft:
             if self._key:
                 store.add(self._key, data)
             self.is_wanted, self._contents = False, {}
-            self.data = data if self._ships else b""
+            self.data = data if self._is_ahead_of_time else b""
 
 
 def _unstored_guards() -> Any:

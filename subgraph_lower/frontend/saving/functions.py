@@ -16,10 +16,11 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from ... import host_machine
 from ...options import Options
 from .. import overlap
-from ..direct_call import Duties, called_directly
-from ..direct_training import trained_directly
+from ..direct.inference import Bookkeeping, called_directly
+from ..direct.training import trained_directly
 from . import container
 from .graphs import load_graph
+from .migrations import alias_traced_modules
 from .wrappers import load_wrappers, supplying_tokens
 
 Function = Callable[..., Any]
@@ -30,7 +31,7 @@ def pack(contents: Mapping[str, Any], options: Options) -> bytes:
 
     graphs    by kind, from `save_graph`
     wrappers  from `save_wrappers`, or None if the host function is called directly
-    duties    for a direct call, the fields of `Duties`
+    duties    for a direct call, the fields of `Bookkeeping`
     aliasing  the fields of `overlap.Aliasing`
     guards    from `size_guards`
     compiler  the name of the C++ compiler, if one was needed
@@ -45,7 +46,7 @@ def pack(contents: Mapping[str, Any], options: Options) -> bytes:
 def load(contents: Mapping[str, Any], if_overlapping: Function, is_guarded: bool) -> Function:
     hosts = {kind: load_graph(graph, is_guarded) for kind, graph in contents["graphs"].items()}
     if contents["wrappers"] is None:
-        function = called_directly(hosts["inference"], Duties(*contents["duties"]))
+        function = called_directly(hosts["inference"], Bookkeeping(*contents["duties"]))
     else:
         for kind in hosts.keys() - {"backward"} if contents["wrappers"]["has_effects"] else ():
             hosts[kind] = supplying_tokens(hosts[kind], contents["graphs"][kind]["inputs"])
@@ -84,6 +85,7 @@ class SavedFunction(SerializableCallable):  # type: ignore[misc]
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> SavedFunction:
+        alias_traced_modules()
         loaded = cls(data)
         _ = loaded._function
         return loaded

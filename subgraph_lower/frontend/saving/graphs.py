@@ -14,8 +14,10 @@ from ...index import spell
 from ...ir import Buffer
 from ...launches import Config, Launch, Script
 from ...pipeline import CompiledGraph
-from ...runtime import cuda_graphs, launch, library, triton_launch
+from ...runtime import cuda_graphs, launch, library
+from ...runtime.triton import launch as triton_launch
 from .container import Unloadable
+from .migrations import current_triton_text
 from .references import Unsavable, refer_to, refer_to_all, resolve, resolve_all
 
 _RECORDS: dict[str, Any] = {"script": Script, "launch": Launch, "config": Config}
@@ -53,7 +55,7 @@ def load_graph(saved: dict[str, Any], is_guarded: bool) -> launch.Host:
         else:
             script, device = _revived(kernel["script"]), _present(kernel["device"])
             launchers[name] = triton_launch.triton_launcher(
-                name, kernel["text"], script, device, kernel["tunes"]
+                name, current_triton_text(kernel["text"]), script, device, kernel["tunes"]
             )
     triton_launch.compile_ahead(launchers.values())
     graph = functools.cache(lambda: resolve(saved["in_aten"]))

@@ -15,9 +15,9 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ... import drivers
 from ...errors import SubgraphLowerError
-from ...ir import control
-from ...lowering import attention_unfused
+from ...lowering.attention import unfused as attention_unfused
 from ...lowering.sizes import formula
 from ...runtime import streams
 from .container import Unloadable
@@ -27,7 +27,7 @@ Reference = tuple[Any, ...]
 # Saved programs call these by name alone, so one may move but must keep its name and parameters.
 HELPERS: dict[str, Callable[..., Any]] = {
     name: value
-    for module in (control, attention_unfused, streams)
+    for module in (drivers, attention_unfused, streams)
     for name, value in vars(module).items()
     if getattr(value, "__module__", None) == module.__name__
     and isinstance(value, types.FunctionType)

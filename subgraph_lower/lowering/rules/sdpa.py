@@ -9,10 +9,10 @@ import torch
 
 from ...index import ZERO, Expr, estimate
 from ...ir import Body, FoldingTracer, Value, View
-from ...ir.attention import Attention, Blocks, Gradients, position_axes
+from ...ir.attention import Attention, BlockSparsity, Gradients, position_axes
 from ...ir.dtypes import HALVES
-from ..attention_blocks import blocks_around, causal_blocks
-from ..attention_cost import Work, wins
+from ..attention.blocks import blocks_around, causal_blocks
+from ..attention.cost import Work, wins
 from ..nodes import Unsupported, aten
 from ..reasons import missing_rule
 from ..registry import loops
@@ -105,7 +105,7 @@ def _require_suitable(
 
 def _inputs(
     site: Site, query: View, key: View, value: View, scale: Any, is_causal: bool, bias: View | None
-) -> tuple[View, View, View, float, Blocks | None, Body | None, Body]:
+) -> tuple[View, View, View, float, BlockSparsity | None, Body | None, Body]:
     if not isinstance(scale, (int, float, type(None))):
         raise Unsupported("its scale is not a constant", expected=True)
     scale = int(query.sizes[3]) ** -0.5 if scale is None else float(scale)

@@ -11,8 +11,8 @@ from ...ir import View
 from ..nodes import Unsupported
 
 
-def require(holds: bool, what: str) -> None:
-    if not holds:
+def require(condition: bool, what: str) -> None:
+    if not condition:
         raise Unsupported(f"ATen has to check {what}", expected=True)
 
 

@@ -19,7 +19,7 @@ _TRANSPOSE_TILE = 64, 128  # across the lanes, along them
 _PRODUCT_TILE = 48, 128  # rows and columns of a product that the next stage finds in the cache
 
 
-class Blocks(NamedTuple):
+class Blocking(NamedTuple):
     """The levels around all the stages. The stages walk a tile of each axis that has one."""
 
     parallel: tuple[Axis, ...]
@@ -68,7 +68,7 @@ class Blocker:
         self.is_fused = len(nest.stages) > 1
         self.tiles: dict[Variable, int] = {}
 
-    def blocks(self, has_threads: bool) -> Blocks:
+    def blocks(self, has_threads: bool) -> Blocking:
         for profile, walk in self.stages:
             if walk.jams:
                 self._tile_product(profile, walk)
@@ -83,7 +83,7 @@ class Blocker:
                 self.tiles[axis.variable] = self._longest_tile(axis)
         is_outer = lambda v: v in self.tiles or (self.is_fused and v not in self.walked)
         serial = [a for a in self.shared if a not in parallel and is_outer(a.variable)]
-        return Blocks(tuple(parallel), tuple(serial), self.tiles, self._tasks(parallel))
+        return Blocking(tuple(parallel), tuple(serial), self.tiles, self._tasks(parallel))
 
     def _tile_product(self, profile: Profile, walk: Walk) -> None:
         """A large operand is walked once, a block at a time, and the other goes past each block."""

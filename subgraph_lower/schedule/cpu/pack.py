@@ -80,7 +80,7 @@ def _panels(
     return at(target, {panel: panel / lanes, lane: lane - panel}), copies
 
 
-def turned(nest: Nest, profile: Profile, walk: Walk) -> tuple[Nest, list[Walk]]:
+def transposed(nest: Nest, profile: Profile, walk: Walk) -> tuple[Nest, list[Walk]]:
     """Gives each operand that is contiguous across the lanes a stage that turns a tile of it.
 
     Read in place, it would take a load per lane, from rows that may evict each other.

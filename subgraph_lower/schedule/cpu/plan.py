@@ -13,10 +13,10 @@ from ...ir.tree import WORK_PER_CYCLE, WORK_PER_THREAD, Choice
 from ..context import Context
 from ..scratch import shrunk
 from ..split import split_reductions, split_scans
-from .blocks import Blocker, Blocks
+from .blocks import Blocker, Blocking
 from .caching import hints_for
 from .cost import Ranked, ranked
-from .pack import packed, turned
+from .pack import packed, transposed
 from .profile import Profile
 from .stage import StageBuilder, levels_of
 from .walks import Walk
@@ -58,7 +58,7 @@ class _Planner:
         work: Expr = sum(map(_work, self.profiles, (ranking[0] for ranking in self.rankings)))
         walks = [ranking[0].walk for ranking in self.rankings]
         if len(walks) == 1:
-            nest, walks = turned(nest, self.profiles[0], walks[0])
+            nest, walks = transposed(nest, self.profiles[0], walks[0])
             self.nest, self.profiles = nest, self.profiles * len(walks)
         is_small = work.is_Integer and work < 2 * WORK_PER_THREAD
         has_threads = context.has_threads and not is_small
@@ -123,7 +123,7 @@ class _Planner:
                     inner[buffer] = self.context.estimate(stride)
         return profiles, rankings
 
-    def _blocked(self, walks: Sequence[Walk], blocks: Blocks, work: Expr) -> Nest:
+    def _blocked(self, walks: Sequence[Walk], blocks: Blocking, work: Expr) -> Nest:
         nest = self.nest
         outer: list[Level] = []
         windows: dict[Variable, Level | None] = {}
@@ -131,7 +131,7 @@ class _Planner:
             level, window = Level.over(axis, Mark.SERIAL), None
             if axis.variable in blocks.tiles:
                 level, window = level.tiled("tile", blocks.tiles[axis.variable])
-            outer.append(level.but(mark=Mark.DEALT) if axis in blocks.parallel else level)
+            outer.append(level.but(mark=Mark.DISTRIBUTED) if axis in blocks.parallel else level)
             windows[axis.variable] = window
         left = {a.variable: windows.get(a.variable, Level.over(a)) for a in nest.shared}
         spans = {v: (window.start, window.length) for v, window in left.items() if window}
@@ -218,10 +218,10 @@ class _Planner:
         )
 
 
-def _partials(stage: Loop, chunk: Level, blocks: Blocks) -> dict[int, list[Level]]:
-    dealt, apart = {axis.variable for axis in blocks.parallel}, {}
+def _partials(stage: Loop, chunk: Level, blocks: Blocking) -> dict[int, list[Level]]:
+    distributed, apart = {axis.variable for axis in blocks.parallel}, {}
     for number, fold in stage.body.numbered():
-        if fold.op == "reduce" and dealt & (reduced := stage.reduced_by(fold)):
+        if fold.op == "reduce" and distributed & (reduced := stage.reduced_by(fold)):
             apart[number] = [
                 chunk,
                 *(Level.over(a) for a in stage.axes if a.variable not in reduced),
@@ -234,7 +234,7 @@ def _work(profile: Profile, best: Ranked) -> Expr:
     return profile.loop.iterations * each
 
 
-def _fitting(ranking: Sequence[Ranked], blocks: Blocks) -> Walk:
+def _fitting(ranking: Sequence[Ranked], blocks: Blocking) -> Walk:
     """The best walk that does not jam, and whose panels do not straddle the tiles."""
     return next(
         walk

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
-from ...index import Expr, Variable, operations, stride_of, symbols, variables
+from ...index import Expr, IndirectIndex, Variable, operations, stride_of, symbols, variables
 from ...ir import PRIMITIVES, Buffer, Element, Instruction, Loop, combiners
 from ...ir.body import index_cost
 from ..context import Context
@@ -128,12 +128,12 @@ class Profile:
     def _behind(self, index: object) -> Axes:
         """The axes that an index moves along, also through indices that are read from tensors."""
         found = variables(index)
-        read = (self._moving[int(v.name[1:])] for v in found if v.name[0] == "j")
+        read = (self._moving[v.number] for v in found if isinstance(v, IndirectIndex))
         return found.intersection(self.sizes).union(*read)
 
     def _access(self, element: Element, is_store: bool, is_masked: bool) -> Access:
         buffer, offset = element
-        indirect = [v for v in variables(offset) if v.name[0] == "j"]
+        indirect = [v for v in variables(offset) if isinstance(v, IndirectIndex)]
         looked_up = frozenset().union(*map(self._behind, indirect))
         strides: dict[Variable, int | None] = {}
         for v in self._behind(offset):

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from ...index import ZERO, Expr, Variable, product, symbols
+from ...index import ZERO, Expr, IndirectIndex, Variable, product, symbols
 from ...ir import Axis, Element, Leaf, Level, Loop, Mark, Nest
 from ...ir.tree import WORK_PER_CYCLE, WORK_PER_THREAD, Choice
 from ..context import Context
@@ -34,7 +34,7 @@ def _candidates(context: Context, analysis: Analysis) -> Iterator[list[Slicing]]
     """The outer axes go outside whole and the next one in part, or one of them takes the lanes."""
     axes, machine = analysis.axes, context.machine
     looks_up = any(
-        variable.name[0] == "j"
+        isinstance(variable, IndirectIndex)
         for loop in analysis.loops
         for buffer, offset in loop.body.reads + loop.body.writes
         if buffer in analysis.locals
@@ -54,7 +54,7 @@ def _candidates(context: Context, analysis: Analysis) -> Iterator[list[Slicing]]
 
 
 def _trips(context: Context, path: Sequence[Level]) -> int:
-    counts = (_LONGEST_WHILE if x.holds else context.estimate(x.size) for x in path)
+    counts = (_LONGEST_WHILE if x.condition else context.estimate(x.size) for x in path)
     return max(math.prod(counts), 1)
 
 
@@ -153,9 +153,11 @@ def plan_sequence(context: Context, nest: Nest) -> Planned:
     if slices and not (work.is_Integer and work < 2 * WORK_PER_THREAD):
         *outer, last = slices
         rest = () if has_lanes else last.tiled("tile", int(last.lanes))
-        dealt = [level.but(mark=Mark.DEALT) for level in (*outer, *(rest[:1] or [last]))]
-        count = thread_count(product(level.trips for level in dealt), work)
-        slices = Level.over(Axis(Variable("chunk"), count), Mark.THREADS), *dealt, *rest[1:]
+        distributed = [
+            level.but(mark=Mark.DISTRIBUTED) for level in (*outer, *(rest[:1] or [last]))
+        ]
+        count = thread_count(product(level.trips for level in distributed), work)
+        slices = Level.over(Axis(Variable("chunk"), count), Mark.THREADS), *distributed, *rest[1:]
     choices = max(planner.choices, key=lambda each: each[0].cost, default=())
     return Planned(tree.but(levels=tuple(slices)), planner.copies, work, choices)
 
@@ -179,5 +181,5 @@ class _TripPlanner:
                 self.choices.append(choices)
             children.append(tree)
             work += more
-        trips = product(_LONGEST_WHILE if level.holds else level.size for level in nest.levels)
+        trips = product(_LONGEST_WHILE if level.condition else level.size for level in nest.levels)
         return nest.but(children=tuple(children)), work * trips

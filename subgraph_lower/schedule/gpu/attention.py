@@ -8,7 +8,7 @@ import torch
 
 from ...index import ONE, Expr, FloorDiv, Max, Min, ceil_div, exact_quotient, stride_of, variables
 from ...ir import Body, Program, unique
-from ...ir.attention import KEY, QUERY, Attention, Tile, Tiling
+from ...ir.attention import KEY, QUERY, Attention, ScoreTile, Tiling
 
 _PROCESSORS = 132
 _LEAST_TILE = 16  # the shortest side that tensor cores take
@@ -19,14 +19,14 @@ _USUAL_BLOCK = 128
 
 # By the bytes of an element and the widest padded head: forward, query gradients, key gradients.
 _TILINGS = {
-    (2, 64): (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
-    (2, 128): (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
-    (2, 256): (Tile(64, 32, 4, 3), Tile(64, 32, 4, 2), Tile(32, 32, 8, 2)),
-    (4, 64): (Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2)),
-    (4, 128): (Tile(64, 16, 4, 2), Tile(64, 16, 4, 2), Tile(16, 32, 8, 2)),
-    (8, 64): (Tile(32, 32, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2)),
+    (2, 64): (ScoreTile(128, 64, 4, 3), ScoreTile(128, 64, 8, 3), ScoreTile(64, 128, 8, 3)),
+    (2, 128): (ScoreTile(128, 64, 8, 3), ScoreTile(128, 64, 8, 3), ScoreTile(32, 128, 8, 3)),
+    (2, 256): (ScoreTile(64, 32, 4, 3), ScoreTile(64, 32, 4, 2), ScoreTile(32, 32, 8, 2)),
+    (4, 64): (ScoreTile(64, 32, 4, 2), ScoreTile(64, 32, 4, 2), ScoreTile(16, 64, 4, 2)),
+    (4, 128): (ScoreTile(64, 16, 4, 2), ScoreTile(64, 16, 4, 2), ScoreTile(16, 32, 8, 2)),
+    (8, 64): (ScoreTile(32, 32, 4, 2), ScoreTile(32, 16, 4, 2), ScoreTile(16, 32, 4, 2)),
 }
-_SMALLEST = (Tile(_LEAST_TILE, _LEAST_TILE, 8, 1),) * 3
+_SMALLEST = (ScoreTile(_LEAST_TILE, _LEAST_TILE, 8, 1),) * 3
 
 
 def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
@@ -109,7 +109,7 @@ def _scatters_addresses(mod: Body) -> bool:
     return False
 
 
-def _within(tiling: Tile, queries: int, keys: int) -> Tile:
+def _within(tiling: ScoreTile, queries: int, keys: int) -> ScoreTile:
     """A tile stays inside one block of the mask, so a longer one would have idle lanes."""
     queries, keys = _side(tiling.queries, queries), _side(tiling.keys, keys)
     warps = tiling.vectors * queries * keys // (tiling.queries * tiling.keys)
@@ -123,7 +123,7 @@ def _side(side: int, block: int) -> int:
     return side
 
 
-def _choices(best: Tile, tunes: bool) -> tuple[Tile, ...]:
+def _choices(best: ScoreTile, tunes: bool) -> tuple[ScoreTile, ...]:
     smaller = list(_smaller(best))
     if not tunes:
         return unique([best, *smaller])
@@ -135,7 +135,7 @@ def _choices(best: Tile, tunes: bool) -> tuple[Tile, ...]:
     return unique([best, *others, *smaller])
 
 
-def _smaller(tiling: Tile) -> Iterator[Tile]:
+def _smaller(tiling: ScoreTile) -> Iterator[ScoreTile]:
     """For chips with less shared memory."""
     yield (tiling := tiling._replace(in_flight=min(tiling.in_flight, 2)))
     while (longest := max(tiling.queries, tiling.keys)) > _LEAST_TILE:

@@ -16,7 +16,7 @@ from ..names import with_names
 from ..scratch import shrunk
 
 
-class Walk(enum.Enum):
+class Coverage(enum.Enum):
     """How the programs cover an axis."""
 
     SPREAD = "spread"  # one block each
@@ -25,10 +25,10 @@ class Walk(enum.Enum):
     SPLIT = "split"  # a fixed number of them take its blocks in turn
 
 
-class Tile(NamedTuple):
+class AxisTile(NamedTuple):
     variable: Variable
     size: Expr
-    walk: Walk
+    coverage: Coverage
     blocks: tuple[int, ...]  # one for each configuration
     splits: int = 1
     descends: bool = False  # lanes run against the axis, as memory does
@@ -47,17 +47,17 @@ class Tile(NamedTuple):
 
     @property
     def parts(self) -> Expr:
-        if self.walk is Walk.SPREAD:
+        if self.coverage is Coverage.SPREAD:
             return ceil_div(self.size, self.block)
         return as_expr(self.splits)
 
     @property
     def is_loop(self) -> bool:
-        return self.walk in (Walk.LOOPED, Walk.SPLIT)
+        return self.coverage in (Coverage.LOOPED, Coverage.SPLIT)
 
     @property
     def is_shared_out(self) -> bool:
-        return self.walk in (Walk.SPREAD, Walk.SPLIT) and self.parts != ONE
+        return self.coverage in (Coverage.SPREAD, Coverage.SPLIT) and self.parts != ONE
 
     @property
     def is_ragged(self) -> bool:
@@ -68,7 +68,7 @@ class Tile(NamedTuple):
         axis, block = Axis(self.variable, self.size), self.block
         level, start = Level.over(axis, Mark.SERIAL), self.part * block
         around = []
-        if self.walk is Walk.SPLIT:
+        if self.coverage is Coverage.SPLIT:
             tiles = Level.over(Axis(Variable(f"{self.variable}_tile"), self.size), Mark.SERIAL)
             around, start = [tiles.but(start=start, step=block * self.splits)], tiles.variable
         if self.is_shared_out:
@@ -95,7 +95,7 @@ class Grid:
 
     stages: tuple[Loop, ...]
     shared: frozenset[Variable]
-    tiles: tuple[Tile, ...]  # the most contiguous last
+    tiles: tuple[AxisTile, ...]  # the most contiguous last
     warps: tuple[int, ...]  # one for each configuration
     registers: frozenset[Buffer] = frozenset()  # never in memory
 
@@ -115,15 +115,15 @@ class Grid:
         return ((s, fold) for s in self.stages for fold in s.body.having("reduce", "scan"))
 
     @functools.cached_property
-    def outer_loops(self) -> list[Tile]:
+    def outer_loops(self) -> list[AxisTile]:
         return self._loops(self.shared, self.stages)
 
-    def inner_loops(self, stage: Loop) -> list[Tile]:
+    def inner_loops(self, stage: Loop) -> list[AxisTile]:
         return self._loops({axis.variable for axis in stage.axes} - self.shared, [stage])
 
     def _loops(
         self, axes: set[Variable] | frozenset[Variable], stages: Sequence[Loop]
-    ) -> list[Tile]:
+    ) -> list[AxisTile]:
         folded = [folded_axes(s, fold) for s in stages for fold in s.body.having("reduce", "scan")]
         loops = [tile for tile in self.tiles if tile.is_loop and tile.variable in axes]
         return sorted(loops, key=lambda tile: sum(tile.variable in each for each in folded))
@@ -131,7 +131,9 @@ class Grid:
     def _hints(self, number: int) -> Hints:
         """What a later loop or another program reads too should outlast what is read once."""
         stage, later = self.stages[number], self.stages[number + 1 :]
-        spread = {t.variable for t in self.tiles if t.walk is Walk.SPREAD and t.is_shared_out}
+        spread = {
+            t.variable for t in self.tiles if t.coverage is Coverage.SPREAD and t.is_shared_out
+        }
         reads = [read for read in stage.body.reads if read.buffer in self.reads - self.writes]
         kept = {buffer for buffer, offset in reads if not spread <= variables(offset)}
         if not self.inner_loops(stage):

@@ -18,7 +18,7 @@ from ...machine import Machine
 from ..context import Context
 from ..split import split_reductions, split_scans
 from .attention import plan_attention
-from .grids import Grid, Tile, Walk, folded_axes
+from .grids import AxisTile, Coverage, Grid, folded_axes
 from .online import with_online_softmax
 from .rewrite import flattened, recomputed, with_checks_outside_scans
 from .sequences import plan_sequence
@@ -135,7 +135,7 @@ class _Planner:
         if _is_better_flat(tiler, grid):
             return self._add_alone(flattened(stage, [Axis(t.variable, t.size) for t in grid.tiles]))
         while loop := _misplaced_loop(grid):
-            spread = lambda tile: tile._replace(walk=Walk.SPREAD, splits=1)
+            spread = lambda tile: tile._replace(coverage=Coverage.SPREAD, splits=1)
             tiles = [spread(tile) if tile.variable == loop else tile for tile in grid.tiles]
             grid = dataclasses.replace(grid, tiles=tuple(tiles))
         for tile in grid.tiles:
@@ -156,14 +156,16 @@ class _Planner:
         if self.tunes and iterations >= _TUNED_ITERATIONS:
             # These blocks have settled the size of the workspace.
             fixed = [
-                t.variable for t in grid.tiles if t.walk is Walk.SPREAD and t.variable in folded
+                t.variable
+                for t in grid.tiles
+                if t.coverage is Coverage.SPREAD and t.variable in folded
             ]
             grid = with_alternatives(grid, fixed)
         self.grids.append(grid)
         for finish in itertools.chain(*finishes):
             self.tails.append(_Tail([finish], frozenset(axis.variable for axis in finish.axes)))
 
-    def _with_partials(self, stage: Loop, tiles: Sequence[Tile]) -> tuple[Loop, list[Loop]]:
+    def _with_partials(self, stage: Loop, tiles: Sequence[AxisTile]) -> tuple[Loop, list[Loop]]:
         """The stage with each program storing its own totals, and the loops that combine them."""
         apart, own = {}, [tile for tile in tiles if Axis(tile.variable, tile.size) in stage.axes]
         for number, fold in stage.body.numbered():

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from ...index import ZERO, Expr, Variable, power_of_two, stride_of, variables
 from ...ir import Element, Loop
 from ..context import Context
-from .grids import Grid, Tile, Walk, folded_axes
+from .grids import AxisTile, Coverage, Grid, folded_axes
 
 SERIAL_ITERATIONS = 16384  # a program runs this many in about the time that a launch takes
 _FULL_PROGRAMS = 512
@@ -39,7 +39,9 @@ class Tiler:
         most = max(self.traffic.values(), default=0)
         self.contiguous = [v for v in self.order if self.traffic[v] * 8 > most][:2]
         self.blocks = dict.fromkeys(self.order, 1)
-        self.walks = {v: Walk.SPREAD if v in self.parallel else Walk.LOOPED for v in self.order}
+        self.walks = {
+            v: Coverage.SPREAD if v in self.parallel else Coverage.LOOPED for v in self.order
+        }
         self.splits = dict.fromkeys(self.order, 1)
 
     def grid(self) -> Grid:
@@ -49,14 +51,16 @@ class Tiler:
         self._share_out()
         descends = lambda v: v in self.scanned and self._traffic(v, (-1,)) > self._traffic(v, (1,))
         tiles = tuple(
-            Tile(v, self.sizes[v], self.walks[v], (self.blocks[v],), self.splits[v], descends(v))
+            AxisTile(
+                v, self.sizes[v], self.walks[v], (self.blocks[v],), self.splits[v], descends(v)
+            )
             for v in reversed(self.order)
         )
         return Grid(self.stages, self.shared, tiles, (self._warps(),))
 
     @property
     def programs(self) -> int:
-        spread = (self._trips(v) for v in self.order if self.walks[v] is Walk.SPREAD)
+        spread = (self._trips(v) for v in self.order if self.walks[v] is Coverage.SPREAD)
         return math.prod(spread) * math.prod(self.splits.values())
 
     @property
@@ -152,7 +156,7 @@ class Tiler:
                 and size > 0
                 and self._padded(variable) * self._tile(variable) <= limit
             ):
-                self.blocks[variable], self.walks[variable] = self._padded(variable), Walk.HELD
+                self.blocks[variable], self.walks[variable] = self._padded(variable), Coverage.HELD
             else:
                 self._grow(variable, self._affordable(_LOOP_TILE, _TILE_WORDS // 2))
 
@@ -172,10 +176,10 @@ class Tiler:
     def _share_out(self) -> None:
         """Lets programs share a folded axis when there would be too few of them."""
         loops = [
-            v for v in reversed(self.order) if self.walks[v] is Walk.LOOPED and v in self.shared
+            v for v in reversed(self.order) if self.walks[v] is Coverage.LOOPED and v in self.shared
         ]
         if self.scanned.intersection(loops) and self.is_starved and len(self.stages) == 1:
-            self.walks.update(dict.fromkeys(self.scanned, Walk.SPREAD))
+            self.walks.update(dict.fromkeys(self.scanned, Coverage.SPREAD))
         for variable in loops:
             programs = max(self.programs, 1)
             wanted = min(_FULL_PROGRAMS, self.iterations // (4 * _LOOP_TILE)) // programs
@@ -185,9 +189,9 @@ class Tiler:
             if variable not in self.scanned and is_long and min(wanted, self._trips(variable)) > 1:
                 turns = max(round(self._trips(variable) / wanted), 1)  # the same for all programs
                 if turns == 1 and self.sizes[variable].is_Integer:
-                    self.walks[variable] = Walk.SPREAD
+                    self.walks[variable] = Coverage.SPREAD
                 else:
-                    self.walks[variable] = Walk.SPLIT
+                    self.walks[variable] = Coverage.SPLIT
                     self.splits[variable] = -(-self._trips(variable) // turns)
 
     def _warps(self) -> int:
@@ -219,7 +223,9 @@ def _peak_words(stage: Loop) -> int:
 
 def with_alternatives(grid: Grid, fixed: Iterable[Variable]) -> Grid:
     """Adds configurations to time, with other warps and another block along one axis."""
-    free = [t for t in grid.tiles if t.walk is not Walk.HELD and t.variable not in set(fixed)]
+    free = [
+        t for t in grid.tiles if t.coverage is not Coverage.HELD and t.variable not in set(fixed)
+    ]
     tuned = max(free, key=lambda tile: (tile.is_loop, tile.blocks[0]), default=None)
     block, warps = tuned.blocks[0] if tuned else 1, grid.warps[0]
     choices = {(block, warps): None}

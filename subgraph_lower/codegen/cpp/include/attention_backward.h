@@ -1,6 +1,6 @@
 // The backward pass. It recomputes the scores and finds all three gradients in one sweep.
 //
-// A tile owns the gradient of its queries. The tiles of one head of keys are dealt out to one or
+// A tile owns the gradient of its queries. The tiles of one head of keys are distributed out to one or
 // more shares, each with sums of its own for the keys and values, and shares are added in order.
 // No two threads add to the same place, so results do not depend on timing.
 #pragma once
@@ -302,7 +302,7 @@ inline i64 share_count(i64 key_heads, i64 tiles_per_head, i64 threads) {
 }
 
 // Deals out tiles back and forth, which evens out work that grows along the queries.
-inline i64 dealt_tile(i64 round, i64 share, i64 shares) {
+inline i64 distributed_tile(i64 round, i64 share, i64 shares) {
   return round * shares + (round % 2 ? shares - 1 - share : share);
 }
 
@@ -355,7 +355,7 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods&
       if (looks_ahead) worker->look_at(p, t, task + 1);
       __builtin_memset(sums, 0, panels * sizeof *sums);
       for (i64 round = 0, at;
-           (at = dealt_tile(round, task % shares, shares)) < tiling.per_key_head(); ++round) {
+           (at = distributed_tile(round, task % shares, shares)) < tiling.per_key_head(); ++round) {
         tiling.fill(worker->tile, owner * tiling.per_key_head() + at);
         faults |= blocks.read(worker->tile);
         const bool is_fine = worker->load_tile(p, t);

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ....lowering.nodes import example
-from ..scan_autograd import snapshot
-from .graph import Layout, StepGraph, elements, trace, typical
+from ....lowering.nodes import example, size_hint
+from ..associative_scan.autograd import snapshot
+from .graph import Layout, StepGraph, elements, trace
 from .operators import steps, steps_back
 from .saving import choose_saved, chunk_for, may_be_saved, stacking_limit
-from .step import Loop
+from .step import TracedLoop
 
 __all__ = ["Tape", "run_traced"]
 
 
-def run_traced(loop: Loop, length: Any, reverse: bool, dim: int = 0) -> list[Tensor]:
+def run_traced(loop: TracedLoop, length: Any, reverse: bool, dim: int = 0) -> list[Tensor]:
     """The last carries, and then the outputs, stacked along `dim`."""
     rows = example(loop.graph.outputs[loop.carried :])
     dims = [dim % (row.dim() + 1) for row in rows]
@@ -38,7 +38,7 @@ def run_traced(loop: Loop, length: Any, reverse: bool, dim: int = 0) -> list[Ten
 class Tape:
     """Runs a loop so that it can be retraced, and retraces it."""
 
-    def __init__(self, loop: Loop, length: Any, reverse: bool, dims: list[int]) -> None:
+    def __init__(self, loop: TracedLoop, length: Any, reverse: bool, dims: list[int]) -> None:
         self.loop, self.length, self.reverse, self.dims = loop, length, reverse, dims
         graph = loop.graph
         carries, xs, _ = loop.split(graph.inputs)
@@ -156,7 +156,7 @@ def _zeros(like: Tensor, at_least: torch.dtype = torch.bool) -> Tensor:
 
 def _place_in_memory(xs: Tensor) -> int:
     """How many axes come before that of the steps, so that a gradient is laid out like `xs`."""
-    strides = list(map(typical, xs.stride()))
+    strides = list(map(size_hint, xs.stride()))
     outer = [axis for axis, stride in enumerate(strides) if stride > strides[0] > 0]
     return max(outer, default=0)
 

@@ -13,8 +13,8 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ....lowering.nodes import aten, example, packet_of
-from .graph import apart, typical
+from ....lowering.nodes import aten, example, packet_of, size_hint
+from .graph import apart
 
 __all__ = ["can_batch"]
 
@@ -52,8 +52,8 @@ def _leaves_length_open(node: fx.Node, batched: list[fx.Node]) -> bool:
     def stand_in(source: fx.Node, *leading: Any) -> Any:
         value = example(source)
         if not isinstance(value, Tensor):
-            return value if isinstance(value, (int, float)) else typical(value)
-        shape = [*leading, *map(typical, value.shape)]
+            return value if isinstance(value, (int, float)) else size_hint(value)
+        shape = [*leading, *map(size_hint, value.shape)]
         return torch.empty(shape, dtype=value.dtype, device=value.device)
 
     def run(*rows: Tensor) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..scan_leaves import named_leaves, shape_text
+from ..associative_scan.leaves import named_leaves, shape_text
 
 __all__ = ["check_arguments", "check_result"]
 

@@ -15,7 +15,7 @@ from ....lowering.nodes import example
 from ....lowering.registry import LOOPS, POINTWISE
 from .autograd import run_traced
 from .graph import is_alias, is_product
-from .step import Loop
+from .step import TracedLoop
 
 __all__ = ["joined", "scan_by_steps", "split_first"]
 
@@ -39,7 +39,7 @@ def scan_by_steps(
         return 2 * list(combine(args[:count], args[count : 2 * count], *args[2 * count :]))
 
     firsts, rests = zip(*[split_first(x, 0, reverse) for x in xs])
-    loop = Loop(step, [first[0] for first in firsts], rests, captures)
+    loop = TracedLoop(step, [first[0] for first in firsts], rests, captures)
     nodes = loop.graph.ancestors(loop.graph.outputs + loop.graph.effects)
     if not all(map(_runs_in_a_kernel, nodes)) or (
         only_products and not any(map(is_product, nodes))

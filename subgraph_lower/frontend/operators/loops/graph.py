@@ -27,8 +27,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ....errors import InternalError
 from ....ir import leaves
-from ....lowering.nodes import aten, example, is_view, packet_of
-from ...decompositions import decompositions
+from ....lowering.nodes import aten, example, is_view, packet_of, size_hint
+from ...decompositions.table import decompositions
 
 __all__ = [
     "Layout",
@@ -40,7 +40,6 @@ __all__ = [
     "is_product",
     "is_random",
     "trace",
-    "typical",
 ]
 
 Table = Mapping[Any, Callable[..., Any]]
@@ -230,12 +229,7 @@ def is_alias(node: fx.Node) -> bool:
     return is_view(source.target)
 
 
-def typical(size: Any) -> int:
-    """The value that a symbolic size has in this call, if it has one. Asking sets no guard."""
-    return size if isinstance(size, int) else size.node.hint or 8
-
-
 def elements(value: Any) -> int:
     """Of a node or a tensor, for typical sizes."""
     tensors = [each for each in leaves(example(value)) if isinstance(each, Tensor)]
-    return sum(math.prod(map(typical, each.shape)) for each in tensors)
+    return sum(math.prod(map(size_hint, each.shape)) for each in tensors)

@@ -42,7 +42,7 @@ from torch.utils.checkpoint import (
     _CachingTorchDispatchMode,
 )
 
-from ....ir import control
+from .... import drivers
 from ....lowering.nodes import example
 from .graph import StepGraph
 
@@ -120,5 +120,5 @@ def _fake_steps_back(
     return _fake_steps(back, carries, xs, captures, length, reverse, 0, dims)
 
 
-steps = _LoopOperator("subgraph_lower_steps", control.steps, _fake_steps)
-steps_back = _LoopOperator("subgraph_lower_steps_back", control.steps_back, _fake_steps_back)
+steps = _LoopOperator("subgraph_lower_steps", drivers.steps, _fake_steps)
+steps_back = _LoopOperator("subgraph_lower_steps_back", drivers.steps_back, _fake_steps_back)

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ....lowering.nodes import example
+from ....lowering.nodes import example, size_hint
+from ...decompositions.table import decompositions
+from ...rewrites.context import Context
 from .graph import Layout, StepGraph, Table, trace
 from .motion import Motion
 from .operators import steps, steps_back
@@ -20,11 +22,11 @@ from .totals import Later, Totals, term_added_to
 __all__ = ["simplify_loops"]
 
 
-def simplify_loops(module: fx.GraphModule, table: Table) -> None:
-    """In place, and from the outside in. `table` holds the decompositions."""
+def simplify_loops(module: fx.GraphModule, context: Context) -> None:
+    """From the outside in."""
     loops = [node for node in module.graph.nodes if node.target in (steps, steps_back)]
     for node in reversed(loops):  # A later loop may turn out not to need an earlier one's output.
-        _replace(module, node, table)
+        _replace(module, node, decompositions(context.options.forces_fallback))
         module.graph.eliminate_dead_code(lambda each: each in loops or _stays(each))
     if loops:
         named = {node.target for node in module.graph.find_nodes(op="get_attr", sort=False)}
@@ -33,7 +35,7 @@ def simplify_loops(module: fx.GraphModule, table: Table) -> None:
         module.recompile()
     for child in module.children():
         if isinstance(child, fx.GraphModule):
-            simplify_loops(child, table)
+            simplify_loops(child, context)
 
 
 def _stays(node: fx.Node) -> bool:
@@ -93,7 +95,7 @@ def _as_promised(value: Tensor, promise: Tensor, taken: set[StorageWeakRef]) -> 
     columns = [map(formula, x) for x in (value.stride(), promise.stride(), promise.shape)]
     alike = all(have == want or size == 1 for have, want, size in zip(*columns))
     if not alike or StorageWeakRef(value.untyped_storage()) in taken:
-        hints = [x if isinstance(x, int) else x.node.hint or 2**40 for x in promise.stride()]
+        hints = [size_hint(x, 2**40) for x in promise.stride()]
         order = sorted(range(value.dim()), key=lambda axis: -hints[axis])
         copy = value.permute(order).clone(memory_format=torch.contiguous_format)
         value = copy.permute([order.index(axis) for axis in range(value.dim())])

@@ -15,7 +15,7 @@ from .. import exported
 from ..lifting import Region, is_traced_for_us, lift, requiring_grad, runner
 from . import checks
 from .autograd import run_traced
-from .step import Loop, MutatingStep, Step
+from .step import MutatingStep, Step, TracedLoop
 
 __all__ = ["run_loop", "scan"]
 
@@ -123,7 +123,7 @@ def run_loop(
     if is_traced_for_us(operands) and not any(map(is_traceable_wrapper_subclass, operands)):
         numbers = (torch.SymFloat, torch.SymBool)
         captures = [guard_scalar(x) if isinstance(x, numbers) else x for x in captures]
-        return run_traced(Loop(step, carries, rows, captures), length, reverse, dim)
+        return run_traced(TracedLoop(step, carries, rows, captures), length, reverse, dim)
 
     def flat_step(args: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         outputs = list(step(*args, *captures))

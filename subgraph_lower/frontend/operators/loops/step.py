@@ -16,10 +16,10 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ....lowering.nodes import aten, example
-from ...decompositions import decompositions
+from ...decompositions.table import decompositions
 from .graph import Layout, StepGraph, trace
 
-__all__ = ["Loop", "MutatingStep", "Step"]
+__all__ = ["MutatingStep", "Step", "TracedLoop"]
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -36,7 +36,7 @@ def _is_inexact(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-class Loop:
+class TracedLoop:
     """`step(*carries, *x_t, *captures) -> (*next_carries, *y_t)`, traced for these operands.
 
     Positions are those in the step's inputs and outputs, so a carry has the same in both.

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ....lowering.nodes import aten, by_schema, example, packet_of
-from .graph import elements, is_alias, typical
+from ....lowering.nodes import aten, by_schema, example, packet_of, size_hint
+from .graph import elements, is_alias
 from .motion import Motion
 
 __all__ = ["Totals", "term_added_to"]
@@ -97,7 +97,7 @@ class Totals:
         a, b = self._motion.at_all_steps(self._graph.sources(node))
         larger, axis = (a, -1) if elements(a) >= elements(b) else (b, -2)
         # Whichever order of the two axes needs no copy of the larger operand.
-        inside = typical(larger.stride(0)) < typical(larger.stride(axis))
+        inside = size_hint(larger.stride(0)) < size_hint(larger.stride(axis))
         a = a.movedim(0, -1 if inside else -2).flatten(-2)
         return a @ b.movedim(0, -2 if inside else -3).flatten(-3, -2)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch._guards import detect_fake_mode
 
-from ..scan_autograd import outside_checkpoints, snapshot
+from ..associative_scan.autograd import outside_checkpoints, snapshot
 from .autograd import Tape
-from .step import Loop, Step
+from .step import Step, TracedLoop
 
 __all__ = ["differentiable_while_loop"]
 
@@ -21,7 +21,7 @@ __all__ = ["differentiable_while_loop"]
 def differentiable_while_loop(
     test: Step, body: Step, carries: Sequence[Tensor], captures: Sequence[Any]
 ) -> list[Tensor]:
-    loop = Loop(body, carries, (), captures)
+    loop = TracedLoop(body, carries, (), captures)
     return list(_While.apply(loop, test, *loop.operands))
 
 
@@ -35,7 +35,7 @@ def _reading_numbers() -> Iterator[None]:
 
 class _While(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loop: Loop, test: Step, *operands: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, loop: TracedLoop, test: Step, *operands: Any) -> tuple[Tensor, ...]:
         def counted(trips: Tensor, *args: Any) -> tuple[Tensor, ...]:
             return trips + 1, *map(_dense_copy, loop.graph.run(args))
 

@@ -1,0 +1,1 @@
+"""Attention in Triton: the emitter of a step, and the tile code that its kernels call."""

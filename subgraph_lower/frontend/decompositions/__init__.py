@@ -1,0 +1,1 @@
+"""The decompositions that AOTAutograd applies for us."""

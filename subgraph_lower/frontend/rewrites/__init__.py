@@ -1,0 +1,1 @@
+"""Rewrites of FX graphs. `stages` lists them in order."""

@@ -1,0 +1,88 @@
+"""Routes the entry points of torch and transformers to ours, for models that call them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.machinery
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from ..frontend.operators import flex_attention
+from ..frontend.operators.associative_scan.entry import associative_scan
+from . import transformers_layers
+
+__all__ = ["disable", "enable"]
+
+_torch_scan = importlib.import_module("torch._higher_order_ops.associative_scan").associative_scan
+_replaced: list[tuple[Any, str, Any]] = []  # (owner, attribute, what it held)
+
+
+def enable() -> contextlib.ExitStack:
+    """Makes torch's `associative_scan` ours, and lets its `flex_attention` train on CPU.
+
+    When they are compiled, the recurrent layers of Hugging Face's models then run through `scan`.
+    Modules that have already imported the scan by its name are updated too. Calling this again
+    changes nothing. It lasts until `disable()`, or with `with enable():` until the block ends.
+    """
+    undo = contextlib.ExitStack()
+    if not _replaced:
+        _replace(flex_attention.patches())
+        for name, module in list(sys.modules.items()):
+            if transformers_layers.is_model_file(name):
+                _replace(transformers_layers.patches(module))
+        sys.meta_path.insert(0, _LaterModels)
+        _rebind(_torch_scan, _routed_scan)
+        undo.callback(disable)
+    return undo
+
+
+def disable() -> None:
+    """Undoes `enable()`."""
+    _rebind(_routed_scan, _torch_scan)
+    if _LaterModels in sys.meta_path:
+        sys.meta_path.remove(_LaterModels)
+    while _replaced:
+        setattr(*_replaced.pop())
+
+
+def _replace(patches: Iterable[tuple[Any, str, Any]]) -> None:
+    for owner, name, replacement in patches:
+        _replaced.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, replacement)
+
+
+class _LaterModels(importlib.machinery.SourceFileLoader):
+    """transformers imports a model's file only when the model is made, which may be after now."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        if not transformers_layers.is_model_file(name):
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path, target)
+        if spec and type(spec.loader) is importlib.machinery.SourceFileLoader:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        super().exec_module(module)
+        if _replaced:
+            _replace(transformers_layers.patches(module))
+
+
+def _routed_scan(
+    combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> Any:
+    # A function of its own, so that `disable` can tell it from an import of ours.
+    return associative_scan(combine_fn, xs, dim, reverse, combine_mode)
+
+
+def _rebind(old: Any, new: Any) -> None:
+    for module in list(sys.modules.values()):
+        # Reading the dictionary wakes no lazy module.
+        if issubclass(type(module), types.ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            if names.get("associative_scan") is old:
+                names["associative_scan"] = new

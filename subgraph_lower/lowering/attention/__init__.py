@@ -1,0 +1,1 @@
+"""Lowers flex attention, and attention that is written out, to `Attention` steps."""

@@ -1,0 +1,1 @@
+"""Compiles and launches Triton kernels, and holds the device functions that they call."""
