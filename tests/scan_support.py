@@ -7,7 +7,9 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from subgraph_lower.frontend.operators.associative_scan.dispatch import FALLBACK_MARK
 from subgraph_lower.frontend.operators.associative_scan.entry import associative_scan
-from subgraph_lower.frontend.rewrites import torch_loops as scan_torch
+from subgraph_lower.frontend.rewrites.context import Context
+from subgraph_lower.frontend.rewrites.stages import rewrite
+from subgraph_lower.options import Options
 
 # The partitioner recomputes through `alias`, but not through `detach`.
 DECOMPOSITIONS = {torch.ops.aten.detach.default: torch.ops.aten.alias.default}
@@ -42,7 +44,7 @@ class Recorder:
             self.graphs.append(graph)
             return torch._functorch.aot_autograd.make_boxed_func(graph)
 
-        scan_torch.repair(graph_module)
+        rewrite(graph_module, Context(Options(), "dynamo"))
         with torch._functorch.config.patch(cse=False):
             lower = aot_autograd(
                 fw_compiler=keep,

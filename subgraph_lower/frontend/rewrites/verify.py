@@ -20,8 +20,9 @@ _MADE_BY = "subgraph_lower_made_by"
 def verified(module: fx.GraphModule, rewrite: str) -> Iterator[None]:
     """Every node that outlives the block must be given the same types as before it."""
     before = {node: _operand_types(node) for node in _nodes(module)}
+    graphs = {node.graph for node in before}
     yield
-    for node in _nodes(module):
+    for node in (each for each in _nodes(module) if each.graph in graphs):
         if node not in before:
             node.meta[_MADE_BY] = rewrite
             continue
