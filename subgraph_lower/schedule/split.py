@@ -152,7 +152,7 @@ def _scan_of_totals(
     prefixes: Sequence[Element],
 ) -> Loop:
     ops = TracingOpsHandler()
-    captured = source.finish(*captures, unused=lambda _: True).replay(ops)
+    captured: tuple[Value, ...] = source.finish(*captures, unused=lambda _: True).replay(ops)
     ops.locate(source.origin)
     values = [ops.load(*total) for total in totals]
     for prefix, value in zip(prefixes, ops.scan(combiner, axes[0].variable, values, captured)):
