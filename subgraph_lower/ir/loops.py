@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ..index import (
 from .body import Body
 from .buffer import Buffer, Element
 from .instruction import Instruction, Origin
+from .products import Product, products_in
 
 
 class Axis(NamedTuple):
@@ -95,11 +97,14 @@ class Loop:
     def scanned(self) -> frozenset[Variable]:
         return frozenset(scan.attrs[1] for scan in self.body.having("scan"))
 
-    @property
+    @functools.cached_property
+    def products(self) -> tuple[Product, ...]:
+        return products_in(self.body, [variable for variable, _ in self.axes])
+
+    @functools.cached_property
     def is_product(self) -> bool:
-        """A sum of products in which every operand, and the result, is used again and again."""
-        sums = [fold for fold in self.body.having("reduce") if fold.attrs[0].name == "sum"]
-        if len(sums) != 1 or self.body.instructions[sums[0].args[0]].op != "mul":
+        """Whether its one reduction is a product that uses each element again along some axis."""
+        if not self.products or len(self.body.having("reduce")) > 1:
             return False
         every = {variable for variable, _ in self.axes}
         return all(every - variables(each.offset) for each in self.body.reads + self.body.writes)

@@ -50,7 +50,7 @@ def join(
     home = None if loop.is_product else _home_stage(stages, loop)
     common = shared & {axis.variable for axis in loop.axes}
     if loop.is_product and any(stage.is_product for stage in stages):  # as in a chain of layers
-        common -= loop.reduced_by(loop.body.having("reduce")[0])
+        common -= loop.products[0].summed
     for stage in stages[:home]:
         common = still_shared(common, stage, loop)
     if home is None:
@@ -103,8 +103,7 @@ def _keeps_its_tile(
     program: Program, stage: Loop, shared: frozenset[Variable], fewest_tasks: int
 ) -> bool:
     """Where only a product's rows are shared, every few of them fetch its weights again."""
-    (fold,) = stage.body.having("reduce")
-    reduced = stage.reduced_by(fold)
+    reduced = stage.products[0].summed
     extent = lambda axes: math.prod(program.estimate(n) for v, n in stage.axes if v in axes)
     if reduced & shared or all(v in shared | reduced for v, _ in stage.axes):
         return not reduced & shared

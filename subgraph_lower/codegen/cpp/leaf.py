@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...index import Expr, stride_of, substitute, symbols
-from ...ir import Buffer, Element, Leaf, Level, Mark, Replay, combiners
+from ...ir import Buffer, Element, Leaf, Level, Mark, Replay
 from ...ir.dtypes import value_dtype
+from ...ir.products import multiplied
 from .body import BodyPrinter, Operand
 from .folds import Reduction, Scan
 from .frame import Frame
@@ -135,13 +136,7 @@ class LeafPrinter(BodyPrinter):
             values[number] = fold.step(args[:width], args[width:])
         elif fold is None:
             self._replay.run(number)
+        elif (factors := multiplied(self._body, instruction)) and args[0].dtype.is_floating_point:
+            fold.add_product(*(values[each] for each in factors))
         else:
-            term, dtype = self._body.instructions[instruction.args[0]], args[0].dtype
-            if (
-                term.op == "mul"
-                and dtype.is_floating_point
-                and fold.combiner == combiners.total(dtype)
-            ):
-                fold.add_product(*(values[arg] for arg in term.args))
-            else:
-                fold.step(args)
+            fold.step(args)

@@ -77,7 +77,6 @@ class _Estimate:
             [0.0] * len(self.runs) for _ in range(4)
         )
         self.latency, self.once = 0.0, 0.0
-        self.folded = frozenset().union(*(fold.along for fold in profile.folds))
         self.fetched, self.tile_bytes = 0.0, 0.0  # what a register tile reads in a trip, and in all
         self.packed: set[Element] = set()
 
@@ -142,7 +141,8 @@ class _Estimate:
         if self.jams and self.walk.along in access.moving and depth == len(self.loops):
             fetched = copies * self.machine.lanes * access.itemsize
             self.fetched += fetched
-            self.tile_bytes += fetched * math.prod(n for v, n in self.loops if v in self.folded)
+            terms = math.prod(n for v, n in self.loops if v in self.profile.folded)
+            self.tile_bytes += fetched * terms
         self.arithmetic[depth] += copies * cost[0]
         (self.stores if access.is_store else self.loads)[depth] += copies * cost[1]
         self.waits[depth] += copies * waits

@@ -9,11 +9,10 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 from ...index import Expr, IndirectIndex, Variable, operations, stride_of, symbols, variables
-from ...ir import PRIMITIVES, Buffer, Element, Instruction, Loop, combiners
+from ...ir import PRIMITIVES, Buffer, Element, Instruction, Loop
 from ...ir.body import index_cost
+from ...ir.products import Axes, axes_of_values, multiplied
 from ..context import Context
-
-Axes = frozenset[Variable]
 
 
 class Access(NamedTuple):
@@ -62,17 +61,12 @@ class Profile:
         self.arithmetic: dict[Axes, float] = collections.defaultdict(float)
         self.accesses: list[Access] = []
         self.folds: list[Fold] = []
-        self.factors: list[tuple[Axes, Axes]] = []  # of each sum of products, what each one reads
-        body, every = loop.body, frozenset(self.sizes)
+        body = loop.body
         self.words = 2 if any(i.dtype and i.dtype.itemsize == 8 for i in body.instructions) else 1
-        self._moving: dict[int, Axes] = {}
+        self._moving = axes_of_values(body, self.sizes)
         for number, instruction in body.numbered():
-            own = (variables(index) & every for index in instruction.indices)
-            inputs = (self._moving[n] for n in instruction.inputs)
-            self._moving[number] = (
-                every if instruction.op == "scan" else frozenset().union(*own, *inputs)
-            )
             self._add(number, instruction)
+        self.folded: Axes = frozenset().union(*(fold.along for fold in self.folds))
         for operation in {each for index in body.indices for each in operations(index)}:
             self.arithmetic[self._behind(operation)] += index_cost(operation)
         self.cost = sum(self.arithmetic.values())
@@ -120,10 +114,8 @@ class Profile:
             target = None if is_scan else self._access(instruction.elements[0], True, False)
             words = sum(max(each.itemsize // 4, 1) for each in combiner.dtypes)
             self.folds.append(Fold(along, is_scan, combiner.body.cost, words, target))
-            term = loop.body.instructions[args[0]]
-            if not is_scan and term.op == "mul" and combiner == combiners.total(combiner.dtypes[0]):
+            if multiplied(loop.body, instruction):
                 self.arithmetic[self._moving[args[0]]] -= words  # it is part of the addition
-                self.factors.append((self._moving[term.args[0]], self._moving[term.args[1]]))
 
     def _behind(self, index: object) -> Axes:
         """The axes that an index moves along, also through indices that are read from tensors."""

@@ -91,7 +91,7 @@ def _insides(
     folds = [fold.along for fold in profile.folds if not fold.is_scan and along not in fold.along]
     movable = [v for v in profile.sizes if v not in profile.loop.ordered and v not in fixed]
     folded = tuple(v for v in movable if v != along and any(v in each for each in folds))
-    if profile.factors and (rows := [a for a in profile.accesses if along not in a.moving]):
+    if profile.loop.products and (rows := [a for a in profile.accesses if along not in a.moving]):
         # The other operand will be packed in whatever order suits this one.
         pitch = lambda v: abs(rows[0].strides.get(v) or math.inf)
         folded = tuple(sorted(folded, key=pitch, reverse=True))
@@ -108,7 +108,7 @@ def _insides(
 def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], ...]]:
     """Only a loop whose accumulators are in registers gains by doing several at once."""
     yield ()
-    folded = frozenset().union(*(fold.along for fold in profile.folds))
+    folded = profile.folded
     is_across = walk.along in folded
     if (
         walk.strip
