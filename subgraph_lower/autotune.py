@@ -83,7 +83,7 @@ def seconds_of(context: Context, found: Sequence[Candidate]) -> list[float]:
             buffers, sizes = arguments_of(kernel)
             tensors |= {each: _made_up(context, each) for each in buffers if each not in tensors}
             launcher = launch.cpu_launcher(
-                binary[source.entry], kernel.name, len(buffers), len(sizes)
+                binary, source.entry, kernel.name, len(buffers), len(sizes)
             )
             runs.append(
                 (launcher, [*map(tensors.__getitem__, buffers), *map(context.estimate, sizes)])

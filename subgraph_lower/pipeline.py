@@ -41,6 +41,7 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
         is_gpu = "triton" in map(options.target_for, devices)
         return passes.fuse(program, 4 if is_gpu else max(4, 2 * options.machine_for("cpp").threads))
 
+    is_native = lambda step: options.target_for(step.device.type) == "cpp"
     everywhere = passes.also_in_trips
     return {
         "inline": everywhere(passes.inline),
@@ -54,6 +55,7 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
         "plan": on_targets("plan"),
         "freeze": passes.freeze,  # after planning, which adds packed copies of weights
         "bundle": functools.partial(passes.bundle, names={}, arrange=arrange),
+        "workspace": functools.partial(passes.plan_workspaces, is_native=is_native),
         "release": passes.plan_releases,
     }
 
@@ -89,6 +91,9 @@ class CompiledGraph:
     def load(self, launchers: Mapping[str, launch.Launcher] | None = None) -> launch.Host:
         """The graph as a function of a list, which it clears. `launchers` replace its own."""
         host, replays = self.host, self.options.mode == "reduce-overhead" and not launchers
+        if launchers:  # They take tensors, so no temporary may lie in a workspace.
+            apart = self.program.transformed(lambda each: dataclasses.replace(each, runs=()))
+            host = emit_host(apart, memory.LARGE_BYTES)
         launchers = launchers or self.launchers
         function = launch.load_host(
             host.text, host.entry, host.objects, launchers, _in_aten(self.module)

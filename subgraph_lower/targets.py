@@ -67,8 +67,8 @@ def _load_cpp(
     libraries = dict(zip(units, built))
     launchers = {}
     for step in steps:
-        entry = libraries[step.name][sources[step.name].entry]
-        launchers[step.name] = launch.cpu_launcher(entry, step.name, *map(len, arguments_of(step)))
+        entry = libraries[step.name], sources[step.name].entry
+        launchers[step.name] = launch.cpu_launcher(*entry, step.name, *map(len, arguments_of(step)))
     return launchers
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from process_support import run
 
-from subgraph_lower import host_machine
+from subgraph_lower import host_machine, passes
 from subgraph_lower.faults import raise_fault
 from subgraph_lower.runtime import compiler, launch, library
 
@@ -53,8 +53,12 @@ class Entries:
     path: Path
     here: object = None
 
-    def __getitem__(self, name):
-        return self, name
+
+def stand_in(emulator, monkeypatch):
+    """An emulated kernel is given tensors, so each is launched alone."""
+    monkeypatch.setattr(library, "load_libraries", emulator.load_libraries)
+    monkeypatch.setattr(launch, "cpu_launcher", emulator.cpu_launcher)
+    monkeypatch.setattr(passes, "plan_workspaces", lambda program, is_native: program)
 
 
 class EmulatedArm:
@@ -76,8 +80,8 @@ class EmulatedArm:
             built[source].write_bytes(cross.build(source, include_dir))
         return [Entries(built[source]) for source in sources]
 
-    def cpu_launcher(self, entry, name, buffers, sizes):
-        return lambda *args: self.launch(entry, name, args[:buffers], args[buffers:])
+    def cpu_launcher(self, built, symbol, name, buffers, sizes):
+        return lambda *args: self.launch((built, symbol), name, args[:buffers], args[buffers:])
 
     def launch(self, entry, name, tensors, sizes):
         (built, symbol), path, layout = entry, self.folder / "memory", Image(tensors, sizes)
@@ -114,9 +118,8 @@ class EmulatedAvx512:
         loaded = self.load_here(sources, include_dir)
         return [Entries(self.built[source], each) for source, each in zip(sources, loaded)]
 
-    def cpu_launcher(self, entry, name, buffers, sizes):
-        built, symbol = entry
-        here = self.launcher_here(built.here[symbol], name, buffers, sizes)
+    def cpu_launcher(self, built, symbol, name, buffers, sizes):
+        here = self.launcher_here(built.here, symbol, name, buffers, sizes)
 
         def record(*args):
             image, number = Image(args[:buffers], args[buffers:]), len(self.launches)

@@ -7,7 +7,7 @@ from pathlib import Path
 import attention_support
 import pytest
 import torch
-from emulators import ARM_COMPILER, ARM_EMULATOR, HARNESS, EmulatedArm, EmulatedAvx512
+from emulators import ARM_COMPILER, ARM_EMULATOR, HARNESS, EmulatedArm, EmulatedAvx512, stand_in
 from header_support import FLAGS, ON_X86, STORAGE_TYPES
 from process_support import in_new_process, run
 from random_programs import LARGE, SMALL, RandomProgram, affine
@@ -17,7 +17,7 @@ from test_simd_headers import ALL_TYPES, FEW_TYPES
 import subgraph_lower
 from subgraph_lower import host_machine
 from subgraph_lower.codegen.cpp import INCLUDE_DIR
-from subgraph_lower.runtime import compiler, launch, library
+from subgraph_lower.runtime import compiler
 
 
 def need(*programs):
@@ -191,8 +191,7 @@ def test_on_emulated_arm(check, tmp_path, monkeypatch):
     arm = EmulatedArm(tmp_path)
     monkeypatch.setenv("CXX", ARM_COMPILER)
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-march=armv8-a")
-    monkeypatch.setattr(library, "load_libraries", arm.load_libraries)
-    monkeypatch.setattr(launch, "cpu_launcher", arm.cpu_launcher)
+    stand_in(arm, monkeypatch)
     monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")
     check()
     check_products(torch.float32, 2)
@@ -209,8 +208,7 @@ def test_on_emulated_avx512(cxx, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", cxx)
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", bochs.FLAGS)
     monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "aten")
-    monkeypatch.setattr(library, "load_libraries", bochs.load_libraries)
-    monkeypatch.setattr(launch, "cpu_launcher", bochs.cpu_launcher)
+    stand_in(bochs, monkeypatch)
     check_everything()
     run_every_operation()
     monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "own")

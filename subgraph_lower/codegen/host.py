@@ -21,11 +21,12 @@ from ..ir.attention import Attention
 from ..ir.body_text import Line, as_text
 from ..ir.dtypes import HALVES
 from ..ir.printer import target_name
+from ..ir.runs import KernelRun, aligned
 from .source import Writer, comment_text
 
 _HELPERS = """
     _empty _empty_small _empty_large _empty_on _view _conform _gate _forward_ad _profiler _labelled
-    _prepared
+    _prepared _chain _workspace _space _at
 """
 
 
@@ -44,7 +45,8 @@ def emit_host(program: Program, large_bytes: int) -> HostSource:
     """Buffers of at least `large_bytes` come from the runtime's pool."""
     printer = _HostPrinter(large_bytes)
     printer.function(program, is_outermost=True)
-    return HostSource(program.name, tuple(printer.out.lines), printer.objects)
+    chains = [Line(f"{name} = _chain({kernels})") for kernels, name in printer.chains.items()]
+    return HostSource(program.name, (*chains, *printer.out.lines), printer.objects)
 
 
 class _HostPrinter:
@@ -52,6 +54,7 @@ class _HostPrinter:
         self.out = Writer("#", "    ", [*_HELPERS.split(), "_args", "_done"])
         self.large_bytes = large_bytes
         self.objects: dict[str, Any] = {}
+        self.chains: dict[str, str] = {}  # a name for each list of kernels that is one call
         self._object_names: dict[Any, str] = {}
 
     def function(self, program: Program, is_outermost: bool = False) -> None:
@@ -77,7 +80,12 @@ class _HostPrinter:
 
     def _steps(self, program: Program) -> None:
         existing: set[Any] = set(program.inputs)
+        runs = {number: run for run in program.runs for number in run.steps}
         for number, step in enumerate(program.steps):
+            if run := runs.get(number):
+                if number == run.steps.start:
+                    self._run(program, run, existing)
+                continue
             if isinstance(step, Call):
                 for nested in step.programs:
                     if nested not in existing:
@@ -86,15 +94,44 @@ class _HostPrinter:
                 self._call(step)
             else:
                 assert isinstance(step, (KernelStep, Attention))
-                self.out.origin = next(iter(step.origins), None)
-                for buffer in step.writes:
-                    if buffer not in existing:
-                        self.out.line(f"{buffer.name} = {self._allocation(buffer)}")
+                self._allocate(step, existing)
                 buffers, sizes = arguments_of(step)
                 self.out.line(f"{step.name}({', '.join(each.name for each in buffers + sizes)})")
             existing.update(step.writes)
             if released := program.releases.get(number):
                 self.out.line(f"del {', '.join(buffer.name for buffer in released)}")
+
+    def _allocate(self, step: Any, existing: set[Any]) -> None:
+        self.out.origin = next(iter(step.origins), None)
+        for buffer in step.writes:
+            if buffer not in existing:
+                existing.add(buffer)
+                self.out.line(f"{buffer.name} = {self._allocation(buffer)}")
+
+    def _run(self, program: Program, run: KernelRun, existing: set[Any]) -> None:
+        """Each call has a workspace of its own, so calls may overlap. A temporary is an address."""
+        out, steps = self.out, list[Any](program.steps[number] for number in run.steps)
+        existing.update(run.offsets)
+        for step in steps:
+            self._allocate(step, existing)
+        released = [b for n in run.steps for b in program.releases.get(n, ())]
+        names = [buffer.name for buffer in released if buffer not in run.offsets]
+        if run.offsets:
+            out.line(f"_space = _workspace({spell(aligned(run.nbytes))}); _at = _space.data_ptr()")
+            names.append("_space")
+        for buffer, offset in run.offsets.items():
+            out.line(f"{buffer.name} = _at" + f" + {spell(aligned(offset))}" * (offset != 0))
+        kernels = ", ".join(step.name for step in steps)
+        if kernels not in self.chains:
+            self.chains[kernels] = out.fresh(f"_run{len(self.chains)}")
+        with out.block(f"{self.chains[kernels]}(", ")"):
+            for step in steps:
+                buffers, sizes = arguments_of(step)
+                words = [x.name + ".data_ptr()" * (x not in run.offsets) for x in buffers]
+                out.origin = next(iter(step.origins), None)
+                out.line(f"{', '.join([*words, *map(str, sizes)])},  # {step.name}")
+        if names:
+            out.line(f"del {', '.join(names)}")
 
     def _call(self, call: Call) -> None:
         self.out.origin = call.origin

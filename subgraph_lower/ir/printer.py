@@ -20,6 +20,7 @@ from .dtypes import dtype_name
 from .level import Level, Mark
 from .loops import Axis, Loop, unique
 from .program import Binding, Call, HostValue, Program
+from .runs import KernelRun
 from .tree import KernelStep, Nest, loops_in
 
 
@@ -92,7 +93,9 @@ def _program_body(program: Program) -> Iterator[Line]:
     yield from map(_binding, program.bindings)
     yield from (Line(f"constant {format_buffer(buffer)}") for buffer in program.constants)
     declared = set(program.inputs)
+    runs = {run.steps.start: run for run in program.runs}
     for number, step in enumerate(program.steps):
+        yield from _run_lines(runs[number]) if number in runs else ()
         fresh = [] if isinstance(step, Call) else [b for b in step.writes if b not in declared]
         declared.update(step.writes)
         yield from (Line(f"buffer {format_buffer(buffer)}") for buffer in fresh)
@@ -103,6 +106,12 @@ def _program_body(program: Program) -> Iterator[Line]:
         Line(f"update {target.name} from {value.name}") for target, value in program.updates
     )
     yield Line(f"return {format_argument(program.outputs)}")
+
+
+def _run_lines(run: KernelRun) -> Iterator[Line]:
+    steps = f"{len(run.steps)} steps" if len(run.steps) > 1 else "step"
+    yield Line(f"workspace of {spell(run.nbytes)} bytes for the next {steps}")
+    yield from indented(Line(f"{x.name} at {spell(offset)}") for x, offset in run.offsets.items())
 
 
 def _call_lines(call: Call) -> Iterator[Line]:

@@ -15,6 +15,7 @@ from .attention import Attention
 from .buffer import Buffer, View
 from .instruction import Origin
 from .loops import Loop, unique
+from .runs import KernelRun
 from .tree import KernelStep, Nest
 
 
@@ -92,6 +93,7 @@ class Program:
     # Weights that seldom change, and results of those alone that are computed once and kept.
     # A pass that adds a buffer, such as a packed copy, has it kept whatever its size.
     frozen: frozenset[Buffer] = frozenset()
+    runs: tuple[KernelRun, ...] = ()
 
     @property
     def output_buffers(self) -> frozenset[Buffer]:

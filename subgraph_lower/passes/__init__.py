@@ -10,3 +10,4 @@ from .layout import follow_layouts
 from .reuse import reuse_operands
 from .trips import also_in_trips
 from .update import update_inputs
+from .workspace import plan_workspaces

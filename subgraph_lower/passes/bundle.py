@@ -9,7 +9,7 @@ from typing import Any
 
 from ..ir import PRIMITIVES, Buffer, KernelStep, Nest, Program, structure_of, unique
 
-_LARGE_BYTES = 1 << 20
+LARGE_BYTES = 1 << 20
 
 
 def bundle(
@@ -20,7 +20,7 @@ def bundle(
     Kernels with the same structure get the same name, which `names` remembers for the graph.
     """
     last_use = {b: n for n, step in enumerate(program.steps) for b in step.reads + step.writes}
-    is_large = lambda b: program.estimate(b.numel) * b.dtype.itemsize >= _LARGE_BYTES
+    is_large = lambda b: program.estimate(b.numel) * b.dtype.itemsize >= LARGE_BYTES
     existing: set[Any] = {*program.inputs, *program.constants}
     kept = program.kept_buffers
     steps: list[Any] = []

@@ -73,6 +73,11 @@ def explain_memory(runner: Runner) -> str:
     for origin in memory.recomputed(runner) if runner.forward else ():
         again.setdefault(place(origin.source), []).append(origin.operator)
     sections.append(_table(("recomputes", "at"), [(_listed(x), at) for at, x in again.items()]))
+    if found := memory.workspaces(runner.compiled.program):
+        largest, count = max(found, key=lambda each: each[0].nbytes)
+        holds = f"{count} temporaries" if count > 1 else "1 temporary"
+        among = f", the largest of {len(found)}" * (len(found) > 1)
+        sections.append(f"  workspace of {byte_size(largest.nbytes)} for {holds}{among}")
     if peak := memory.peak(runner):
         is_call = isinstance(peak.step, Call)
         during = short_name(peak.step.origin.operator) if is_call else peak.step.name

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..index import spell
+from ..index import ZERO, spell
 from ..ir import Buffer, Call, Origin, Program, View, unique
 from ..ir.dtypes import dtype_name
+from ..ir.runs import KernelRun
 from ..lowering.nodes import origin_of
 from ..pipeline import CompiledGraph
 from .runner import Runner
@@ -52,7 +53,7 @@ def recomputed(backward: Runner) -> list[Origin]:
 
 
 def peak(runner: Runner) -> Peak | None:
-    """Counts buffers and GPU workspaces. What an ATen operator or a thread uses inside is unknown.
+    """Counts buffers and workspaces. What an ATen operator or a thread uses inside is unknown.
 
     A backward starts out holding what its forward saved, and frees each after its last use.
     """
@@ -76,8 +77,14 @@ def _peak(
 ) -> Peak | None:
     highest, most, existing = None, 0, set(program.inputs)
     held = functools.partial(describe, program)
+    runs = {number: run for run in program.runs for number in run.steps}
+    existing.update(buffer for run in program.runs for buffer in run.offsets)
     for number, step in enumerate(program.steps):
-        made = {buffer: held(buffer) for buffer in step.writes if buffer not in existing}
+        run = runs.get(number, KernelRun(range(number, number + 1), {}, ZERO))
+        if number != run.steps.start:
+            continue
+        written = (buffer for n in run.steps for buffer in program.steps[n].writes)
+        made = {buffer: held(buffer) for buffer in written if buffer not in existing}
         existing.update(made)
         if isinstance(step, Call) and step.programs:  # Its results are those of a nested program.
             peaks = filter(None, (_peak(compiled, describe, each, {}) for each in step.programs))
@@ -87,14 +94,25 @@ def _peak(
             made = {} if isinstance(step, Call) and step.aliases else made
             script = getattr(compiled.sources.get(getattr(step, "name", "")), "script", None)
             workspace = [held(buffer) for buffer in getattr(script, "workspace", ())]
+            workspace += [_workspace(program, run)] if run.offsets else []
             during = (*made.values(), *workspace)
         now = Peak(step, (*live.values(), *during))
         if now.nbytes > most:
             highest, most = now, now.nbytes
         live.update(made)
-        for buffer in program.releases.get(number, ()):
+        for buffer in (each for n in run.steps for each in program.releases.get(n, ())):
             live.pop(buffer, None)
     return highest and highest._replace(live=tuple(sorted(highest.live, key=lambda x: -x.nbytes)))
+
+
+def workspaces(program: Program) -> list[tuple[Held, int]]:
+    """Each workspace of a run of kernels, with the number of its temporaries."""
+    runs = ((each, run) for each in program.walk() for run in each.runs if run.offsets)
+    return [(_workspace(each, run), len(run.offsets)) for each, run in runs]
+
+
+def _workspace(program: Program, run: KernelRun) -> Held:
+    return Held("workspace", f"u8[{spell(run.nbytes)}]", program.estimate(run.nbytes), None)
 
 
 def shape_of(buffer: Buffer) -> str:

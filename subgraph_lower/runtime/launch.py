@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import linecache
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,13 +19,60 @@ from .inputs import Gate, Host, conform
 
 Launcher = Callable[..., None]
 
+_FAULTS = 1 << 8  # `run_kernels` returns the failed kernel's number times this, plus its flags
 
-def cpu_launcher(entry: Any, name: str, buffers: int, sizes: int) -> Launcher:
+
+class _Native(NamedTuple):
+    """What is behind a CPU kernel's launcher."""
+
+    library: Any
+    entry: Any
+    name: str
+    arguments: int
+
+
+def cpu_launcher(library: Any, symbol: str, name: str, buffers: int, sizes: int) -> Launcher:
     """A function of that many tensors and sizes. Packing them beats ctypes' conversions."""
-    entry.argtypes, entry.restype = (ctypes.c_char_p,), ctypes.c_int
-    pack = struct.Struct(f"{1 + buffers + sizes}q").pack
+    entry, pack = _entry(library, symbol), struct.Struct(f"{1 + buffers + sizes}q").pack
     launcher: Launcher = _launcher_factory(buffers, sizes)(entry, pack, name)
+    launcher.__dict__["native"] = _Native(library, entry, name, buffers + sizes)
     return launcher
+
+
+def _entry(library: Any, symbol: str) -> Any:
+    entry = library[symbol]
+    entry.argtypes, entry.restype = (ctypes.c_char_p,), ctypes.c_int
+    return entry
+
+
+def _chain(*launchers: Any) -> Launcher:
+    """One call that runs CPU kernels in turn. It takes the addresses and sizes of each."""
+    kernels: list[_Native] = [launcher.native for launcher in launchers]
+    plan = [len(kernels)]
+    for kernel in kernels:
+        plan += ctypes.cast(kernel.entry, ctypes.c_void_p).value or 0, kernel.arguments
+    entry, threads = _entry(kernels[0].library, "run_kernels"), torch.get_num_threads
+    head = struct.pack(f"{len(plan)}q", *plan)
+    pack = struct.Struct(f"{len(head)}s{1 + sum(each.arguments for each in kernels)}q").pack
+
+    def launch(*args: int) -> None:
+        if faults := entry(pack(head, threads(), *args)):
+            number, flags = divmod(faults, _FAULTS)
+            raise_fault(flags, kernels[number].name)
+
+    return launch
+
+
+def _labelled_chain(*launchers: Any) -> Launcher:
+    """The same with a call for each kernel, so that the profiler tells them apart."""
+    links = [(_labelled(x.native.name, _chain(x)), x.native.arguments) for x in launchers]
+
+    def launch(*args: int) -> None:
+        remaining = iter(args)
+        for link, count in links:
+            link(*itertools.islice(remaining, count))
+
+    return launch
 
 
 @functools.cache
@@ -64,6 +112,7 @@ def load_host(
 
     def define(kernels: Mapping[str, Launcher], labelled: Host | None) -> Host:
         namespace = {**_HELPERS, **objects, **kernels, **state, "_labelled": labelled}
+        namespace["_chain"] = _chain if labelled else _labelled_chain
         exec(code, namespace)
         host: Host = namespace[entry]
         return host
@@ -76,6 +125,7 @@ def _refuse(inputs: list[Any]) -> Any:
 
 
 def _labelled(name: str, launcher: Launcher) -> Launcher:
+    @functools.wraps(launcher)
     def launch(*args: Any, **kwargs: Any) -> None:
         with torch.profiler.record_function(name):
             launcher(*args, **kwargs)
@@ -94,6 +144,7 @@ _HELPERS = {
     "_empty": memory.empty,
     "_empty_small": memory.empty_small,
     "_empty_large": memory.empty_large,
+    "_workspace": memory.workspace,
     "_empty_on": _empty_on,
     "_view": memory.view,
     "_conform": conform,

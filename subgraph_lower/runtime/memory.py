@@ -24,6 +24,7 @@ __all__ = [
     "pooled_bytes",
     "release",
     "view",
+    "workspace",
 ]
 
 # Below this, malloc mostly recycles by itself, and is quicker about it.
@@ -211,6 +212,13 @@ def empty(
     if nbytes < LARGE_BYTES:
         return empty_small(size, stride, dtype)
     return empty_large(size, stride, dtype, nbytes)
+
+
+def workspace(nbytes: int) -> torch.Tensor:
+    """Bytes that start on a cache line, as all of torch's own allocations do."""
+    if nbytes < LARGE_BYTES:
+        return empty_small((nbytes,), (1,), torch.uint8)
+    return empty_large((nbytes,), (1,), torch.uint8, nbytes)
 
 
 def pooled_bytes() -> int:

@@ -50,8 +50,8 @@ def load_graph(saved: dict[str, Any], is_guarded: bool) -> launch.Host:
     launchers = {}
     for name, kernel in saved["kernels"].items():
         if kernel["target"] == "cpp":
-            entry = open_library(kernel["library"])[kernel["entry"]]
-            launchers[name] = launch.cpu_launcher(entry, name, kernel["buffers"], kernel["sizes"])
+            entry = open_library(kernel["library"]), kernel["entry"]
+            launchers[name] = launch.cpu_launcher(*entry, name, kernel["buffers"], kernel["sizes"])
         else:
             script, device = _revived(kernel["script"]), _present(kernel["device"])
             launchers[name] = triton_launch.triton_launcher(

@@ -9,6 +9,9 @@ In a nest: what `verify_tree` lists.
 
 In a program: every buffer is written before it is read and not read after its release, every
 size is bound before it is used, and an update has its input's dtype and sizes.
+
+In a run of kernels: a temporary is used nowhere else, lies inside the workspace, and at no sizes
+overlaps another that is live.
 """
 
 from __future__ import annotations
@@ -29,12 +32,14 @@ from ...index import (
     variables,
 )
 from ..body import Body
+from ..buffer import Buffer
 from ..dtypes import value_dtype
 from ..instruction import Instruction
 from ..level import Mark
 from ..primitives import PRIMITIVES, result_dtype
 from ..printer import format_step
 from ..program import Call, Program
+from ..runs import KernelRun, lifetimes, room_for
 from ..tree import Leaf, tree_of
 from .tree import verify_tree
 
@@ -110,6 +115,25 @@ def _verify_leaf(leaf: Leaf) -> None:
                 raise InternalError(f"an access leaves {buffer.name}:\n{shown}")
 
 
+def verify_run(program: Program, run: KernelRun) -> None:
+    others = (step for number, step in enumerate(program.steps) if number not in run.steps)
+    outside = {*program.inputs, *program.constants, *program.kept_buffers, *lifetimes(others)}
+    lives = lifetimes(program.steps[number] for number in run.steps)
+    ends = {buffer: offset + room_for(buffer) for buffer, offset in run.offsets.items()}
+    precedes = lambda a, b: is_nonnegative(run.offsets[b] - ends[a])
+    live: list[Buffer] = []
+    for buffer in sorted(ends, key=lambda each: lives[each].start):
+        if buffer in outside:
+            raise InternalError(f"{buffer.name} is needed outside the run whose workspace holds it")
+        if not is_nonnegative(run.offsets[buffer]) or not is_nonnegative(run.nbytes - ends[buffer]):
+            raise InternalError(f"{buffer.name} may lie outside the workspace")
+        live = [other for other in live if lives[buffer].start in lives[other]]
+        for other in live:
+            if not precedes(buffer, other) and not precedes(other, buffer):
+                raise InternalError(f"{other.name} and {buffer.name} may overlap in the workspace")
+        live.append(buffer)
+
+
 def verify(program: Program, outer_sizes: Collection[sympy.Symbol] = ()) -> None:
     ready: set[Any] = {*program.inputs, *program.constants}
     sizes = {*outer_sizes, *(binding.symbol for binding in program.bindings)}
@@ -128,6 +152,8 @@ def verify(program: Program, outer_sizes: Collection[sympy.Symbol] = ()) -> None
                 verify(nested, sizes)
             sizes.update(binding.symbol for binding in step.bindings)
         ready.difference_update(program.releases.get(number, ()))
+    for run in program.runs:
+        verify_run(program, run)
     if lost := sorted(buffer.name for buffer in program.kept_buffers - ready):
         raise InternalError(f"{lost[0]} is not there when {program.name} returns")
     for target, value in program.updates:

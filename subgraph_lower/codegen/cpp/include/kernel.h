@@ -153,3 +153,17 @@ template <class Work> SL_INLINE int parallel(i64 chunks, Work work) {
 }
 
 }  // namespace sl
+
+// Runs kernels in turn, until one fails. It is given their count, each one's address and number of
+// arguments, the number of threads, and then all the arguments.
+extern "C" int run_kernels(const i64* plan) {
+  const i64 count = *plan++, threads = plan[2 * count], *given = plan + 2 * count + 1;
+  for (i64 number = 0; number < count; ++number, given += plan[1], plan += 2) {
+    i64 args[1 + plan[1]];
+    args[0] = threads;
+    __builtin_memcpy(args + 1, given, plan[1] * sizeof(i64));
+    const auto kernel = reinterpret_cast<int (*)(const i64*)>(plan[0]);
+    if (int faults = kernel(args)) return number << 8 | faults;
+  }
+  return 0;
+}

@@ -1,0 +1,105 @@
+"""Finds the runs of kernels, and gives each run's temporaries offsets in one workspace."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..index import ZERO, Expr, is_nonnegative
+from ..ir import Buffer, Call, Program, unique
+from ..ir.runs import KernelRun, lifetimes, room_for
+from .bundle import LARGE_BYTES
+
+
+def plan_workspaces(program: Program, is_native: Callable[[Any], bool]) -> Program:
+    """Large temporaries stay tensors, whose memory the pool also lends to other graphs."""
+    program = _without_unused_allocations(program)
+    uses = _Uses(program)
+    is_kernel = lambda n: not isinstance(program.steps[n], Call) and is_native(program.steps[n])
+    runs = []
+    for are_kernels, group in itertools.groupby(range(len(program.steps)), is_kernel):
+        numbers = list(group)
+        for steps in uses.cut(range(numbers[0], numbers[-1] + 1)) if are_kernels else ():
+            written = unique(buffer for n in steps for buffer in program.steps[n].writes)
+            placed = [buffer for buffer in written if uses.is_temporary(buffer, steps)]
+            if placed or len(steps) > 1:
+                runs.append(place(program, steps, placed))
+    return dataclasses.replace(program, runs=tuple(runs))
+
+
+def _without_unused_allocations(program: Program) -> Program:
+    """Lowering allocates each result that its rule leaves out, which would end a run."""
+    users, kept = program.users(), program.kept_buffers
+    is_blank = lambda step: isinstance(step, Call) and step.target is torch.empty_strided
+    is_unused = lambda buffer: len(users[buffer]) == 1 and buffer not in kept
+    return program.with_steps(
+        s for s in program.steps if not is_blank(s) or not is_unused(s.results)
+    )
+
+
+@dataclasses.dataclass
+class _Slot:
+    room: Expr
+    busy: int = 0  # a bit for each moment
+    buffers: list[Buffer] = dataclasses.field(default_factory=list)
+
+
+def place(program: Program, steps: range, buffers: Iterable[Buffer]) -> KernelRun:
+    """Largest first, each takes the smallest slot that is free and fits it at all sizes."""
+    lives = lifetimes(program.steps[number] for number in steps)
+    rooms = {buffer: room_for(buffer) for buffer in buffers}
+    fits = functools.cache(lambda room, slot: is_nonnegative(slot - room))
+    slots: list[_Slot] = []
+    for buffer in sorted(rooms, key=lambda each: -program.estimate(rooms[each])):
+        busy = (1 << lives[buffer].stop) - (1 << lives[buffer].start)
+        free = (x for x in reversed(slots) if not x.busy & busy and fits(rooms[buffer], x.room))
+        if (slot := next(free, None)) is None:
+            slots.append(slot := _Slot(rooms[buffer]))
+        slot.busy |= busy
+        slot.buffers.append(buffer)
+    slots.sort(key=lambda slot: not slot.room.is_Integer)  # so that most offsets are numbers
+    *starts, end = itertools.accumulate((slot.room for slot in slots), initial=ZERO)
+    offsets = {buffer: start for slot, start in zip(slots, starts) for buffer in slot.buffers}
+    return KernelRun(steps, {buffer: offsets[buffer] for buffer in rooms}, end)
+
+
+class _Uses:
+    """The first and the last step that touch each buffer."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.kept = program, program.kept_buffers
+        self.given: set[Any] = {*program.inputs, *program.constants}
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        for number, step in enumerate(program.steps):
+            for buffer in step.reads + step.writes:
+                self.first.setdefault(buffer, -1 if buffer in self.given else number)
+                self.last[buffer] = number
+
+    def nbytes(self, buffer: Buffer) -> int:
+        return self.program.estimate(buffer.span) * buffer.dtype.itemsize
+
+    def is_temporary(self, buffer: Buffer, steps: range) -> bool:
+        is_inside = self.first[buffer] in steps and self.last[buffer] in steps
+        return is_inside and buffer not in self.kept and self.nbytes(buffer) < LARGE_BYTES
+
+    def cut(self, steps: range) -> Iterator[range]:
+        """A run's tensors all exist at once, so it ends where that would raise the peak."""
+        start, freed, made_since, lasting = steps.start, 0, 0, self.kept | self.program.frozen
+        for number in steps if len(steps) > 1 else ():
+            step = self.program.steps[number]
+            tensors = [b for b in {*step.reads, *step.writes} if not self.is_temporary(b, steps)]
+            made = sum(self.nbytes(b) for b in tensors if self.first[b] == number)
+            made_since += made if freed >= LARGE_BYTES else 0
+            if made_since >= LARGE_BYTES:
+                yield range(start, number)
+                start, freed, made_since = number, 0, 0
+            freed += sum(
+                self.nbytes(b) for b in tensors if self.last[b] == number and b not in lasting
+            )
+        yield range(start, steps.stop)
