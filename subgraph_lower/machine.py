@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 KB, MB = 1 << 10, 1 << 20
+LINE_BYTES = 64  # of a CPU's cache
 
 # Instruction sets, under the names that Linux gives them.
 SSE2 = frozenset({"sse2"})
@@ -43,6 +44,11 @@ class Machine:
     @property
     def last_cache_bytes(self) -> int:
         return max(self.l2_bytes, self.l3_bytes)
+
+    @property
+    def own_cache_bytes(self) -> int:
+        """What one thread can keep near, while all the others do the same."""
+        return self.l1_bytes + self.l2_bytes // self.threads if self.is_gpu else self.l2_bytes
 
     @property
     def has_bf16_dot(self) -> bool:

@@ -35,21 +35,23 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
         assert target is not None
         return TARGETS[target].arrange(nests, options.machine_for(target))
 
-    def fuse(program: Program) -> Program:
-        devices = {buffer.device.type for step in program.steps for buffer in step.writes}
-        # On a GPU, one more launch costs more than a few idle multiprocessors do.
-        is_gpu = "triton" in map(options.target_for, devices)
-        return passes.fuse(program, 4 if is_gpu else max(4, 2 * options.machine_for("cpp").threads))
+    def on_machine(change: Callable[..., Program], **more: Any) -> Callable[[Program], Program]:
+        def apply(program: Program) -> Program:
+            devices = {buffer.device.type for step in program.steps for buffer in step.writes}
+            target = "triton" if "triton" in map(options.target_for, devices) else "cpp"
+            return change(program, options.machine_for(target), **more)
+
+        return apply
 
     is_native = lambda step: options.target_for(step.device.type) == "cpp"
     everywhere = passes.also_in_trips
     return {
-        "inline": everywhere(passes.inline),
+        "inline": everywhere(on_machine(passes.inline)),
         "remove_divisions": everywhere(passes.remove_divisions),  # fusion matches linear indices
         "layout": passes.follow_layouts,  # fusion lines axes up by their strides
         "slice": on_targets("slice"),  # before fusion, which should see one slice's sizes
         "cut": everywhere(passes.cut_at_conditions),  # fusion rejoins pieces that share work
-        "fuse": everywhere(fuse, inside=functools.partial(passes.fuse, fewest_tasks=1)),
+        "fuse": everywhere(on_machine(passes.fuse), on_machine(passes.fuse, has_threads=False)),
         "update_inputs": everywhere(passes.update_inputs),  # fusion has settled who reads first
         "reuse": passes.reuse_operands,
         "plan": on_targets("plan"),

@@ -133,13 +133,13 @@ def test_a_wrong_mutation_is_found(monkeypatch):
 
 
 def test_a_wrong_pass_is_named(args, monkeypatch):
-    def inline_wrongly(program, inline=passes.inline):
+    def inline_wrongly(program, machine, inline=passes.inline):
         def spoil(loop):
             code = [i._replace(op="cos") if i.op == "sin" else i for i in loop.body.instructions]
             body = dataclasses.replace(loop.body, instructions=tuple(code))
             return dataclasses.replace(loop, body=body)
 
-        program = inline(program)
+        program = inline(program, machine)
         return program.with_steps(spoil(s) if hasattr(s, "body") else s for s in program.steps)
 
     monkeypatch.setattr(passes, "inline", inline_wrongly)

@@ -20,8 +20,9 @@ from ..ir import (
     axis_variable,
 )
 from ..ir.axes import merge_axes, retraced
+from ..machine import Machine
 from .handover import handovers
-from .join import Group, join
+from .join import Group, Limits, join
 
 _MOST_CANDIDATES = 4
 _WORTHWHILE_SHARE = 1 / 6  # of a loop's traffic, which a group must have in common with it
@@ -37,15 +38,14 @@ class _Slot:
     dependents: list[_Slot] = dataclasses.field(default_factory=list)
 
 
-def fuse(program: Program, fewest_tasks: int) -> Program:
-    """A large nest must keep `fewest_tasks` independent positions, for the threads."""
-    slots = _Schedule(program, fewest_tasks).slots
+def fuse(program: Program, machine: Machine, has_threads: bool = True) -> Program:
+    """Inside a loop with state, the threads have been used further out."""
+    limits = Limits.of(machine, has_threads)
+    slots = _Schedule(program, limits).slots
     if any(map(_feeds_another_group, slots)):
         # A loop joins one group only. Now that loops have grown, whole groups can follow it.
         parts = (s.content.stages if isinstance(s.content, Group) else [s.content] for s in slots)
-        slots = _Schedule(
-            program.with_steps(itertools.chain.from_iterable(parts)), fewest_tasks
-        ).slots
+        slots = _Schedule(program.with_steps(itertools.chain.from_iterable(parts)), limits).slots
     users: dict[Buffer, int] = defaultdict(int)
     for slot in slots:
         for buffer in slot.buffers:
@@ -64,7 +64,7 @@ def _feeds_another_group(slot: _Slot) -> bool:
 
 
 class _Schedule:
-    def __init__(self, program: Program, fewest_tasks: int) -> None:
+    def __init__(self, program: Program, limits: Limits) -> None:
         self.program = program
         self.slots: list[_Slot] = []
         self._clock = itertools.count()
@@ -73,7 +73,7 @@ class _Schedule:
         self._groups: dict[Buffer, list[_Slot]] = defaultdict(list)
         self._takes_over = {each.new: each.old for each in handovers(program)}
         self._reach = _largest_consumers(program)
-        self._fewest_tasks = fewest_tasks
+        self._limits = limits
         for step in program.steps:
             self._add(step)
         self.slots.sort(key=lambda slot: slot.position)
@@ -113,7 +113,7 @@ class _Schedule:
                 continue
             largest = max(self.program.estimate(each.iterations) for each in slot.content.stages)
             rereads = is_reread or iterations * 2 >= largest
-            if joined := join(self.program, slot.content, loop, self._fewest_tasks, rereads):
+            if joined := join(self.program, slot.content, loop, self._limits, rereads):
                 slot.content, slot.position = joined, position
                 return slot
         return None

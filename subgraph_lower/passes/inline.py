@@ -24,11 +24,11 @@ from ..index import (
 )
 from ..ir import Axis, Buffer, Call, Fault, FoldingTracer, Instruction, Loop, Program, Replay, Value
 from ..ir.axes import merge_axes, strides_in
+from ..machine import Machine
 from .handover import handovers
 
 _CHEAP = 8  # arithmetic that is worth repeating to save a buffer
 _MEMORY_TRIP = 48  # likewise, in all, for a buffer of more elements than the cache holds
-_BEYOND_CACHE = 1 << 17
 _MOST_INSTRUCTIONS = 300
 _DEEPEST = 32
 _REUSED = 4
@@ -47,8 +47,8 @@ class _Formula:
     sources: frozenset[Buffer]
 
 
-def inline(program: Program) -> Program:
-    formulas = _choose(program)
+def inline(program: Program, machine: Machine) -> Program:
+    formulas = _choose(program, machine)
     recipes = {buffer: _Recipe.of(program, buffer, each.loop) for buffer, each in formulas.items()}
     needed = set(program.kept_buffers)
     steps = []
@@ -65,7 +65,7 @@ def inline(program: Program) -> Program:
     return program.with_steps(reversed(steps))
 
 
-def _choose(program: Program) -> dict[Buffer, _Formula]:
+def _choose(program: Program, machine: Machine) -> dict[Buffer, _Formula]:
     writers: dict[Buffer, int] = defaultdict(int)
     reads: dict[Buffer, list[tuple[Loop, Instruction]]] = defaultdict(list)
     in_memory = set(program.kept_buffers)
@@ -99,7 +99,7 @@ def _choose(program: Program) -> dict[Buffer, _Formula]:
         for buffer in loop.writes:
             invertible = writers[buffer] == 1 and _nested_strides(program, buffer, loop) is not None
             if invertible and reads[buffer] and buffer not in pinned:  # noqa: SIM102
-                if _pays(program, buffer, formula, reads[buffer], buffer in in_memory):
+                if _pays(program, machine, buffer, formula, reads[buffer], buffer in in_memory):
                     chosen[buffer] = formula
     return chosen
 
@@ -118,6 +118,7 @@ def _measure(loop: Loop, chosen: dict[Buffer, _Formula]) -> _Formula:
 
 def _pays(
     program: Program,
+    machine: Machine,
     buffer: Buffer,
     formula: _Formula,
     reads: list[tuple[Loop, Instruction]],
@@ -147,7 +148,7 @@ def _pays(
     saves_traffic = len(reads) * traffic <= traffic + 2 + len(reads)
     # Fusion cannot hand a value to readers that want it at different places, as a scan's backward.
     starts = {(linear(load.attrs[0].offset).get(ONE, 0), bool(load.args)) for _, load in reads}
-    is_stored_in_vain = len(starts) > 1 and numel >= _BEYOND_CACHE
+    is_stored_in_vain = len(starts) > 1 and 4 * numel >= machine.own_cache_bytes // 2
     budget = _MEMORY_TRIP // (len(reads) - 1) if is_stored_in_vain else _CHEAP
     return formula.cost <= budget and formula.instructions <= 4 * _CHEAP and saves_traffic
 

@@ -5,21 +5,36 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ..index import Expr, Variable, product, variables
 from ..ir import Axis, Buffer, Element, FoldingTracer, Loop, Program, Value
 from ..ir.align import align, still_shared
 from ..ir.axes import strides_in
+from ..machine import Machine
 
 _MOST_STAGES = 16
 _MOST_INSTRUCTIONS = 500
 _SERIAL_ITERATIONS = 16384  # fewer than this run on one thread anyway
-_TALLEST_COLUMNS = 1024  # a tile of columns any taller leaves the cache between stages
 _FEW_STREAMS = 16
-_CACHED_BYTES = 1 << 18
 _TILE_ROWS = 24  # that a task of a product should have
 _FEW_VECTORS = 64  # elements; in a shorter row, the lanes that are left over count
 _LONG_RUN = 256  # contiguous elements that stream about as well as a whole row
+
+
+class Limits(NamedTuple):
+    """What a large nest must keep to, to run well on one machine."""
+
+    fewest_tasks: int  # independent positions, for the threads
+    cached_bytes: int  # of weights that every task reads again
+    tallest_columns: int  # a tile of columns any taller leaves the cache between stages
+
+    @staticmethod
+    def of(machine: Machine, has_threads: bool) -> Limits:
+        # On a GPU, one more launch costs more than a few idle multiprocessors do.
+        tasks = 4 if machine.is_gpu else max(4, 2 * machine.threads)
+        cache = machine.own_cache_bytes
+        return Limits(tasks if has_threads else 1, cache // 4, cache // (4 * _LONG_RUN))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +50,7 @@ class Group:
 
 
 def join(
-    program: Program, group: Group, loop: Loop, fewest_tasks: int, is_reread: bool
+    program: Program, group: Group, loop: Loop, limits: Limits, is_reread: bool
 ) -> Group | None:
     """`is_reread` says that a large loop will want to join later for the sake of this one."""
     if loop.overwrites or any(stage.overwrites for stage in group.stages):
@@ -64,11 +79,11 @@ def join(
         s for s in stages if s.is_product and program.estimate(s.iterations) >= _SERIAL_ITERATIONS
     ]:
         is_sibling = loop in products and all(set(s.writes).isdisjoint(loop.reads) for s in stages)
-        is_kept = all(_keeps_its_tile(program, each, common, fewest_tasks) for each in products)
+        is_kept = all(_keeps_its_tile(program, each, common, limits) for each in products)
         return joined if is_kept and not is_sibling else None
     if len(stages) == 1 or (common == shared and len(group.stages) > 1):
         return joined
-    return joined if _keeps_its_speed(program, joined, fewest_tasks, is_reread) else None
+    return joined if _keeps_its_speed(program, joined, limits, is_reread) else None
 
 
 def _shortest_row(program: Program, loops: Sequence[Loop]) -> float:
@@ -100,7 +115,7 @@ def _home_stage(stages: Sequence[Loop], loop: Loop) -> int | None:
 
 
 def _keeps_its_tile(
-    program: Program, stage: Loop, shared: frozenset[Variable], fewest_tasks: int
+    program: Program, stage: Loop, shared: frozenset[Variable], limits: Limits
 ) -> bool:
     """Where only a product's rows are shared, every few of them fetch its weights again."""
     reduced = stage.products[0].summed
@@ -110,14 +125,13 @@ def _keeps_its_tile(
     rows = extent(shared)
     weights = [read for read in stage.body.reads if shared.isdisjoint(variables(read.offset))]
     if not weights:
-        return rows >= fewest_tasks
-    is_cached = (
-        sum(_reach(program, stage, e) * e.buffer.dtype.itemsize for e in weights) <= _CACHED_BYTES
-    )
-    return rows >= fewest_tasks * _TILE_ROWS and (is_cached or rows >= 4 * extent(reduced))
+        return rows >= limits.fewest_tasks
+    size = sum(_reach(program, stage, each) * each.buffer.dtype.itemsize for each in weights)
+    is_repaid = size <= limits.cached_bytes or rows >= 4 * extent(reduced)
+    return rows >= limits.fewest_tasks * _TILE_ROWS and is_repaid
 
 
-def _keeps_its_speed(program: Program, group: Group, fewest_tasks: int, is_reread: bool) -> bool:
+def _keeps_its_speed(program: Program, group: Group, limits: Limits, is_reread: bool) -> bool:
     largest = max(group.stages, key=lambda stage: program.estimate(stage.iterations))
     iterations = program.estimate(largest.iterations)
     if iterations < _SERIAL_ITERATIONS:
@@ -126,7 +140,7 @@ def _keeps_its_speed(program: Program, group: Group, fewest_tasks: int, is_rerea
     extent = lambda keep: program.estimate(
         product(a.size for a in largest.axes if keep(a.variable))
     )
-    if extent(lambda v: v in group.shared and v not in scanned) < fewest_tasks:
+    if extent(lambda v: v in group.shared and v not in scanned) < limits.fewest_tasks:
         return False
     # The stages walk columns if an axis of their own lies outside a shared one in memory.
     widest = max(
@@ -138,7 +152,7 @@ def _keeps_its_speed(program: Program, group: Group, fewest_tasks: int, is_rerea
     height = extent(lambda v: v in outside)
     if height <= _FEW_STREAMS:
         return True
-    return is_reread and (run >= _LONG_RUN or height <= _TALLEST_COLUMNS)
+    return is_reread and (run >= _LONG_RUN or height <= limits.tallest_columns)
 
 
 def _reach(program: Program, loop: Loop, element: Element) -> int:

@@ -44,7 +44,9 @@ def _nest_operations(leaves: Sequence[ir.Leaf], program: ir.Program) -> int:
         trips = substitute(trips, {THREAD_COUNT: torch.get_num_threads()})
         cost = leaf.loop.body.cost - leaf.whole.is_product  # a multiply-add is one
         reads = frozenset(buffer for buffer in leaf.loop.reads if buffer not in leaf.depths)
-        counts[axes, cost, reads] = program.estimate(trips) * cost
+        counts[axes, cost, reads, frozenset(leaf.loop.body.origins)] = (
+            program.estimate(trips) * cost
+        )
     return sum(counts.values())
 
 

@@ -21,13 +21,13 @@ from ...index import (
 )
 from ...ir import Buffer, Element, Leaf, Level, Loop, Mark, Nest, contiguous_strides
 from ...ir.loops import Hints
+from ...machine import LINE_BYTES
 from ..context import Context
 
 _BEYOND_CACHE_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache beside this one
 _AHEAD_BYTES = 2048
 _LONG_RUN = 256
-_LINE_BYTES = 64
 _STREAMED_WEIGHT_BYTES = 256 << 10
 _MOST_USES = 64  # with more, waiting for the first is a small share
 
@@ -79,7 +79,7 @@ def next_weights(context: Context, leaf: Leaf) -> list[Element]:
                 trips = [FloorDiv(level.variable - level.start, level.step) for level in uses]
                 use = Min(dot(trips, contiguous_strides(counts)), math.prod(counts) - 1)
                 start = _in_next_block(row, inner[inner.index(uses[0]) :], use, share, width)
-                lines = range(0, share, _LINE_BYTES // buffer.dtype.itemsize)
+                lines = range(0, share, LINE_BYTES // buffer.dtype.itemsize)
                 found += [Element(buffer, start + line) for line in lines if start is not None]
     return found
 
@@ -165,4 +165,4 @@ class _Hinter:
 def _starts_lines(store: Element, lanes: Variable) -> bool:
     """Whether each run along the lanes begins with a cache line."""
     steps = [step for term, step in linear(store.offset).items() if term != lanes]
-    return all(step * store.buffer.dtype.itemsize % _LINE_BYTES == 0 for step in steps)
+    return all(step * store.buffer.dtype.itemsize % LINE_BYTES == 0 for step in steps)

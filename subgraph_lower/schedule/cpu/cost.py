@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...index import Variable
 from ...ir import Element
+from ...machine import LINE_BYTES
 from .profile import Access, Fold, Profile
 from .walks import STRIP, Walk, candidates, could_pack
 
@@ -15,7 +16,6 @@ _ARITHMETIC_PER_CYCLE, _LOADS_PER_CYCLE, _ISSUED_PER_CYCLE = 2, 2, 4
 _LATENCY = 4  # of an addition
 _LOOP_ENTRY = 3
 _OVERLAPPED_CHAIN = 48  # the processor runs the next chain beside one this short
-_LINE_BYTES = 64
 _SECOND_CACHE_LINE, _MEMORY_LINE = 2.5, 25  # to fetch one that the processor did not foresee
 _FETCHED_PER_LANE = 2.5  # bytes in a cycle, from the second cache; wider cores have wider paths
 _CROWDING_BYTES = 1024
@@ -187,7 +187,7 @@ class _Estimate:
         ):
             return 0.0
         run = (self.walk.lanes if self.walk.along in access.moving else 1) * access.itemsize
-        if abs(stride) * access.itemsize < (_LINE_BYTES if step > 1 else max(2 * run, _LINE_BYTES)):
+        if abs(stride) * access.itemsize < (LINE_BYTES if step > 1 else max(2 * run, LINE_BYTES)):
             return 0.0
         # Rows that are a multiple of a page apart crowd into a few sets of the cache.
         is_crowded = abs(stride) * access.itemsize % _CROWDING_BYTES == 0
@@ -196,7 +196,7 @@ class _Estimate:
         is_cached = footprint <= self.machine.l2_bytes or self.profile.reuse(access) >= 16
         line = _SECOND_CACHE_LINE * (1 + is_crowded) if is_cached else _MEMORY_LINE
         together = self._copies([v for v in access.moving if abs(access.strides[v] or 2) == 1])
-        return line * max(run / _LINE_BYTES, 1) / together
+        return line * max(run / LINE_BYTES, 1) / together
 
     def _packing(self, access: Access) -> float:
         if access.is_frozen:

@@ -9,8 +9,8 @@ import torch
 from ...index import ONE, Expr, FloorDiv, Max, Min, ceil_div, exact_quotient, stride_of, variables
 from ...ir import Body, Program, unique
 from ...ir.attention import KEY, QUERY, Attention, ScoreTile, Tiling
+from ...machine import Machine
 
-_PROCESSORS = 132
 _LEAST_TILE = 16  # the shortest side that tensor cores take
 _MOST_SPLITS = 64  # one tile must hold all the parts of a query
 _WARP_GROUP_ROWS = 64  # what one matrix instruction of sm_90 covers
@@ -29,7 +29,7 @@ _TILINGS = {
 _SMALLEST = (ScoreTile(_LEAST_TILE, _LEAST_TILE, 8, 1),) * 3
 
 
-def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
+def plan_attention(program: Program, machine: Machine, step: Attention, tunes: bool) -> Tiling:
     estimate = program.estimate
     (batches, heads, queries, key_dim), (_, _, keys, value_dim) = step.query.sizes, step.value.sizes
     query_block, key_block = (
@@ -45,7 +45,7 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
         forward = forward._replace(queries=min(forward.queries, 16 * forward.vectors))
         forward, by_queries = (t._replace(keys=min(t.keys, 32)) for t in (forward, by_queries))
         by_keys = by_keys._replace(queries=min(by_keys.queries, 32))
-    if estimate(batches * heads * queries) < _PROCESSORS * forward.queries:
+    if estimate(batches * heads * queries) < machine.threads * forward.queries:
         forward = _within(forward, _WARP_GROUP_ROWS, columns)
     is_plain = not (step.score.instructions or step.factor or (step.mask and step.mask.reads))
     if is_plain and itemsize == 2 and width <= 64 and rows >= _WARP_GROUP_ROWS:
@@ -63,7 +63,7 @@ def plan_attention(program: Program, step: Attention, tunes: bool) -> Tiling:
         )
     tiles = ceil_div(queries * packed, forward.queries)
     programs = batches * FloorDiv(heads, packed) * tiles
-    splits = _splits(programs, queries, keys, estimate)
+    splits = _splits(machine, programs, queries, keys, estimate)
     return plan._replace(forward=_choices(forward, tunes), splits=splits)
 
 
@@ -87,10 +87,12 @@ def _packed_heads(step: Attention, estimate: Callable[[Expr], int]) -> Expr:
     return exact_quotient(heads, key_heads) or Max(FloorDiv(heads, Max(key_heads, 1)), 1)
 
 
-def _splits(programs: Expr, queries: Expr, keys: Expr, estimate: Callable[[Expr], int]) -> Expr:
+def _splits(
+    machine: Machine, programs: Expr, queries: Expr, keys: Expr, estimate: Callable[[Expr], int]
+) -> Expr:
     """Decoding has too few tiles of queries to occupy the chip."""
     is_short = 4 * estimate(queries) <= estimate(keys)
-    wanted = Min(FloorDiv(2 * _PROCESSORS, Max(programs, 1)), _MOST_SPLITS)
+    wanted = Min(FloorDiv(2 * machine.threads, Max(programs, 1)), _MOST_SPLITS)
     splits = Max(Min(FloorDiv(keys, _KEYS_PER_SPLIT), wanted), 1)
     # A cache of symbolic length grows, so it is not judged by its length now.
     pays = estimate(splits if keys.is_Integer else wanted) > 2

@@ -36,7 +36,9 @@ def schedule(
     planners: dict[int, _Planner] = {}
     for number, step in enumerate(program.steps):
         if isinstance(step, Attention) and runs_on(step.device):
-            steps[number] = dataclasses.replace(step, tiling=plan_attention(program, step, tunes))
+            steps[number] = dataclasses.replace(
+                step, tiling=plan_attention(program, machine, step, tunes)
+            )
         elif isinstance(step, Nest) and runs_on(step.device):
             context = Context(program, machine, step.device, serial)
             if step.is_sequential:
