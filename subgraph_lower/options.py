@@ -17,6 +17,7 @@ from .machine import MACHINES, Machine
 DUMP_VARIABLE = "SUBGRAPH_LOWER_DUMP"
 TARGETS = ("auto", "cpp", "triton")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+MATMULS = ("auto", "own", "aten")
 _OPERATOR_NAME = re.compile(r"(\w+)::(\w+)(?:\.(\w+))?")
 
 
@@ -29,6 +30,7 @@ class Options:
     mode: str = "default"
     machine: str = "host"
     freezing: bool = False
+    matmul: str = "auto"  # who runs matrix products and convolutions
 
     @property
     def autotunes(self) -> bool:
@@ -75,6 +77,8 @@ def parse_options(given: Mapping[str, Any] | None = None, mode: str | None = Non
     target = values.get("target") or implied or os.environ.get("SUBGRAPH_LOWER_TARGET") or "auto"
     values["target"] = choose("target", target, TARGETS)
     values["mode"] = choose("mode", mode or values.get("mode") or "default", MODES)
+    matmul = values.get("matmul") or os.environ.get("SUBGRAPH_LOWER_MATMUL") or "auto"
+    values["matmul"] = choose("matmul setting", matmul, MATMULS)
     from_environment = _operator_names(os.environ.get("SUBGRAPH_LOWER_FALLBACK_OPS", ""))
     values["fallback_ops"] = _operator_names(values.get("fallback_ops", ())) | from_environment
     return Options(**values)

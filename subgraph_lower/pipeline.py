@@ -20,6 +20,7 @@ from .ir.verify.program import verify
 from .lowering import lower_graph
 from .options import Options
 from .runtime import cuda_graphs, launch, memory
+from .schedule.library import LibraryChoice
 from .targets import TARGETS
 
 _MOST_NODES = 100_000  # more would take many minutes
@@ -111,14 +112,24 @@ def _in_aten(module: fx.GraphModule) -> launch.Host:
 
 def compile_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> CompiledGraph:
     _refuse_if_too_large(module, name)
-    program = _verified(passes.mark_frozen(lower_graph(module, options, name)), "lower")
-    stages = {"lower": program}
-    for stage, change in _passes(options).items():
-        stages[stage] = program = _verified(program.transformed(change), stage)
+    stages = _stages(module, options, name, LibraryChoice(options))
+    program = stages["release"]
     sources: dict[str, KernelSource] = {}
     for target, steps in _kernels_by_target(program, options).items():
         sources.update(TARGETS[target].emit(steps))
     return CompiledGraph(module, options, stages, sources, emit_host(program, memory.LARGE_BYTES))
+
+
+def _stages(
+    module: fx.GraphModule, options: Options, name: str, library: LibraryChoice
+) -> dict[str, Program]:
+    program = _verified(passes.mark_frozen(lower_graph(module, options, name, library)), "lower")
+    stages = {"lower": program}
+    for stage, change in _passes(options).items():
+        stages[stage] = program = _verified(program.transformed(change), stage)
+        if stage == "fuse" and library.reconsider(program):
+            return _stages(module, options, name, library)  # with fewer products in loops
+    return stages
 
 
 def _refuse_if_too_large(module: fx.GraphModule, name: str) -> None:

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import subgraph_lower
-from subgraph_lower import SubgraphLowerError
 from subgraph_lower.testing import check
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 1e-2, torch.float16: 2e-3}
@@ -98,6 +97,8 @@ def test_channels_stay_last_between_frozen_convolutions():
         ("avx512", 300, torch.float32, {}, "near the processor's peak"),
         ("avx512", 300, torch.float32, {"freezing": True}, None),
         ("avx512", 20, torch.float32, {}, None),
+        ("avx512", 300, torch.float32, {"matmul": "own"}, None),
+        ("avx2", 300, torch.float32, {"matmul": "aten"}, "matmul='aten'"),
         ("avx2", 2, torch.float32, {}, "too small"),
         ("sapphire-rapids", 300, torch.bfloat16, {"freezing": True}, "instructions for this dtype"),
         ("h100", 300, torch.float32, {}, "matrix units"),
@@ -105,9 +106,26 @@ def test_channels_stay_last_between_frozen_convolutions():
 )
 def test_the_machine_says_when_the_library_runs(monkeypatch, machine, rows, dtype, options, why):
     monkeypatch.delenv("SUBGRAPH_LOWER_MATMUL")
-    args = torch.zeros(rows, 256, dtype=dtype), torch.zeros(256, 256, dtype=dtype)
-    graph = subgraph_lower.lower(lambda x, w: (x @ w).relu(), *args, machine=machine, **options)
+    layer = torch.nn.Linear(512, 512, bias=False, dtype=dtype).requires_grad_(False)
+    x = torch.zeros(rows, 512, dtype=dtype)
+    graph = subgraph_lower.lower(lambda x: layer(x).relu(), x, machine=machine, **options)
     assert [why in each.reason for each in graph.fallbacks] == [True] * bool(why)
+
+
+def test_what_fusion_saves_decides_for_the_loops(monkeypatch):
+    monkeypatch.delenv("SUBGRAPH_LOWER_MATMUL")
+    args = torch.randn(4000, 160), torch.randn(160, 1024)
+    nearest = subgraph_lower.lower(lambda x, w: (x @ w).amin(1), *args, machine="avx512")
+    kept = subgraph_lower.lower(lambda x, w: x @ w, *args, machine="avx512")
+    assert (len(nearest.fallbacks), len(kept.fallbacks)) == (0, 1)
+    torch.testing.assert_close(kept.evaluate(*args), args[0] @ args[1])
+
+
+def test_a_product_of_two_activations_is_not_priced_as_frozen(monkeypatch):
+    monkeypatch.delenv("SUBGRAPH_LOWER_MATMUL")
+    layer, x = torch.nn.Linear(512, 512).requires_grad_(False), torch.randn(512, 512)
+    graph = subgraph_lower.lower(lambda x: layer(x) @ x, x, machine="avx512", freezing=True)
+    assert [each.operator for each in graph.fallbacks] == ["aten.mm.default"]
 
 
 def operators_run_by(function, *args):
@@ -135,8 +153,8 @@ def test_a_product_can_be_left_to_aten(monkeypatch, variable, options):
 
 def test_a_misspelt_choice_is_refused(monkeypatch):
     monkeypatch.setenv("SUBGRAPH_LOWER_MATMUL", "mine")
-    with pytest.raises(SubgraphLowerError, match="auto, own or aten"):
-        torch.compile(lambda a: a @ a, backend="subgraph_lower")(torch.randn(9, 9))
+    with pytest.raises(ValueError, match="auto, own, aten"):
+        subgraph_lower.lower(lambda a: a @ a, torch.randn(9, 9))
 
 
 def test_edge_values_are_eagers():

@@ -103,9 +103,8 @@ def test_a_layer_is_kernels_alone():
 def test_only_thin_products_are_loops_by_default(monkeypatch):
     monkeypatch.delenv("SUBGRAPH_LOWER_MATMUL")
     thin = lambda a: (a @ a[0], a[0] @ a[1], a[:, :1] @ a[:1], a.exp() @ a[:, :1])
-    assert_like_eager(thin, torch.randn(5, 5))
-    wide = lambda a: (a @ a, torch.addmm(a, a, a))
-    assert_like_eager(wide, torch.randn(5, 5), in_aten=["mm.default", "addmm.default"])
+    check(thin, torch.randn(5, 5), fallbacks=0)
+    check(lambda a: (a @ a, torch.addmm(a, a, a)), torch.randn(5, 5), fallbacks=2)
 
 
 @pytest.mark.parametrize("columns", [16, 64, 112])

@@ -9,6 +9,6 @@ from .instruction import Instruction, Origin
 from .level import Level, Mark
 from .loops import Axis, Loop, axis_variable, unique
 from .primitives import PRIMITIVES
-from .program import Binding, Call, HostValue, Program, Step, leaves, map_leaves
+from .program import Binding, Call, HostValue, LibraryCall, Program, Step, leaves, map_leaves
 from .trace import TracingOpsHandler, Value
 from .tree import Carry, KernelStep, Leaf, Nest, arguments_of, loops_in, structure_of, tree_of

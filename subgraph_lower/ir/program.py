@@ -70,6 +70,20 @@ class Call:
         return [x for x in leaves((self.args, self.kwargs)) if isinstance(x, Program)]
 
 
+class LibraryCall(NamedTuple):
+    """A matrix product or a convolution, which torch's library could run in place of its loops."""
+
+    origin: Origin
+    loops: tuple[Loop, ...]  # that multiply
+    tensors: tuple[View, ...]  # the operands, and then the results
+    fusable: tuple[Buffer, ...]  # those that fusion might keep out of memory
+    hints: Mapping[sympy.Symbol, int]
+
+    @property
+    def is_convolution(self) -> bool:
+        return "convolution" in self.origin.operator
+
+
 Step = Loop | Nest | KernelStep | Call | Attention  # loops become nests, and nests kernels
 
 

@@ -20,6 +20,7 @@ from ..ir import (
     Call,
     FoldingTracer,
     HostValue,
+    LibraryCall,
     Loop,
     Origin,
     Program,
@@ -36,6 +37,11 @@ from .sizes import Sizes, is_size
 _TAKEN = re.compile(r"([abijkstuvx]|size)\d+(_.*)?|min|max")
 
 Store = Callable[[FoldingTracer, tuple[Expr, ...], View], None]
+InLibrary = Callable[[LibraryCall], str | None]  # why the library runs a product, if it does
+
+
+def never(call: LibraryCall) -> None:
+    return None
 
 
 class Patch(NamedTuple):
@@ -53,10 +59,10 @@ class ProgramBuilder:
         name: str,
         options: Options,
         outer: ProgramBuilder | None = None,
-        is_step: bool = False,
+        in_library: InLibrary = never,
     ) -> None:
         self.options = options
-        self.is_step = is_step  # of a loop with state, where a call of the library would end it
+        self.in_library = in_library
         self.trips: Iterator[int] = outer.trips if outer else itertools.count()
         self._names: dict[str, int] = outer._names if outer else {}
         self.name = self.fresh_name(name)

@@ -12,7 +12,7 @@ from torch import fx
 
 from ..ir import Buffer, FoldingTracer, HostValue, Program, View, leaves, map_leaves
 from ..options import Options
-from .builder import ProgramBuilder
+from .builder import InLibrary, ProgramBuilder, never
 from .elementwise import apply_rule
 from .nodes import (
     Unsupported,
@@ -37,9 +37,11 @@ _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm
 _OPAQUE = object()
 
 
-def lower_graph(module: fx.GraphModule, options: Options, name: str = "graph") -> Program:
+def lower_graph(
+    module: fx.GraphModule, options: Options, name: str = "graph", in_library: InLibrary = never
+) -> Program:
     """Lowers a functional ATen graph whose nodes carry `meta["val"]`."""
-    return GraphLowering(module, ProgramBuilder(name, options)).lower()
+    return GraphLowering(module, ProgramBuilder(name, options, None, in_library)).lower()
 
 
 class GraphLowering(fx.Interpreter):
@@ -73,7 +75,7 @@ class GraphLowering(fx.Interpreter):
     def nested(self, module: fx.GraphModule, name: str) -> Program:
         """A subgraph as a program of its own, which sees this one's sizes."""
         if module not in self._nested:
-            builder = ProgramBuilder(name, self.options, self.program)
+            builder = ProgramBuilder(name, self.options, self.program, self.program.in_library)
             self._nested[module] = GraphLowering(module, builder).lower()
         return self._nested[module]
 

@@ -34,7 +34,7 @@ class Trip:
 
     def __init__(self, site: Site, *levels: Level) -> None:
         self.site, self.levels = site, levels
-        self.program = ProgramBuilder("step", site.program.options, site.program, is_step=True)
+        self.program = ProgramBuilder("step", site.program.options, site.program)  # with no library
         self.children: list[Loop | Nest] = []
         self._locals: list[Buffer] = []
         self._carries: list[Carry] = []

@@ -8,35 +8,51 @@ from typing import Any
 
 import torch
 
-from ...index import ONE, ZERO
-from ...ir import FoldingTracer, Value, View, combiners
+from ...index import ONE, ZERO, product
+from ...ir import FoldingTracer, LibraryCall, Value, View, combiners, unique
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
 from ..registry import loops
 from ..site import Formula, Position, Site
-from .library import runs_in_library
 from .validity import require, require_broadcast, require_dtype
 
 Rule = Callable[..., None]
 
-PRODUCTS: dict[Any, Rule] = {}  # the rules as they are, which never ask `runs_in_library`
+PRODUCTS: set[Any] = set()
 
 
 def sum_of_products(*operators: Any) -> Callable[[Rule], Rule]:
-    """Registers a rule that gives way to the library where `runs_in_library` says so."""
+    """Registers a rule whose loops give way if the schedule prefers the library's call."""
 
     def register(rule: Rule) -> Rule:
         @functools.wraps(rule)
         def unless_in_library(site: Site, *args: Any, **kwargs: Any) -> None:
-            if reason := runs_in_library(site, args):
-                raise Unsupported(reason, expected=True)
             rule(site, *args, **kwargs)
+            call = _library_call(site, [each for each in args if isinstance(each, View)])
+            if call and (reason := site.program.in_library(call)):
+                raise Unsupported(reason, expected=True)
 
-        PRODUCTS.update(dict.fromkeys(operators, rule))
+        PRODUCTS.update(operators)
         loops(*operators)(unless_in_library)
         return rule
 
     return register
+
+
+def _library_call(site: Site, operands: list[View]) -> LibraryCall | None:
+    """None for a product with a vector: that is bound by memory, so fusing it always wins."""
+    summing, looped = tuple(loop for loop in site.steps if loop.products), site.program.looped
+    if not summing or site.node.target in (aten.mv.default, aten.dot.default):
+        return None
+    if site.node.target in (aten.mm.default, aten.bmm.default):
+        (a, b), (*batch, rows, columns) = operands, site.result.sizes
+        # But one with a stored matrix, as in a layer's weights, is what the library is tuned for.
+        is_ours = lambda matrix: product(batch) != 1 or matrix.buffer in looped
+        if (columns == 1 and is_ours(a)) or (rows == 1 and is_ours(b)):
+            return None
+    fusable = [each for each in operands if each.buffer in looped] + site.results
+    tensors, buffers = (*operands, *site.results), unique(each.buffer for each in fusable)
+    return LibraryCall(site.origin, summing, tensors, buffers, site.program.sizes.hints)
 
 
 def contract(site: Site, into: View, summed: Position, left: Formula, right: Formula) -> None:
