@@ -97,10 +97,14 @@ def _has_dot(machine: Machine, dtype: torch.dtype) -> bool:
 
 
 def _shortest_side(call: LibraryCall) -> int:
-    """Of the rows, the columns and the innermost terms, which are a convolution's channels."""
-    sides = []
-    for loop in call.loops:
-        (product,), sizes = loop.products, {v: estimate(n, call.hints) for v, n in loop.axes}
-        sides += [math.prod(sizes[v] for v in axes) for axes in (product.rows, product.columns)]
-        sides += [size for v, size in sizes.items() if v in product.summed][-1:]
+    """Of a product's rows, columns and terms. For a convolution, the channels in a group."""
+    if call.is_convolution:
+        weight = call.tensors[2 if "backward" in call.origin.operator else 1]
+        return max(estimate(weight.sizes[1], call.hints), 1)
+    sides = [
+        math.prod(estimate(size, call.hints) for variable, size in loop.axes if variable in axes)
+        for loop in call.loops
+        for product in loop.products
+        for axes in (product.rows, product.columns, product.summed)
+    ]
     return max(min(sides), 1)
