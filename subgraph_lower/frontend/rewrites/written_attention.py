@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ...ir.dtypes import HALVES, value_dtype
 from ...lowering.attention.formulas import is_formula
-from ...lowering.attention.pattern import COPIES, SOFTMAXES, VIEWS, Pattern, find_attention
+from ...lowering.attention.pattern import COPIES, SOFTMAXES, VIEWS, Pattern
 from ...lowering.attention.places import Matrix, matrix_behind, shape_of
 from ...lowering.attention.region import INPUT_GRADIENTS, attention_region, copied_operand
 from ...lowering.nodes import (
@@ -33,6 +33,7 @@ from ...lowering.nodes import (
 )
 from ...lowering.reasons import require_supported
 from ...options import Options
+from .attention_matcher import find_attention
 from .context import Context
 
 _FEWEST_QUERIES, _FEWEST_KEYS, _WIDEST_HEAD = 8, 16, 256
@@ -140,8 +141,8 @@ def _outline(module: fx.GraphModule, pattern: Pattern, options: Options) -> None
     gradients += pattern.sums
     inside = {*pattern.places, out.node, *gradients}
     inside |= _views_of_operands(pattern, inside) | _formulas_read(pattern, options)
-    forward = _Cut([out.node], inside)
-    backward = _Cut([out.node, *gradients], inside) if gradients else None
+    forward = _Cut(pattern, [out.node], inside)
+    backward = _Cut(pattern, [out.node, *gradients], inside) if gradients else None
     later = _dependents(gradients)
     if backward and not set(backward.operands).isdisjoint([*later, *gradients]):
         return
@@ -230,7 +231,9 @@ def _safe_from_the_caller(out: fx.Node, original: fx.Node) -> fx.Node:
 class _Cut:
     """A copy of `roots` and of what they are computed from, as far as that is `inside`."""
 
-    def __init__(self, roots: Sequence[fx.Node], inside: Collection[fx.Node]) -> None:
+    def __init__(
+        self, pattern: Pattern, roots: Sequence[fx.Node], inside: Collection[fx.Node]
+    ) -> None:
         self.graph, self.operands = fx.Graph(), list[fx.Node]()
         self.copies: dict[fx.Node, fx.Node] = {}
         needed, pending = set(roots), list(roots)
@@ -243,6 +246,9 @@ class _Cut:
             self.copies[node] = self.add_operand(node)
         for node in sorted(needed.intersection(inside)):
             self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
+        # By name, since torch copies a backward graph before it is lowered.
+        names = {node: copy.name for node, copy in self.copies.items()}
+        self.copies[pattern.softmax].meta["attention"] = pattern.moved_to(names)
 
     def add_operand(self, node: fx.Node) -> fx.Node:
         first = next((each for each in self.graph.nodes if each.op != "placeholder"), None)

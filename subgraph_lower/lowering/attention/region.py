@@ -19,7 +19,7 @@ from ..registry import higher_order
 from ..site import Site
 from .blocks import blocks_around
 from .formulas import Formulas, hides, where_kept
-from .pattern import SOFTMAXES, VIEWS, Pattern, find_attention
+from .pattern import SOFTMAXES, VIEWS, Pattern
 from .places import Matrix, Size, shape_of, strides_as
 
 INPUT_GRADIENTS = "of_query", "of_key", "of_value"
@@ -30,7 +30,8 @@ class AttentionRegion(torch._ops.HigherOrderOperator):
 
     A forward graph returns the output and a stand-in for the logsumexp, which is all NaN. A
     backward graph takes those two as its last operands, and returns the `INPUT_GRADIENTS` that are
-    wanted and then the pattern's sums. The last result of either is not to be used.
+    wanted and then the pattern's sums. The last result of either is not to be used. The softmax's
+    `meta["attention"]` is the `Pattern`, with names for nodes.
     """
 
     def __init__(self) -> None:
@@ -47,7 +48,8 @@ attention_region = AttentionRegion()
 def lower_region(graph: GraphLowering, node: fx.Node, module: fx.GraphModule, *args: Any) -> Any:
     (softmax,) = (each for each in module.graph.nodes if each.target in SOFTMAXES)
     is_plain = all(graph.program.is_number(x) for x in args if isinstance(x, HostValue))
-    if is_plain and (pattern := find_attention(softmax)):
+    if is_plain and "attention" in softmax.meta:
+        pattern = softmax.meta["attention"].moved_to({x.name: x for x in module.graph.nodes})
         given = dict(zip(module.graph.find_nodes(op="placeholder"), args))
         try:
             return graph.at_site(node, lambda site: _Region(site, pattern, given).lower())
