@@ -2,7 +2,7 @@
 
 from ..faults import Fault
 from .body import Body, Combiner, Replay
-from .buffer import Buffer, Element, View, contiguous_strides
+from .buffer import Buffer, Element, Storage, View, contiguous_strides
 from .fold import FoldingTracer
 from .handler import OpsHandler
 from .instruction import Instruction, Origin

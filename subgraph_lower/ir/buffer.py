@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,6 +42,15 @@ class Buffer:
 
     def is_laid_out_like(self, other: Buffer) -> bool:
         return dataclasses.replace(other, name=self.name) == self
+
+
+class Storage(enum.Enum):
+    """Where a scheduled nest keeps a local, or the state of a fold."""
+
+    REGISTERS = "in registers"
+    STACK = "on the stack"
+    HEAP = "on the heap"
+    SCRATCH = "in global scratch"  # a GPU's memory, which the host allocates for the kernel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ from ..index import (
     variables,
 )
 from .body import Body
-from .buffer import Buffer, Element
+from .buffer import Buffer, Element, Storage
 from .instruction import Instruction, Origin
 from .products import Product, products_in
 
@@ -47,6 +47,14 @@ class Hints(NamedTuple):
     kept: frozenset[Buffer] = frozenset()  # operands that will be read again
 
 
+class Placement(NamedTuple):
+    """Where a scheduled leaf's work is done. A depth counts the levels that lie outside."""
+
+    depths: tuple[int, ...] = ()  # for each instruction; if empty, all run innermost
+    prefetch_depths: tuple[int, ...] = ()
+    storage: tuple[tuple[int, Storage], ...] = ()  # by number: a fold's state, or a pinned load
+
+
 @dataclasses.dataclass(frozen=True)
 class Loop:
     """Runs `body` at every point of `axes`, in any order but that a scanned axis ascends.
@@ -61,6 +69,7 @@ class Loop:
     overwrites: bool = False
     is_atomic: bool = False  # it accumulates, and its additions may run in parallel
     hints: Hints = Hints()  # noqa: RUF009 (a tuple)
+    placement: Placement = Placement()  # noqa: RUF009
 
     @property
     def iterations(self) -> Expr:

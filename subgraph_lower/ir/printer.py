@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -67,7 +68,7 @@ def target_name(target: Any) -> str:
 
 def step_lines(step: Any) -> Iterator[Line]:
     if isinstance(step, Loop):
-        yield from _loop_lines(step, spell, True)
+        yield from _loop_lines(step, spell, True, ())
     elif isinstance(step, Nest):
         yield from nest_lines(step) if step.unit else (Line("nest"), *indented(nest_lines(step)))
     elif isinstance(step, KernelStep):
@@ -152,7 +153,9 @@ def _binding(binding: Binding) -> Line:
     return Line(f"size {spell(binding.symbol)} = {binding.holder.name}{method}")
 
 
-def nest_lines(nest: Nest, spell: Speller = spell, with_bodies: bool = True) -> Iterator[Line]:
+def nest_lines(
+    nest: Nest, spell: Speller = spell, with_bodies: bool = True, path: tuple[Level, ...] = ()
+) -> Iterator[Line]:
     """Without bodies, a leaf is one line that says what it writes."""
     if nest.unit or nest.side_by_side:
         variants = nest.unit.variants if nest.unit else ()
@@ -161,7 +164,7 @@ def nest_lines(nest: Nest, spell: Speller = spell, with_bodies: bool = True) -> 
             "side by side" if nest.side_by_side else "nest" + f" of {warps} warps" * bool(warps)
         )
         inner = nest.but(unit=None, side_by_side=False)
-        yield from (Line(header), *indented(nest_lines(inner, spell, with_bodies)))
+        yield from (Line(header), *indented(nest_lines(inner, spell, with_bodies, path)))
         return
     spell, named = _naming(spell, nest.names)
     yield from named
@@ -169,14 +172,15 @@ def nest_lines(nest: Nest, spell: Speller = spell, with_bodies: bool = True) -> 
         level, *others = nest.levels
         yield Line(_level(level, spell))
         inner = nest.but(levels=tuple(others), names=level.names)
-        yield from indented(nest_lines(inner, spell, with_bodies))
+        yield from indented(nest_lines(inner, spell, with_bodies, (*path, level)))
         return
-    yield from (Line(f"local {format_buffer(buffer)}") for buffer in nest.locals)
+    for buffer, storage in itertools.zip_longest(nest.locals, nest.storage):
+        yield Line(f"local {format_buffer(buffer)}" + (f", {storage.value}" if storage else ""))
     for child in nest.children:
         if isinstance(child, Nest):
-            yield from nest_lines(child, spell, with_bodies)
+            yield from nest_lines(child, spell, with_bodies, path)
         else:
-            yield from _loop_lines(child, spell, with_bodies)
+            yield from _loop_lines(child, spell, with_bodies, path)
     yield from (Line(f"carry {now.name} = {then.name}") for now, then in nest.carries)
 
 
@@ -204,28 +208,25 @@ def _level(level: Level, spell: Speller) -> str:
     return text if level.mark in (Mark.FREE, Mark.SERIAL) else f"{text}, {level.mark.value}"
 
 
-def _loop_lines(loop: Loop, spell: Speller, with_body: bool) -> Iterator[Line]:
+def _loop_lines(
+    loop: Loop, spell: Speller, with_body: bool, path: Sequence[Level]
+) -> Iterator[Line]:
     if not with_body:
         folds = unique(fold.attrs[0].name for fold in loop.body.having("reduce", "scan"))
         names = ", ".join(buffer.name for buffer in loop.writes) or "checks"
         yield Line(f"compute {names}" + f" by {', '.join(folds)}" * bool(folds))
         return
     header = f"loop {_axes(loop.axes)}" if loop.axes else "body"
-    streamed = [f"streams {name}" for name in sorted(b.name for b in loop.hints.streamed)]
-    streamed += [f"keeps {name}" for name in sorted(b.name for b in loop.hints.kept)]
-    ahead = [f"prefetches {format_element(each, spell)}" for each in loop.hints.prefetches]
-    yield Line(
-        " ".join(
-            [
-                header,
-                *["overwrites"] * loop.overwrites,
-                *["atomically"] * loop.is_atomic,
-                *streamed,
-                *ahead,
-            ]
-        )
-    )
-    yield from indented(loop.body.lines(None, spell))
+    notes = ["overwrites"] * loop.overwrites + ["atomically"] * loop.is_atomic
+    notes += [f"streams {name}" for name in sorted(b.name for b in loop.hints.streamed)]
+    notes += [f"keeps {name}" for name in sorted(b.name for b in loop.hints.kept)]
+    notes += [f"prefetches {format_element(each, spell)}" for each in loop.hints.prefetches]
+    yield Line(" ".join([header, *notes]))
+    depths, storage = dict(enumerate(loop.placement.depths)), dict(loop.placement.storage)
+    for number, (text, origin) in enumerate(loop.body.lines(None, spell)):
+        notes = [f"outside {x.variable}" for x in path[depths.get(number, len(path)) :][:1]]
+        notes += [storage[number].value] if number in storage else []
+        yield Line(f"  {text}" + f"  # {', '.join(notes)}" * bool(notes), origin)
 
 
 def _axes(axes: Iterable[Axis]) -> str:

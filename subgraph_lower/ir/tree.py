@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from ..index import Constant, Expr, Ranges, Variable, product, ranges_of, symbols, variables
-from .buffer import Buffer, Element
+from .buffer import Buffer, Element, Storage
 from .instruction import Instruction, Origin
 from .level import THREAD_COUNT, Level, Mark
 from .loops import Axis, Loop, origins_of, unique
@@ -72,6 +72,7 @@ class Nest:
     side_by_side: bool = False  # the children are independent, and run at the same time
     names: tuple[Expr, ...] = ()  # arithmetic on sizes that is done once, before the levels
     unit: Unit | None = None
+    storage: tuple[Storage, ...] = ()  # for each local, once it is scheduled
 
     @staticmethod
     def of(shared: Sequence[Axis], stages: Iterable[Loop], local: Iterable[Buffer] = ()) -> Nest:
@@ -115,6 +116,14 @@ class Nest:
     def with_loops(self, change: Callable[[Loop], Loop]) -> Nest:
         visit = lambda each: each.with_loops(change) if isinstance(each, Nest) else change(each)
         return self.but(children=tuple(map(visit, self.children)))
+
+    def with_storage(self, storage: Mapping[Buffer, Storage]) -> Nest:
+        children = (c.with_storage(storage) if isinstance(c, Nest) else c for c in self.children)
+        return self.but(children=tuple(children), storage=tuple(storage[b] for b in self.locals))
+
+    @functools.cached_property
+    def all_storage(self) -> dict[Buffer, Storage]:
+        return {b: place for nest in self.walk() for b, place in zip(nest.locals, nest.storage)}
 
     @functools.cached_property
     def all_levels(self) -> tuple[Level, ...]:
@@ -191,6 +200,15 @@ class Leaf(NamedTuple):
     def ranges(self) -> Ranges:
         return ranges_of([*(level.axis for level in self.path), *self.loop.body.indirect])
 
+    @property
+    def lanes(self) -> Level | None:
+        """The outermost level that has them. On a CPU there is no other."""
+        return next((level for level in self.path if level.mark is Mark.LANES), None)
+
+    def lanes_around(self, buffer: Buffer) -> Level | None:
+        """A local that is declared under the lanes has a copy for each."""
+        return self.lanes if self.lanes in self.path[: self.depths.get(buffer, 0)] else None
+
     def settled_by(self, known: Iterable[sympy.Symbol]) -> set[sympy.Symbol]:
         """These variables, and those of the tiles that they lie in."""
         settled = set(known)
@@ -223,6 +241,11 @@ class Leaf(NamedTuple):
         while is_distributed(depth) and is_distributed(depth - 1):
             depth -= 1
         return depth
+
+    def state_levels(self, fold: Instruction) -> list[Level]:
+        """A fold's state has an entry for each trip of these: the unfolded ones in its scope."""
+        scope, folded = self.scope(fold), self.folded(fold)
+        return [x for depth, x in enumerate(self.path) if depth >= scope and depth not in folded]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -289,12 +312,12 @@ def structure_of(tree: Nest) -> Hashable:
             code = [(*each[:3], *map(anonymous, each.attrs)) for each in node.body.instructions]
             ahead, cached = node.hints.prefetches, (node.hints.streamed, node.hints.kept)
             hints = *map(anonymous, ahead), *(frozenset(map(numbers.get, x)) for x in cached)
-            return node.axes, node.overwrites, hints, *code
+            return node.axes, node.overwrites, hints, node.placement, *code
         levels = tuple(
             x.but(condition=anonymous(x.condition)) if x.condition else x for x in node.levels
         )
         local = tuple((numbers[buffer], buffer.sizes) for buffer in node.locals)
         variants = node.unit.variants if node.unit else None
-        return levels, local, node.side_by_side, variants, *map(of, node.children)
+        return levels, local, node.storage, node.side_by_side, variants, *map(of, node.children)
 
     return of(tree)

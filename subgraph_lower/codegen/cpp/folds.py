@@ -7,40 +7,33 @@ from collections.abc import Collection, Sequence
 import torch
 
 from ...index import FloorDiv, dot, product
-from ...ir import Combiner, Instruction, Leaf, Mark, Replay, combiners, contiguous_strides
+from ...ir import Combiner, Leaf, Mark, Replay, Storage, combiners, contiguous_strides
 from .body import BodyPrinter, Operand
 from .frame import Frame, progress
 from .spelling import TripSpeller
-
-_MOST_IN_REGISTERS = 32
 
 
 class State:
     """The variables of a fold: an entry for each trip of the unfolded levels inside its scope."""
 
     def __init__(
-        self,
-        leaf: Leaf,
-        fold: Instruction,
-        parts: Collection[int],
-        printer: BodyPrinter,
-        frame: Frame,
+        self, leaf: Leaf, number: int, parts: Collection[int], printer: BodyPrinter, frame: Frame
     ) -> None:
         self.printer, self.frame, self.out = printer, frame, frame.out
+        fold = leaf.loop.body.instructions[number]
         self.combiner: Combiner = fold.attrs[0]
-        self.depth, folded = leaf.scope(fold), leaf.folded(fold)
-        self.levels = [x for d, x in enumerate(leaf.path) if d >= self.depth and d not in folded]
+        self.depth, self.levels = leaf.scope(fold), leaf.state_levels(fold)
         self.count = product(level.passes for level in self.levels)
         self.is_vector = printer.lane_axis is not None
-        self.folds_lanes = any(leaf.path[depth].mark is Mark.LANES for depth in folded)
-        self._is_small = self.count.is_Integer and self.count <= _MOST_IN_REGISTERS
+        self.folds_lanes = any(leaf.path[depth].mark is Mark.LANES for depth in leaf.folded(fold))
+        self._storage = dict(leaf.loop.placement.storage)[number]
+        self._is_small = self._storage is Storage.REGISTERS
         stem = "carry" if self.combiner.identity is None else self.combiner.name
         self.names = {part: self.out.fresh(stem) for part in sorted(parts)}
 
     def allocate(self) -> None:
         for part, name in self.names.items() if not self._is_small else ():
-            size = 8 * (int(self.printer.lanes) if self.is_vector else 1)
-            self.frame.array(name, self._type(part), self.count, size, is_shared=False)
+            self.frame.array(name, self._type(part), self.count, self._storage, is_shared=False)
 
     def start(self) -> None:
         identity, count = self.combiner.identity, self.frame.spell(self.count)
@@ -106,9 +99,9 @@ def _copies(printer: BodyPrinter, parts: Parts, is_vector: bool) -> Parts:
 
 
 class Reduction:
-    def __init__(self, leaf: Leaf, fold: Instruction, printer: BodyPrinter, frame: Frame) -> None:
-        self.combiner, *self.targets = fold.attrs
-        self.state = State(leaf, fold, range(len(self.targets)), printer, frame)
+    def __init__(self, leaf: Leaf, number: int, printer: BodyPrinter, frame: Frame) -> None:
+        self.combiner, *self.targets = leaf.loop.body.instructions[number].attrs
+        self.state = State(leaf, number, range(len(self.targets)), printer, frame)
         self.printer, self.frame = printer, frame
         self._has_dead_lanes = self.state.folds_lanes and printer.live != str(printer.lanes)
 
@@ -166,19 +159,14 @@ class Reduction:
 class Scan:
     """No identity is needed: the first step skips the carry, and operands stay in order."""
 
-    def __init__(
-        self,
-        leaf: Leaf,
-        fold: Instruction,
-        used: Collection[int],
-        printer: BodyPrinter,
-        frame: Frame,
-    ) -> None:
+    def __init__(self, leaf: Leaf, number: int, printer: BodyPrinter, frame: Frame) -> None:
+        fold = leaf.loop.body.instructions[number]
+        used = [each.attrs[0] for each in leaf.loop.body.having("part") if number in each.args]
         self.printer, self.frame, (self.combiner, self.axis) = printer, frame, fold.attrs
         self.along_lanes = self.axis == printer.lane_axis
         self.first = leaf.path[leaf.folded(fold)[0]].start
         parts = _parts_needed(self.combiner, used, self.along_lanes)
-        self.state = State(leaf, fold, parts, printer, frame)
+        self.state = State(leaf, number, parts, printer, frame)
 
     def step(self, values: Sequence[Operand], captures: Sequence[Operand]) -> Parts:
         printer, carry = self.printer, self.state.here()

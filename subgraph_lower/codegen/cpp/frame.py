@@ -7,11 +7,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ...index import Expr, Ranges, Variable, product, ranges_of
-from ...ir import Level, Mark
+from ...ir import Level, Mark, Storage
 from ..source import Writer
 from .spelling import ScalarSpeller
-
-_STACK_BYTES = 64 << 10  # a thread's stack may be small, and is not ours alone
 
 
 def _is_counted(level: Level) -> bool:
@@ -33,7 +31,6 @@ class Frame:
         self.ranges: Ranges = frozenset()
         self.spell = ScalarSpeller(lambda: self.ranges)
         self.spell.names = self.names
-        self._stack_left = _STACK_BYTES
         self._on_heap: list[tuple[str, str, Expr]] = []
         self._serial = itertools.count()
 
@@ -120,11 +117,10 @@ class Frame:
             yield
         self.ranges = outside
 
-    def array(self, name: str, kind: str, count: Expr, item_bytes: int, is_shared: bool) -> None:
-        """On the stack while there is room. Threads would copy an array that they captured."""
-        if not count.is_Integer or count * item_bytes > self._stack_left:
+    def array(self, name: str, kind: str, count: Expr, storage: Storage, is_shared: bool) -> None:
+        """Threads would copy an array that they captured, so they share a pointer to it."""
+        if storage is Storage.HEAP:
             return self._on_heap.append((name, kind, count))
-        self._stack_left -= int(count) * item_bytes
         owner = self.out.fresh(f"{name.rstrip('_')}_memory") if is_shared else name
         self.out.line(f"alignas(64) {kind} {owner}[{max(int(count), 1)}];")
         if is_shared:

@@ -44,25 +44,21 @@ class _NestPrinter:
 
     def _allocate(self, printers: Sequence[LeafPrinter], first: int) -> None:
         """What one thread keeps, all at its start, so that nothing is allocated in a loop."""
-        found: dict[Buffer, tuple[int, bool]] = {}
+        found: dict[Buffer, tuple[Level | None, bool]] = {}
         for printer in printers:
             path = printer.leaf.path
             threads = [d for d, x in enumerate(path) if x.mark is Mark.THREADS and d >= first]
-            vectors = [d for d, x in enumerate(path) if x.mark is Mark.LANES]
             for buffer, depth in printer.leaf.depths.items():
                 if first <= depth <= min(threads, default=depth):
-                    count = int(printer.lanes) if vectors and depth > vectors[0] else 0
-                    found[buffer] = count, bool(threads) or found.get(buffer, (0, False))[1]
+                    is_shared = bool(threads) or (buffer in found and found[buffer][1])
+                    found[buffer] = printer.leaf.lanes_around(buffer), is_shared
             for fold in printer.folds.values() if not threads else ():
                 fold.state.allocate()
         for buffer, (lanes, is_shared) in found.items():
-            kind, size = storage_type(buffer.dtype), buffer.dtype.itemsize
+            kind, storage = storage_type(buffer.dtype), self.root.all_storage[buffer]
             if lanes:
-                kind, size = (
-                    f"Vec<{value_type(value_dtype(buffer.dtype))}, {lanes}>",
-                    lanes * max(size, 4),
-                )
-            self.frame.array(self.names[buffer], kind, buffer.span, size, is_shared)
+                kind = f"Vec<{value_type(value_dtype(buffer.dtype))}, {lanes.lanes}>"
+            self.frame.array(self.names[buffer], kind, buffer.span, storage, is_shared)
         self.frame.allocate_heap()
 
     def _finish_streaming(self, printers: Sequence[LeafPrinter]) -> None:
@@ -87,8 +83,8 @@ class _NestPrinter:
         if mark is Mark.SQUARES:
             return printers[0].transpose()
         count = sum(level.mark is mark for level in levels) if mark is Mark.DISTRIBUTED else 1
-        if mark not in (Mark.THREADS, Mark.SEQUENTIAL):
-            printers[0].hoist(depth, {b for each in printers for b in each.leaf.loop.writes})
+        printers[0].prefetch(depth)
+        printers[0].run(depth)
         self.out.origin = None
         for printer in printers:
             printer.enter(depth)

@@ -14,6 +14,7 @@ from ...ir.tree import Unit
 from ...machine import Machine
 from ..context import Context
 from ..names import with_names
+from .place import placed
 from .plan import plan_nest
 from .sequences import plan_sequence, sliced
 from .teams import arrange
@@ -49,4 +50,4 @@ def units_for(context: Context, nest: Nest, rank: int = 0) -> list[Nest]:
     )
     plain = lambda copy: context.but(changing=frozenset(copy.reads))
     before = [u for each in copies for u in units_for(plain(each), Nest.of(each.axes, [each]))]
-    return [*before, with_names(tree.but(unit=Unit(work, choices)))]
+    return [*before, placed(with_names(tree.but(unit=Unit(work, choices))))]
