@@ -120,6 +120,26 @@ def test_the_verifier_refuses_a_race(tree):
         verify(program([X], Y, tree))
 
 
+def test_the_verifier_refuses_a_tile_that_outgrows_its_scratch():
+    tiles, rows = over(i, 8).tiled("tile", 3)
+
+    def staged(size):
+        tile, at = dense("tile", size), i - tiles.variable
+        back = loop(lambda ops: ops.store(Y, i, ops.load(tile, at)))
+        return program([X], Y, Nest((tiles,), (Nest((rows,), (copy(tile, at), back)),), (tile,)))
+
+    verify(staged(3))
+    with pytest.raises(InternalError, match="an access leaves tile"):
+        verify(staged(2))
+
+
+def test_a_plan_says_what_is_hoisted_and_where_things_live():
+    function = lambda x, y: (x * y.exp()).softmax(-1)
+    text = lambda n: subgraph_lower.lower(function, torch.zeros(4, n), torch.zeros(4, 1)).ir()
+    assert "# outside i" in text(100) and "# in registers" in text(100)
+    assert "on the stack" in text(100) and "on the heap" in text(30_000)
+
+
 def test_each_thread_may_have_scratch_of_its_own():
     verify(program([X], Y, Nest(THREADS, (copy(SCRATCH, ZERO), copy(Y, i)), (SCRATCH,))))
 

@@ -105,6 +105,11 @@ class Level:
         """How often the code under this level runs, at most."""
         return ONE if self.trips == self.lanes else simplify(ceil_div(self.trips, self.lanes))
 
+    @property
+    def is_loop(self) -> bool:
+        """Whether one program of a grid may make several passes."""
+        return self.mark is Mark.SEQUENTIAL or (self.mark is not Mark.GRID and self.passes != 1)
+
     @functools.cached_property
     def is_ragged(self) -> bool:
         """Whether some lanes may lie past the end."""

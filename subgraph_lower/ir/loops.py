@@ -53,6 +53,9 @@ class Placement(NamedTuple):
     depths: tuple[int, ...] = ()  # for each instruction; if empty, all run innermost
     prefetch_depths: tuple[int, ...] = ()
     storage: tuple[tuple[int, Storage], ...] = ()  # by number: a fold's state, or a pinned load
+    # On a GPU, the numbers of:
+    reused: frozenset[int] = frozenset()  # loads of an element that registers already hold
+    barriers: frozenset[int] = frozenset()  # accesses before which a program's threads meet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +73,9 @@ class Loop:
     is_atomic: bool = False  # it accumulates, and its additions may run in parallel
     hints: Hints = Hints()  # noqa: RUF009 (a tuple)
     placement: Placement = Placement()  # noqa: RUF009
+
+    def placed(self, **changes: Any) -> Loop:
+        return dataclasses.replace(self, placement=self.placement._replace(**changes))
 
     @property
     def iterations(self) -> Expr:

@@ -157,6 +157,9 @@ def nest_lines(
     nest: Nest, spell: Speller = spell, with_bodies: bool = True, path: tuple[Level, ...] = ()
 ) -> Iterator[Line]:
     """Without bodies, a leaf is one line that says what it writes."""
+    if nest.waits:
+        yield Line("barrier")
+        nest = nest.but(waits=False)
     if nest.unit or nest.side_by_side:
         variants = nest.unit.variants if nest.unit else ()
         warps = " or ".join(map(str, unique(each.warps for each in variants)))
@@ -215,6 +218,7 @@ def _loop_lines(
         folds = unique(fold.attrs[0].name for fold in loop.body.having("reduce", "scan"))
         names = ", ".join(buffer.name for buffer in loop.writes) or "checks"
         yield Line(f"compute {names}" + f" by {', '.join(folds)}" * bool(folds))
+        yield from [Line("  barrier")] * len(loop.placement.barriers)
         return
     header = f"loop {_axes(loop.axes)}" if loop.axes else "body"
     notes = ["overwrites"] * loop.overwrites + ["atomically"] * loop.is_atomic
@@ -226,6 +230,8 @@ def _loop_lines(
     for number, (text, origin) in enumerate(loop.body.lines(None, spell)):
         notes = [f"outside {x.variable}" for x in path[depths.get(number, len(path)) :][:1]]
         notes += [storage[number].value] if number in storage else []
+        notes += ["already in registers"] * (number in loop.placement.reused)
+        yield from [Line("  barrier")] * (number in loop.placement.barriers)
         yield Line(f"  {text}" + f"  # {', '.join(notes)}" * bool(notes), origin)
 
 

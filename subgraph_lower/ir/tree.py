@@ -73,6 +73,7 @@ class Nest:
     names: tuple[Expr, ...] = ()  # arithmetic on sizes that is done once, before the levels
     unit: Unit | None = None
     storage: tuple[Storage, ...] = ()  # for each local, once it is scheduled
+    waits: bool = False  # a barrier for the threads of a GPU's program comes before it
 
     @staticmethod
     def of(shared: Sequence[Axis], stages: Iterable[Loop], local: Iterable[Buffer] = ()) -> Nest:
@@ -120,6 +121,13 @@ class Nest:
     def with_storage(self, storage: Mapping[Buffer, Storage]) -> Nest:
         children = (c.with_storage(storage) if isinstance(c, Nest) else c for c in self.children)
         return self.but(children=tuple(children), storage=tuple(storage[b] for b in self.locals))
+
+    def without_barriers(self) -> Nest:
+        """A faulty schedule, with which to show that a race is caught."""
+        bare = lambda c: (
+            c.without_barriers() if isinstance(c, Nest) else c.placed(barriers=frozenset())
+        )
+        return self.but(children=tuple(map(bare, self.children)), waits=False)
 
     @functools.cached_property
     def all_storage(self) -> dict[Buffer, Storage]:
@@ -242,6 +250,10 @@ class Leaf(NamedTuple):
             depth -= 1
         return depth
 
+    def outermost_loop(self, fold: Instruction) -> int | None:
+        """On a GPU a fold keeps a state only if it runs over a loop, and then from this depth."""
+        return next((depth for depth in self.folded(fold) if self.path[depth].is_loop), None)
+
     def state_levels(self, fold: Instruction) -> list[Level]:
         """A fold's state has an entry for each trip of these: the unfolded ones in its scope."""
         scope, folded = self.scope(fold), self.folded(fold)
@@ -318,6 +330,7 @@ def structure_of(tree: Nest) -> Hashable:
         )
         local = tuple((numbers[buffer], buffer.sizes) for buffer in node.locals)
         variants = node.unit.variants if node.unit else None
-        return levels, local, node.storage, node.side_by_side, variants, *map(of, node.children)
+        marks = node.storage, node.side_by_side, node.waits, variants
+        return levels, local, marks, *map(of, node.children)
 
     return of(tree)

@@ -88,3 +88,20 @@ class Trips:
             masks.append((first(thread) <= task) & (task < first(thread + 1)))
         partial = (mask for mask in masks if not mask.all())
         return functools.reduce(operator.and_, partial, torch.tensor(True, device=self.device))
+
+
+class Corners(Trips):
+    """Only the first and the last trip of each level. A `while` may end after its first."""
+
+    def __init__(self, levels: Sequence[Level], sizes: Mapping[sympy.Symbol, int]) -> None:
+        super().__init__((), sizes)
+        self._happens = torch.tensor(True)
+        for dim, level in enumerate(levels):
+            start, end, step = map(self.index, level.bounds[:3])
+            is_last = torch.arange(1 if level.condition else 2).view(-1, *[1] * dim)
+            self.bound[level.variable] = start + is_last * ((end - start - 1) // step) * step
+            self._happens = self._happens & (start < end)
+
+    def leaves_range(self, index: Expr, size: Expr) -> bool:
+        values = self.index(index)
+        return bool((((values < 0) | (values >= self.index(size))) & self._happens).any())

@@ -65,6 +65,9 @@ class Function:
     def stem_for(self, buffer: Buffer) -> str:
         return re.sub(r"\W", "_", buffer.name).lstrip("_")
 
+    def barrier(self) -> None:
+        self.out.line("tl.debug_barrier()")
+
     def fault_word(self) -> str:
         self.checks = True
         return "faults"

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...index import Expr, Variable, substitute, variables
 from ...ir import Element, Leaf, Level, Loop, Mark, Nest, Replay, unique
-from .atomics import add_atomically
 from .folds import Reduction, Scan
 from .function import Function, Module
 from .tiles import TilePrinter
@@ -19,13 +18,7 @@ def print_grid(module: Module, function: Function, grid: Nest) -> None:
     _GridPrinter(module, function, grid).run()
 
 
-def _is_loop(level: Level) -> bool:
-    return level.mark is Mark.SEQUENTIAL or (level.mark is not Mark.GRID and level.passes != 1)
-
-
 class _LeafPrinter:
-    """A fold keeps a state only if it runs over a loop, and then from the outermost such."""
-
     def __init__(self, module: Module, ops: TilePrinter, leaf: Leaf) -> None:
         self.ops, self.leaf, self.body = ops, leaf, leaf.loop.body
         self.levels = {level.variable: level for level in leaf.path}
@@ -36,10 +29,10 @@ class _LeafPrinter:
         axes = frozenset(self.levels).intersection(ops.lanes)
         for number, fold in self.body.numbered():
             if fold.op in ("reduce", "scan"):
-                kind, depths = Reduction if fold.op == "reduce" else Scan, leaf.folded(fold)
-                folded = frozenset(leaf.path[depth].variable for depth in depths)
+                kind = Reduction if fold.op == "reduce" else Scan
+                folded = frozenset(leaf.path[depth].variable for depth in leaf.folded(fold))
                 self.folds[number] = kind(module, ops, fold.attrs[0], axes, folded)
-                self.depths[number] = next((d for d in depths if _is_loop(leaf.path[d])), None)
+                self.depths[number] = leaf.outermost_loop(fold)
 
     def enter(self, depth: int) -> None:
         for number, fold in self.folds.items():
@@ -53,14 +46,18 @@ class _LeafPrinter:
                 self._finish(number)
 
     def print(self) -> None:
-        self.ops.hints = self.leaf.loop.hints
-        replay = Replay(self.body, self.ops, indices=self.indices)
-        if self.leaf.loop.is_atomic:
-            return add_atomically(self.ops, self.leaf, replay)
+        loop, ops = self.leaf.loop, self.ops
+        ops.hints, replay = loop.hints, Replay(self.body, ops, indices=self.indices)
         for number, instruction in self.body.numbered():
             fold = self.folds.get(number)
             if fold is None:
-                replay.run(number)
+                self._wait(number)
+                if number in loop.placement.reused:
+                    replay.values[number] = ops.reuse(replay.element(instruction.attrs[0]))
+                elif loop.is_atomic and any(e.buffer in loop.writes for e in instruction.elements):
+                    self._atomic(number, replay)
+                else:
+                    replay.run(number)
                 continue
             self.ops.locate(self.body.origin(number))
             operands = [replay.values[n] for n in instruction.args]
@@ -71,8 +68,27 @@ class _LeafPrinter:
                 if self.depths[number] is None:
                     self._finish(number)
 
+    def _wait(self, number: int) -> None:
+        if number in self.leaf.loop.placement.barriers:
+            self.ops.function.barrier()
+
+    def _atomic(self, number: int, replay: Replay) -> None:
+        """The target's load gives zero, and so its store is given just the term."""
+        ops, access = self.ops, self.body.instructions[number]
+        buffer, offset = replay.element(access.attrs[0])
+        if access.op == "load":
+            replay.values[number] = ops.constant(0, buffer.dtype)
+            return
+        # Every lane takes part, even along an axis that neither the place nor the term follows.
+        axes = frozenset(self.levels).intersection(ops.lanes)
+        term, *mask = (replay.values[n] for n in access.args)
+        ops.function.pointer(buffer, is_written=True)
+        arguments = ops.address(buffer, offset, axes), term.text, ops.live(axes, *mask) or "None"
+        ops.out.line(f'tl.atomic_add({", ".join(arguments)}, sem="relaxed")')
+
     def _finish(self, number: int) -> None:
         if isinstance(fold := self.folds[number], Reduction):
+            self._wait(number)
             self.ops.locate(self.body.origin(number))
             targets = self.body.instructions[number].attrs[1:]
             fold.finish(
@@ -89,9 +105,9 @@ class _GridPrinter:
         self._serial = itertools.count()
         levels = unique(grid.all_levels)
         function.trips = {x.variable: x.size for x in levels if x.mark is Mark.SEQUENTIAL}
-        looping = {level.variable for level in levels if _is_loop(level)}
+        looping = {level.variable for level in levels if level.is_loop}
         # Axes that no loop moves are defined once, since a reduction may end outside its leaf.
-        self._fixed = [x for x in levels if not _is_loop(x) and not variables(x.start) & looping]
+        self._fixed = [x for x in levels if not x.is_loop and not variables(x.start) & looping]
         for level, variant in itertools.product(levels, grid.unit.variants if grid.unit else ()):
             function.note_reach(
                 substitute(level.size + level.step * level.lanes, dict(variant.constants))
@@ -148,41 +164,27 @@ class _GridPrinter:
             with self._opened(levels[0], printers, depth), self._naming(levels[0].names):
                 self._nest(nest, levels[1:], printers, depth + 1)
             return
-        remaining, ops = iter(printers), self.ops
+        remaining = iter(printers)
         for child in nest.children:
-            own = list(
-                itertools.islice(remaining, 1 if isinstance(child, Loop) else len(child.leaves))
-            )
-            if any(e.buffer in ops.unseen and e not in ops.at_hand for e in own[0].body.reads):
-                ops.barrier()
             if isinstance(child, Loop):
-                own[0].print()
-            else:
-                self._nest(child, child.levels, own, depth)
+                next(remaining).print()
+                continue
+            if child.waits:
+                self.function.barrier()
+            own = list(itertools.islice(remaining, len(child.leaves)))
+            self._nest(child, child.levels, own, depth)
 
     @contextlib.contextmanager
     def _opened(self, level: Level, printers: Sequence[_LeafPrinter], depth: int) -> Iterator[None]:
-        ops = self.ops
-        if not _is_loop(level):
+        if not level.is_loop:
             if level not in self._fixed:
                 self._define_axis(level, level.start)
             yield
             return
-        loops = [printer.leaf.loop for printer in printers]
-        written = {buffer for loop in loops for buffer in loop.writes}
-        passed_on = written.intersection(b for loop in loops for b in loop.reads)
-        if level.mark is Mark.SEQUENTIAL:
-            ops.forget(written)
-            if ops.unseen:
-                ops.barrier()
         for printer in printers:
             printer.enter(depth)
-        outside = dict(ops.at_hand)
         with self._loop(level):
             yield
-            if level.mark is Mark.SEQUENTIAL and passed_on.difference(self.grid.all_locals):
-                ops.barrier()
-        ops.at_hand = {e: value for e, value in outside.items() if ops.at_hand.get(e) == value}
         for printer in printers:
             printer.leave(depth)
 

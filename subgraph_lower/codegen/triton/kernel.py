@@ -30,8 +30,9 @@ def kernel_module(kernel: KernelStep) -> TritonModule:
             _dispatch(function, list(zip(starts, calls)))
         else:
             for grid in grids:
-                function.out.line(_call(module, function, grid, ZERO, members))
-                function.out.line("tl.debug_barrier()")
+                if grid.waits:
+                    function.barrier()
+                function.out.line(_call(module, function, grid.but(waits=False), ZERO, members))
         module.launch(kernel.name, function, starts[-1 if launch.side_by_side else 1], configs)
     return module.finish()
 

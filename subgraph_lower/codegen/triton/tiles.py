@@ -11,7 +11,7 @@ from .function import Function
 
 
 class TilePrinter(BodyPrinter):
-    """A grid's locals are in registers. What it loads or stores is `at_hand` while in scope."""
+    """A grid's locals are in registers. So is what it last loaded or stored, for `reuse`."""
 
     def __init__(self, function: Function, grid: Nest) -> None:
         levels = sorted(
@@ -25,11 +25,7 @@ class TilePrinter(BodyPrinter):
         self._dimensions = {level.variable: level.dimension for level in levels}
         self._outer = frozenset(level.variable for level in grid.levels).intersection(lanes)
         self.rank = max(self._dimensions.values(), default=-1) + 1
-        self.at_hand: dict[Element, Operand] = {}
-        self.unseen: set[Buffer] = set()  # stored since the last barrier
-        self._loaded: set[Buffer] = set()
-        self._stored: set[Element] = set()
-        self._reread = {b for leaf in grid.leaves[1:] for b in leaf.loop.reads}
+        self._latest: dict[Element, Operand] = {}
         self._locals = frozenset(grid.all_locals)
         self._registers: dict[Buffer, tuple[Expr, Operand]] = {}  # with the index of their layout
         self._carried = {
@@ -51,38 +47,19 @@ class TilePrinter(BodyPrinter):
             layout, value = self._registers[buffer]
             value = self._moved(value, layout, index)
             return self.define(*value) if buffer in self._carried else value
-        if known := self.at_hand.get(Element(buffer, index)):
-            return known
-        self._loaded.add(buffer)
-        value = super().load(buffer, index, mask)
-        if mask is None:
-            self.at_hand[Element(buffer, index)] = value
+        value = self._latest[Element(buffer, index)] = super().load(buffer, index, mask)
         return value
+
+    def reuse(self, element: Element) -> Operand:
+        return self.cast(self._latest[element], element.buffer.dtype)
 
     def store(
         self, buffer: Buffer, index: Expr, value: Operand, mask: Operand | None = None
     ) -> None:
         if buffer in self._locals:
             return self._hold(buffer, index, self.cast(value, buffer.dtype))
-        if buffer in self._loaded:
-            # Several threads may hold one lane, and all must load before any of them stores.
-            self.barrier()
-        for element in [e for e in self.at_hand if e.buffer == buffer and e not in self._stored]:
-            del self.at_hand[element]
         super().store(buffer, index, value, mask)
-        self.unseen.add(buffer)
-        if mask is None and buffer in self._reread:
-            self.at_hand[Element(buffer, index)] = self.cast(value, buffer.dtype)
-            self._stored.add(Element(buffer, index))
-
-    def forget(self, buffers: Iterable[Buffer]) -> None:
-        changed = set(buffers)
-        self.at_hand = {e: value for e, value in self.at_hand.items() if e.buffer not in changed}
-
-    def barrier(self) -> None:
-        self.out.line("tl.debug_barrier()")
-        self._loaded.clear()
-        self.unseen.clear()
+        self._latest[Element(buffer, index)] = value
 
     def _hold(self, buffer: Buffer, index: Expr, value: Operand) -> None:
         if buffer not in self._carried:

@@ -2,8 +2,7 @@
 
 In a body: every value is defined before its use, and has the dtype that its operation gives;
 masks and checks are bool; indices mention only the loop's axes and earlier `as_index` values;
-a reduction's combiner commutes and has an identity; a scan runs along an axis; an unmasked access
-that is certainly outside its buffer is refused.
+a reduction's combiner commutes and has an identity; a scan runs along an axis.
 
 In a nest: what `verify_tree` lists.
 
@@ -23,25 +22,17 @@ import sympy
 import torch
 
 from ...errors import InternalError
-from ...index import (
-    IndirectIndex,
-    always_nonnegative,
-    bounds,
-    is_nonnegative,
-    operations,
-    variables,
-)
+from ...index import IndirectIndex, is_nonnegative, variables
 from ..body import Body
 from ..buffer import Buffer
 from ..dtypes import value_dtype
 from ..instruction import Instruction
-from ..level import Mark
 from ..primitives import PRIMITIVES, result_dtype
 from ..printer import format_step
 from ..program import Call, Program
 from ..runs import KernelRun, lifetimes, room_for
-from ..tree import Leaf, tree_of
-from .tree import verify_tree
+from ..tree import KernelStep, tree_of
+from .tree import verify_barriers, verify_tree
 
 
 def verify_body(body: Body, axes: Iterable[sympy.Symbol] = ()) -> None:
@@ -96,25 +87,6 @@ def _type_problem(body: Body, instruction: Instruction, given: list[Any]) -> str
     return None if gives == dtype else f"{op} gives {gives}, not {dtype}"
 
 
-def _verify_leaf(leaf: Leaf) -> None:
-    loop, ranges = leaf.loop, leaf.ranges
-    verify_body(loop.body, [level.variable for level in leaf.path])
-    if any(level.mark is not Mark.FREE or level.size == 0 for level in leaf.path):
-        return
-    for number, access in loop.body.numbered():
-        if access.op not in ("load", "store") or len(access.args) > (access.op == "store"):
-            continue
-        buffer, offset = access.attrs[0]
-        low, high = bounds(offset, ranges)
-        # Only a linear index of axes certainly reaches its bounds.
-        exact = not operations(offset) and access.inputs == access.args
-        if exact and low is not None and high is not None and high.is_Integer:
-            below = always_nonnegative(-1 - low, ranges)
-            if below or is_nonnegative(high - buffer.span):
-                shown = loop.body.text(number)
-                raise InternalError(f"an access leaves {buffer.name}:\n{shown}")
-
-
 def verify_run(program: Program, run: KernelRun) -> None:
     others = (step for number, step in enumerate(program.steps) if number not in run.steps)
     outside = {*program.inputs, *program.constants, *program.kept_buffers, *lifetimes(others)}
@@ -143,7 +115,10 @@ def verify(program: Program, outer_sizes: Collection[sympy.Symbol] = ()) -> None
         if tree := tree_of(step):
             verify_tree(tree, ready, program.hints)
             for leaf in tree.leaves:
-                _verify_leaf(leaf)
+                verify_body(leaf.loop.body, [level.variable for level in leaf.path])
+            if isinstance(step, KernelStep) and any(n.unit and n.unit.variants for n in step.nests):
+                for launch in tree.children:
+                    verify_barriers(launch)  # type: ignore[arg-type]
         elif missing := [buffer for buffer in step.reads if buffer not in ready]:
             raise InternalError(f"{missing[0].name} is not there to read:\n{format_step(step)}")
         ready.update(step.writes)

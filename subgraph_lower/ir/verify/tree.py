@@ -4,6 +4,8 @@
 - Nothing reads a reduction until the outermost level that it folds has ended.
 - No two parallel trips write one element, and children that run side by side share no result.
   Lanes may fold into one element, and of a scatter's colliding values a lane or a program may win.
+- An unmasked access stays in its buffer, at the first and the last trip of each level.
+- In a GPU's program a barrier separates accesses that conflict, and no reused value is stale.
 """
 
 from __future__ import annotations
@@ -18,12 +20,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...errors import InternalError
 from ...index import Expr, estimate, is_nonnegative, separates, stride_of, symbols, variables
 from ..buffer import Buffer, Element
+from ..hazards import missing_barriers, reusable_loads
 from ..instruction import Instruction
 from ..level import PARALLEL, THREAD_COUNT, Level, Mark
 from ..loops import Loop
 from ..printer import format_step
 from ..tree import Leaf, Nest
-from ..trips import Trips
+from ..trips import Corners, Trips
 
 _MOST_TRIED = 1 << 18  # trips among which a collision is looked for
 
@@ -31,6 +34,13 @@ _MOST_TRIED = 1 << 18  # trips among which a collision is looked for
 def verify_tree(tree: Nest, ready: set[Buffer], hints: Mapping[sympy.Symbol, int]) -> None:
     """`ready` has the buffers that may be read, and gets those that the tree writes."""
     _TreeVerifier(tree, ready, hints).nest(tree, (), {})
+
+
+def verify_barriers(launch: Nest) -> None:
+    """For what one program of a GPU runs: a grid, or several in turn."""
+    for buffer in missing_barriers(launch).values():
+        problem = f"no barrier separates two accesses to {buffer.name} that conflict"
+        raise InternalError(f"{problem}:\n{format_step(launch)}")
 
 
 class _TreeVerifier:
@@ -44,6 +54,8 @@ class _TreeVerifier:
     def nest(self, nest: Nest, path: tuple[Level, ...], depths: Mapping[Buffer, int]) -> None:
         if nest.unit and nest.unit.variants:
             self.hints.update(nest.unit.variants[0].constants)
+            self._reuses(nest)
+            verify_barriers(nest)
         self._read([level.condition.buffer for level in nest.levels if level.condition])
         inner = path + nest.levels
         depths = {**depths, **dict.fromkeys(nest.locals, len(inner))}
@@ -58,6 +70,12 @@ class _TreeVerifier:
                 self._independent(child, other)
         self._read([buffer for carry in nest.carries for buffer in carry])
         self.ready.difference_update(nest.locals)
+
+    def _reuses(self, grid: Nest) -> None:
+        marked = {(n, x) for n, leaf in enumerate(grid.leaves) for x in leaf.loop.placement.reused}
+        for leaf, number in marked - reusable_loads(grid) if marked else ():
+            name = grid.leaves[leaf].loop.body.instructions[number].attrs[0].buffer.name
+            self.refuse(f"registers do not hold the current value of {name}")
 
     def _read(self, buffers: list[Buffer] | tuple[Buffer, ...]) -> None:
         for buffer in buffers:
@@ -83,6 +101,23 @@ class _TreeVerifier:
                 if write.op == "reduce":
                     self.unfinished[element.buffer] = leaf.scope(write)
         self.ready.update(leaf.loop.writes)
+        with _disable_current_modes():
+            self._bounds(leaf)
+
+    def _bounds(self, leaf: Leaf) -> None:
+        """At typical sizes. What depends on data is checked when it runs."""
+        known = {*self.hints, *(level.variable for level in leaf.path)}
+        is_known = lambda *formulas: all(symbols(each) <= known for each in formulas)
+        if not is_known(*(bound for level in leaf.path for bound in level.bounds[:3])):
+            return
+        corners = Corners(leaf.path, self.hints)
+        for number, access in leaf.loop.body.numbered():
+            if access.op != "reduce" and len(access.args) > (access.op == "store"):
+                continue
+            for buffer, offset in access.elements:
+                if is_known(offset, buffer.span) and corners.leaves_range(offset, buffer.span):
+                    shown = leaf.loop.body.text(number)
+                    self.refuse(f"an access leaves {buffer.name}:\n{shown}\nin")
 
     def _racing_level(self, leaf: Leaf, write: Instruction, element: Element) -> Level | None:
         loop, path = leaf.loop, leaf.path

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...index import ONE, Constant, Expr, Variable, as_expr, ceil_div, product, variables
-from ...ir import Axis, Buffer, Instruction, Level, Loop, Mark, Nest
+from ...ir import Axis, Buffer, Instruction, Level, Loop, Mark, Nest, Storage
 from ...ir.loops import Hints
 from ...ir.tree import Unit, Variant
 from ..names import with_names
 from ..scratch import shrunk
+from .place import placed
 
 
 class Coverage(enum.Enum):
@@ -170,6 +171,11 @@ class Grid:
         )
         work = sum(stage.iterations for stage in self.stages)
         local = tuple(registers.get(buffer, buffer) for buffer in fused.locals)
-        return with_names(
-            Nest((*grid, *outer), tuple(children), local, unit=Unit(work, (), variants))
-        )
+        unit = Nest((*grid, *outer), tuple(children), local, unit=Unit(work, (), variants))
+        return placed(with_names(unit))
+
+
+def with_workspace(grids: Sequence[Nest], buffers: Iterable[Buffer]) -> Nest:
+    """Grids that run in turn, with locals in the GPU's memory."""
+    workspace = tuple(buffers)
+    return Nest((), tuple(grids), workspace, storage=(Storage.SCRATCH,) * len(workspace))

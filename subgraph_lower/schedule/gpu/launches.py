@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from ...ir import Buffer, Nest, unique
 from ...machine import Machine
+from .grids import with_workspace
+from .place import with_barriers
 
 _MOST_MEMBERS, _LONGEST_CHAIN = 64, 6
 _MOST_POINTERS = 400  # a launch's arguments must fit in 4 KiB
@@ -28,10 +30,10 @@ def arrange(nests: Sequence[Nest], machine: Machine) -> Nest:
             chain = [*(g for g in launches[-1].walk() if g.unit), *members] if launches else []
             is_short = 0 < len(chain) <= _LONGEST_CHAIN and all(g.programs == 1 for g in chain)
             if is_short and _fit_one_launch(chain):
-                launches[-1] = Nest((), tuple(chain))
+                launches[-1] = with_barriers(Nest((), tuple(chain)))
             else:
                 launches.append(Nest((), tuple(members), side_by_side=len(members) > 1))
-    return Nest((), tuple(launches), unique(buffer for nest in nests for buffer in nest.locals))
+    return with_workspace(launches, unique(buffer for nest in nests for buffer in nest.locals))
 
 
 def _has_state(grid: Nest) -> bool:

@@ -18,7 +18,7 @@ from ...machine import Machine
 from ..context import Context
 from ..split import split_reductions, split_scans
 from .attention import plan_attention
-from .grids import AxisTile, Coverage, Grid, folded_axes
+from .grids import AxisTile, Coverage, Grid, folded_axes, with_workspace
 from .online import with_online_softmax
 from .rewrite import flattened, recomputed, with_checks_outside_scans
 from .sequences import plan_sequence
@@ -85,7 +85,7 @@ class _Planner:
         self._add_tails()
         grids = tuple(grid.tree() for grid in self.grids)
         stored = unique(buffer for grid in grids for buffer in grid.writes)
-        return Nest((), grids, tuple(buffer for buffer in stored if buffer not in self.results))
+        return with_workspace(grids, (buffer for buffer in stored if buffer not in self.results))
 
     def _joins_a_tail(self, stage: Loop) -> bool:
         """A mean's division, say, would otherwise cost a launch of its own."""

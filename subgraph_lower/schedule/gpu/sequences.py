@@ -38,7 +38,8 @@ from ...ir.tree import Unit, Variant
 from ..context import Context
 from ..independence import Analysis, Slicing
 from ..names import with_names
-from .grids import folded_axes
+from .grids import folded_axes, with_workspace
+from .place import placed
 from .rewrite import with_checks_outside_scans
 
 _WARP, _LEAST_STATE, _MOST_STATE = 32, 128, 1024  # elements that one program carries
@@ -102,7 +103,7 @@ def plan_sequence(context: Context, nest: Nest) -> Nest:
     warps = min(max(largest // (16 * _WARP), 1), 16)
     work = sum(stage.iterations for stage in nest.stages)
     unit = with_names(tree.but(levels=tuple(grid), unit=Unit(work, (), (Variant(warps),))))
-    return Nest((), (unit,), tuple(memory.values()))
+    return with_workspace([placed(unit)], memory.values())
 
 
 def _unfused(nest: Nest) -> Nest:
