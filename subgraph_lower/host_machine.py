@@ -23,6 +23,8 @@ from . import machine
 from .errors import BuildError
 from .machine import AMX, AVX2, AVX512, BF16_DOT, INT8_DOT, KB, MB, NEON, SSE2, Machine
 
+ABSENT_GPU = machine.MACHINES["h100"]  # A simulation puts its own chip here.
+
 _KNOWN_FEATURES = AVX512 | AMX | NEON | BF16_DOT | INT8_DOT | {"sse4a"}
 _USUAL_CACHES = 32 * KB, 512 * KB, 256 * MB  # The last is generous: kernels then bypass no cache.
 # Lines of /proc/cpuinfo that decide what "native" means, on x86-64 and aarch64.
@@ -85,7 +87,7 @@ def cpu() -> Machine:
 def gpu() -> Machine:
     """The current GPU. Where no tensor is on one, Triton's kernels are scheduled for an H100."""
     if not torch.cuda.is_initialized():
-        return machine.MACHINES["h100"]
+        return ABSENT_GPU
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     is_amd = bool(torch.version.hip)
     architecture = card.gcnArchName.split(":")[0] if is_amd else f"sm_{card.major}{card.minor}"

@@ -2,5 +2,6 @@
 
 from .associativity import check_associative
 from .checks import check
+from .simulation import simulated_gpu
 
-__all__ = ["check", "check_associative"]
+__all__ = ["check", "check_associative", "simulated_gpu"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -14,9 +15,10 @@ from ..tracing import TracedFunction
 from .compare import Tolerance, difference
 from .diagnose import diagnose
 from .experiment import Experiment, Outcome
+from .simulation import simulating
 
 Count = int | tuple[int, int]
-_EVALUATOR = "evaluator"
+_EVALUATOR, _SIMULATED = "evaluator", "simulated"
 
 
 def check(
@@ -43,9 +45,10 @@ def check(
     fallbacks: how many operators are left unfused in both graphs, or their names, such as {"mm"}.
     grad: True differentiates by every floating-point argument, and False by nothing. By default
         `requires_grad` decides.
-    targets: any of "cpp", "triton" and "evaluator", which needs no compiler. By default, the
-        target that `torch.compile` would use, or the evaluator if the option `machine` names a
-        processor whose code cannot run here. The first one's graph is returned.
+    targets: any of "cpp", "triton", "simulated", which is Triton as under `simulated_gpu`, and
+        "evaluator", which needs no compiler. By default, the target that `torch.compile` would use,
+        or the evaluator if the option `machine` names a processor whose code cannot run here. The
+        first one's graph is returned.
     rtol, atol: an allowance besides rounding, for ill-conditioned functions.
     """
     __tracebackhide__ = True
@@ -57,25 +60,26 @@ def check(
     judge = _Judge(experiment, Tolerance(rtol, atol))
     graphs = []
     for target, parsed in settings.items():
-        with experiment.grad_mode():
-            traced = TracedFunction(function, experiment.arguments(), dynamic, parsed)
-        graphs.append(graph := LoweredGraph(traced.runner, traced.run))
-        if grad and graph.backward is None:
-            raise AssertionError("grad=True, but no result has a gradient")
-        is_foreign = parsed.machine != "host" and host_machine.lacks(parsed.machine_for("cpp"))
-        evaluates = target == _EVALUATOR or (not target and is_foreign)
-        engine = with_evaluator() if evaluates else with_kernels
-        if problem := judge.problem(traced, engine):
-            cause = diagnose(traced.runner, functools.partial(judge.problem, traced))
-            raise AssertionError(f"{problem}\n{cause}")
+        with simulating() if target == _SIMULATED else contextlib.nullcontext():
+            with experiment.grad_mode():
+                traced = TracedFunction(function, experiment.arguments(), dynamic, parsed)
+            graphs.append(graph := LoweredGraph(traced.runner, traced.run))
+            if grad and graph.backward is None:
+                raise AssertionError("grad=True, but no result has a gradient")
+            is_foreign = parsed.machine != "host" and host_machine.lacks(parsed.machine_for("cpp"))
+            evaluates = target == _EVALUATOR or (not target and is_foreign)
+            engine = with_evaluator() if evaluates else with_kernels
+            if problem := judge.problem(traced, engine):
+                cause = diagnose(traced.runner, functools.partial(judge.problem, traced))
+                raise AssertionError(f"{problem}\n{cause}")
         if problem := _structure_problem(graph, kernels, nests, fallbacks):
             raise AssertionError(f"{problem}\n\n{graph.explain()}")
     return graphs[0]
 
 
 def _options_for(target: str, options: dict[str, Any]) -> Options:
-    if target and choose("target", target, (*TARGETS, _EVALUATOR)) != _EVALUATOR:
-        options = {**options, "target": target}
+    if target and choose("target", target, (*TARGETS, _SIMULATED, _EVALUATOR)) != _EVALUATOR:
+        options = {**options, "target": "triton" if target == _SIMULATED else target}
     return parse_options(options)
 
 

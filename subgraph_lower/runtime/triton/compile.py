@@ -176,7 +176,7 @@ def build(module: ModuleType, launch: Launch, config: Config, variant: Variant, 
 
 def compile_offline(text: str, script: Script, architecture: str) -> CompiledKernel:
     """For aligned tensors, with every symbolic size taken to be a modest multiple of 16."""
-    target, module = _target(architecture), load_module(text)
+    target, module = target_of(architecture), load_module(text)
     limit = SHARED_KIB.get(architecture, 64) << 10
     sizes, functions = {size.name: 16 for size in script.sizes}, []
     for launch in script.launches:
@@ -194,7 +194,7 @@ def compile_offline(text: str, script: Script, architecture: str) -> CompiledKer
 
 
 @functools.cache
-def _target(architecture: str) -> Any:
+def target_of(architecture: str) -> Any:
     target = require_triton().backends.compiler.GPUTarget
     if match := re.fullmatch(r"sm_(\d{2,3})", architecture):
         return target("cuda", int(match[1]), 32)

@@ -7,7 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import sympy
 import torch
@@ -22,13 +22,14 @@ from .faults import FaultWord, watched_word
 from .variants import Variant, case_of, formulas, usual_variants, variant_for
 
 _Job = Callable[[], Any]
+Loaded = tuple[Callable[..., None], tuple[Any, ...]]  # what launches a binary, and its handles
 
 
 def triton_launcher(
     name: str, text: str, script: Script, device: torch.device, tunes: bool
 ) -> Launcher:
     if device.type == "cpu":
-        return InterpretedLauncher(name, text, script)
+        return CpuTensorLauncher(name, text, script)
     return GpuLauncher(name, text, script, device, tunes)
 
 
@@ -42,6 +43,20 @@ def compile_ahead(launchers: Iterable[Launcher]) -> None:
     with ThreadPoolExecutor(host_machine.usable_cores()) as pool:
         for job in jobs:
             pool.submit(job)
+
+
+class CpuTensorLauncher:
+    """Runs a kernel in Triton's interpreter, or in the simulator while there is one."""
+
+    simulator: ClassVar[Callable[[str, str, Script], Launcher] | None] = None
+
+    def __init__(self, name: str, text: str, script: Script) -> None:
+        self._interpreted = InterpretedLauncher(name, text, script)
+        self._simulated = functools.cache(lambda simulator: simulator(name, text, script))
+
+    def __call__(self, *args: Any) -> None:
+        simulator = CpuTensorLauncher.simulator
+        (self._simulated(simulator) if simulator else self._interpreted)(*args)
 
 
 class InterpretedLauncher:
@@ -207,21 +222,24 @@ class GpuLauncher:
         launch, key = self._script.launches[number], (number, choice, variant)
         if key in self._too_large:  # Triton says so only once.
             return None
-        binary = self._compile(self._target, *key)
-        try:
-            run = binary.run  # loads it on the current device
-        except require_triton().OutOfResources:
+        if (loaded := self._load(self._compile(self._target, *key), launch)) is None:
             self._too_large.add(key)
             return None
         return _Ready(
-            run,
-            # As in Triton's `CompiledKernel.__getitem__`, less the hooks for its profiler.
-            (binary.function, binary.packed_metadata, None, None, None),
+            *loaded,
             tuple(self._slots[buffer] for buffer in launch.buffers),
             (self._word.tensor.data_ptr(),) if launch.checks and self._word else (),
             _numbers(self._script, launch, choice),
             tuple(constants_for(launch.configs[choice], variant).values()),
         )
+
+    def _load(self, binary: Any, launch: Launch) -> Loaded | None:
+        """Puts a binary on the current device, if it fits."""
+        try:
+            # As in Triton's `CompiledKernel.__getitem__`, less the hooks for its profiler.
+            return binary.run, (binary.function, binary.packed_metadata, None, None, None)
+        except require_triton().OutOfResources:
+            return None
 
     def _fastest(
         self,
