@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from .twister import TwisterState
+
 Run = Callable[[list[Any]], Sequence[Any]]
 Row = tuple[Sequence[int], torch.dtype, torch.device]
+
+_lending = threading.Lock()
 
 
 def scalar_on(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -75,6 +80,30 @@ def in_bursts(burst: Run, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
     while goes_on:
         *carried, goes_on = burst([*carried, *extra])
     return carried
+
+
+def lend_generator() -> list[torch.Tensor]:
+    """The state of the CPU's generator: all of it, and then the parts that a kernel takes.
+
+    Meanwhile the generator goes on from elsewhere, so that no thread gets the kernel's numbers.
+    """
+    with _lending:
+        state = TwisterState.of(torch.default_generator)
+        state.branched().put_in(torch.default_generator)
+    start, spare = state.position
+    numbers = (start, torch.int64), (spare, torch.float64)
+    return [state.bytes, *(torch.scalar_tensor(x, dtype=t) for x, t in numbers), state.words]
+
+
+def return_generator(
+    loan: torch.Tensor, start: torch.Tensor, spare: torch.Tensor, words: torch.Tensor
+) -> None:
+    state = TwisterState(loan)
+    state.words.copy_(words)
+    state.position = int(start), float(spare)
+    with _lending:
+        if torch.default_generator.initial_seed() == state.seed:  # or a thread has seeded it anew
+            state.put_in(torch.default_generator)
 
 
 def while_loop_stacked(test: Run, body: Run, carried: Sequence[Any], extra: Sequence[Any]) -> Any:

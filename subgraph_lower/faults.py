@@ -11,6 +11,7 @@ class Fault(enum.IntFlag):
     ZERO_DIVISION = 2
     OUT_OF_MEMORY = 4
     BAD_PROBABILITY = 8
+    BAD_DISTRIBUTION = 64
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
@@ -30,6 +31,8 @@ def raise_fault(flags: int, where: str) -> NoReturn:
         raise ScratchExhausted(f"not enough memory for the scratch space of {where}")
     if flags & Fault.BAD_INDEX:
         raise IndexOutOfRange(f"index out of range in {where}")
+    if flags & Fault.BAD_DISTRIBUTION:
+        raise RuntimeError(f"invalid probabilities or deviation for a random draw in {where}")
     if flags & Fault.BAD_PROBABILITY:
         raise RuntimeError(f"all elements of input and target should be between 0 and 1 in {where}")
     raise IntegerDivisionByZero(f"ZeroDivisionError: integer division by zero in {where}")

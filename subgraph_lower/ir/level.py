@@ -61,6 +61,8 @@ class Level:
     step: Expr = ONE
     lanes: Expr = ONE
     condition: Element | None = None  # a sequential level also ends when this is false
+    # The condition says whether any row runs, and a trip changes nothing in a row that does not.
+    is_by_rows: bool = False
     overlaps: bool = False  # the last lanes start early and repeat some work, instead of a mask
     dimension: int = 0  # which one of a tile of several dimensions the lanes are
     descends: bool = False  # the lanes run against the axis, as memory does

@@ -6,7 +6,7 @@ import itertools
 import keyword
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sympy
 import torch
@@ -32,6 +32,9 @@ from ..ir import (
 from ..options import Options
 from .nodes import is_plain
 from .sizes import Sizes, is_size
+
+if TYPE_CHECKING:
+    from .generator import Generator
 
 # Names that generated code gives to axes, kernels, values and sizes, or calls.
 _TAKEN = re.compile(r"([abijkstuvx]|size)\d+(_.*)?|min|max")
@@ -63,6 +66,8 @@ class ProgramBuilder:
     ) -> None:
         self.options = options
         self.in_library = in_library
+        self.is_step = False  # of a loop with state, which a call of the host's would end
+        self.generator: Generator | None = None  # in a step that draws random numbers
         self.trips: Iterator[int] = outer.trips if outer else itertools.count()
         self._names: dict[str, int] = outer._names if outer else {}
         self.name = self.fresh_name(name)

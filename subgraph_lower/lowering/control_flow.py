@@ -13,6 +13,7 @@ from ..errors import SubgraphLoweringException
 from ..ir import View, leaves, map_leaves
 from .graph import GraphLowering
 from .nodes import Unsupported, example, mutates, operator_name
+from .reasons import IN_PYTHON
 from .registry import higher_order
 from .site import Site
 from .subgraph import PointwiseSubgraphLowering
@@ -27,7 +28,7 @@ _DRIVERS: dict[str, Callable[..., Any]] = {
 }
 
 
-@higher_order(*_DRIVERS)
+@higher_order("switch", "while_loop_stack_output", "scan", "map_impl")
 def driven(
     graph: GraphLowering, node: fx.Node, *args: Any, why: Unsupported | None = None, **kwargs: Any
 ) -> Any:
@@ -40,7 +41,7 @@ def driven(
     modules = [arg for arg in leaves(args) if isinstance(arg, fx.GraphModule)]
     programs = {module: graph.nested(module, f"{name}_body") for module in modules}
     lowered = map_leaves(lambda x: programs[x] if isinstance(x, fx.GraphModule) else x, args)
-    why = None if name in ("cond", "switch") else why or Unsupported("the loop runs in Python")
+    why = None if name in ("cond", "switch") else _in_python(why)
     barrier = any(map(_has_mutation, modules))
     return graph.call(node, _DRIVERS[name], lowered, {}, why, barrier=barrier)
 
@@ -54,7 +55,11 @@ def loop_in_python(graph: GraphLowering, node: fx.Node, args: Any, why: Unsuppor
     rows = [(list(graph.program.sizes.of(y.shape)), y.dtype, y.device) for y in ys]
     programs = [graph.nested(module, "step") for module in modules]
     driver = drivers.steps if len(modules) == 1 else drivers.steps_back
-    return graph.call(node, driver, (*programs, *operands[len(modules) :], rows), {}, why)
+    return graph.call(node, driver, (*programs, *operands[len(modules) :], rows), {}, _in_python(why))
+
+
+def _in_python(why: Unsupported | None) -> Unsupported:
+    return Unsupported(IN_PYTHON + (why.reason if why else "it is in a form that torch must run"))
 
 
 def _keep_carries(site: Site, carries: Sequence[View]) -> None:

@@ -27,7 +27,7 @@ from .nodes import (
     origin_of,
 )
 from .reasons import missing_rule, require_supported
-from .registry import HIGHER_ORDER, LOOPS, POINTWISE
+from .registry import DRAWS, HIGHER_ORDER, LOOPS, POINTWISE
 from .site import Position, Site, stays_in_buffer
 from .sizes import Unbound
 
@@ -143,6 +143,8 @@ class GraphLowering(fx.Interpreter):
                 raise Unsupported("the fallback_ops option names it", expected=True)
             if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in HIGHER_ORDER:
                 return HIGHER_ORDER[target.name()](self, node, *args, **kwargs)
+            if target in DRAWS and self.program.generator:
+                return self._apply_rule(node, by_schema(target, args, kwargs), DRAWS[target].rule)
             if target in POINTWISE or target in LOOPS:
                 return self._apply_rule(node, by_schema(target, args, kwargs))
             if is_view(target) and (view := self._view(node, args[0])) is not None:
@@ -164,16 +166,16 @@ class GraphLowering(fx.Interpreter):
         is_alike = lambda x: is_plain(x) and (x.dtype, x.device) == (result.dtype, result.device)
         return all(map(is_alike, (result, *example(node.args)))) and result.is_contiguous()
 
-    def _apply_rule(self, node: fx.Node, arguments: dict[str, Any]) -> Any:
-        operands, is_pointwise = example((node.args, node.kwargs)), node.target not in LOOPS
+    def _apply_rule(self, node: fx.Node, arguments: dict[str, Any], rule: Any = None) -> Any:
+        rule = rule or LOOPS.get(node.target)
+        operands, is_pointwise = example((node.args, node.kwargs)), rule is None
         require_supported(operands, node.meta["val"], self.options, moves_scalars=is_pointwise)
         if arguments.get("pin_memory"):
             raise Unsupported("only ATen allocates pinned memory", expected=True)
         opaque = [each for each in leaves(arguments) if isinstance(each, HostValue)]
         if not all(map(self.program.is_number, opaque)):
             raise Unsupported("an operand is not a plain tensor or number", expected=True)
-        if node.target in LOOPS:
-            rule = LOOPS[node.target]
+        if rule:
             return self.at_site(node, lambda s: call_by_schema(rule, node.target, s, arguments))
         return self.at_site(node, lambda site: _pointwise_loop(site, arguments))
 

@@ -13,6 +13,7 @@ from ..options import Options
 from .nodes import Unsupported, is_plain, is_view
 
 RANDOM = "it is random, and ATen gives eager's numbers for a seed"
+IN_PYTHON = "the loop runs in Python, since "
 _FAMILIES = {
     "a matrix product, which a library routine runs": (
         r"_?(int_|scaled_|grouped_|weight_int\dpack_)?b?mm(_for_cpu)?|addb?mm|baddbmm|addmv|_trilinear"

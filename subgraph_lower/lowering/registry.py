@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -35,6 +35,14 @@ class PointwiseRule:
     check: Callable[[Any], None] | None = None  # sees the FX node first, for users' rules
 
 
+class Draw(NamedTuple):
+    """A random operator in the step of a loop, and a bound on its use of the generator."""
+
+    rule: Callable[..., None]
+    most_words: Callable[..., Any]  # of the node, and the program's sizes
+
+
+DRAWS: dict[Any, Draw] = {}
 POINTWISE: dict[Any, PointwiseRule] = {}
 LOOPS: dict[Any, Callable[..., Any]] = {}
 HIGHER_ORDER: dict[str, Callable[..., Any]] = {}

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
-from ..index import ONE, ZERO, Expr, dot, estimate, is_nonnegative, product
+from ..index import ONE, ZERO, Expr, dot, estimate, is_nonnegative, product, size_symbol
 from ..ir import (
     Axis,
     Combiner,
     Fault,
     FoldingTracer,
     HostValue,
+    Level,
     Loop,
+    Mark,
+    Nest,
     Value,
     View,
     axis_variable,
@@ -70,6 +74,19 @@ class Site:
         ops.locate(self.origin)
         trace(ops, position)
         self.steps.append(Loop(axes, ops.finish(), overwrites))
+
+    def sequential(self, size: Expr, end: Expr | None = None) -> Level:
+        """A level with a variable of its own, which may `end` before `size`."""
+        variable = size_symbol(f"t{next(self.program.trips)}", 0)
+        level = Level.over(Axis(variable, size), Mark.SEQUENTIAL)
+        return level if end is None else level.but(end=end)
+
+    @contextlib.contextmanager
+    def under(self, level: Level) -> Iterator[None]:
+        """The loops that are added meanwhile run once for each trip of a sequential level."""
+        first = len(self.steps)
+        yield
+        self.steps[first:] = [Nest((level,), tuple(self.steps[first:]))]
 
     def define(self, target: View, formula: Formula) -> None:
         """Fills `target` with `formula(ops, position)`."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 from torch import fx
 
-from ..index import Expr, size_symbol
-from ..ir import Axis, Buffer, Call, Carry, Level, Loop, Mark, Nest, View, leaves, unique
+from ..index import Expr
+from ..ir import Buffer, Call, Carry, Level, Loop, Nest, View, leaves, unique
 from .builder import ProgramBuilder
+from .generator import Generator, settled
 from .graph import GraphLowering
 from .nodes import Unsupported, example
+from .reasons import IN_PYTHON
 from .site import Site
 
 
@@ -22,22 +25,48 @@ def row(stack: View, index: Expr) -> View:
     )
 
 
-def sequential(site: Site, size: Expr, end: Expr | None = None) -> Level:
-    """A level with a variable of its own, which may `end` before `size`."""
-    variable = size_symbol(f"t{next(site.program.trips)}", 0)
-    level = Level.over(Axis(variable, size), Mark.SEQUENTIAL)
-    return level if end is None else level.but(end=end)
-
-
 class Trip:
     """Collects the loops that run once for each trip of a level, or with no level just once."""
 
     def __init__(self, site: Site, *levels: Level) -> None:
         self.site, self.levels = site, levels
         self.program = ProgramBuilder("step", site.program.options, site.program)  # with no library
+        self.program.is_step = True
         self.children: list[Loop | Nest] = []
         self._locals: list[Buffer] = []
         self._carries: list[Carry] = []
+        self.generator: Generator | None = None  # after the draws so far
+        self._generator_states: list[View] = []
+
+    def inner(self, level: Level) -> Trip:
+        """A trip further in, which carries this one's generator along with its states."""
+        trip = Trip(self.site, level)
+        trip.generator = self.generator
+        trip._generator_states = self.generator_parts()
+        return trip
+
+    def generator_parts(self) -> list[View]:
+        with self.collecting():
+            self.generator = self.generator and settled(self.site, self.generator)
+        return self.generator.parts if self.generator else []
+
+    @contextlib.contextmanager
+    def collecting(self, are_locals: bool = True) -> Iterator[None]:
+        """The loops that the site gets meanwhile become children, and their results locals."""
+        before, self.site.steps = self.site.steps, []
+        try:
+            yield
+        finally:
+            steps, self.site.steps = self.site.steps, before
+        self._take(steps, are_locals)
+
+    def _take(self, steps: Sequence[Any], are_locals: bool = True) -> None:
+        for step in steps:
+            if isinstance(step, (Loop, Nest)):
+                self.children.append(step)
+                self._locals += step.writes if are_locals else ()
+            else:
+                self.site.steps.append(_movable(step))
 
     def local(self, name: str, sizes: Sequence[Expr], like: View) -> View:
         view = self.program.dense(
@@ -55,36 +84,29 @@ class Trip:
         return states
 
     def copy(self, targets: Sequence[View], sources: Sequence[View]) -> None:
-        site = self.site
-        before, site.steps = site.steps, []
-        for target, source in zip(targets, sources, strict=True):
-            if source.buffer.device != site.result.buffer.device:
-                raise Unsupported("its tensors are on different devices")
-            site.copy(target, source)
-        self.children += site.steps
-        site.steps = before
+        with self.collecting(are_locals=False):
+            for target, source in zip(targets, sources, strict=True):
+                if source.buffer.device != self.site.result.buffer.device:
+                    raise Unsupported("its tensors are on different devices")
+                self.site.copy(target, source)
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any], carried: int = 0) -> list[View]:
         """The first operands are `carried`, so a write to a part of one need not copy it."""
         placeholders = example(module.graph.find_nodes(op="placeholder"))
         self.program.updated.update(each.buffer for each in operands[:carried])
         operands = list(map(self._as_traced, operands, placeholders))
+        self.program.generator = self.generator
         results = list(leaves(GraphLowering(module, self.program).run(*operands)))
-        steps, self.program.steps = self.program.steps, []
-        for step in steps:
-            if isinstance(step, (Loop, Nest)):
-                self.children.append(step)
-                self._locals += step.writes
-            else:
-                self.site.steps.append(_movable(step))
+        self.generator, steps, self.program.steps = self.program.generator, self.program.steps, []
+        self._take(steps)
         self.site.program.constants.update(self.program.constants)
         if not all(isinstance(each, View) for each in results):
             raise Unsupported("its step returns something that is not a plain tensor")
         return results
 
-    def carry(self, states: Sequence[View], values: Sequence[View]) -> list[View]:
-        """Makes these the states' next values, and gives the buffers that hold them."""
-        following = []
+    def carry(self, states: Sequence[View], values: Sequence[View]) -> None:
+        """Makes these the states' next values."""
+        states, values = [*states, *self._generator_states], [*values, *self.generator_parts()]
         for state, value in zip(states, values, strict=True):
             is_free = (
                 value.buffer in self._locals and value.buffer not in dict(self._carries).values()
@@ -96,9 +118,7 @@ class Trip:
             ):
                 self.copy([own := self.local("next", state.sizes, state)], [value])
                 value = own
-            following.append(value)
             self._carries += [Carry(state.buffer, value.buffer)] * (state.numel != 0)
-        return following
 
     def nest(self) -> Nest:
         local = unique(buffer for buffer in self._locals if buffer.numel != 0)
@@ -126,6 +146,6 @@ def _movable(step: Any) -> Call:
         return step
     origin, reason = step.origin, getattr(step, "reason", None) or "only the host can run it"
     where = f" ({origin.source})" if origin.source else ""
-    raise Unsupported(
-        f"the loop runs in Python, since its step calls {origin.operator}{where}: {reason}"
-    )
+    if reason.startswith(IN_PYTHON):
+        raise Unsupported(reason.removeprefix(IN_PYTHON))
+    raise Unsupported(f"its step calls {origin.operator}{where}: {reason}")

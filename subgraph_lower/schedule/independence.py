@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from ..ir import (
     Axis,
     Buffer,
     Carry,
+    Combiner,
     Element,
     FoldingTracer,
     Instruction,
@@ -58,6 +60,8 @@ class Analysis:
         self.axes: list[Independent] = []
         self._pairs = [carry for each in nest.walk() for carry in each.carries]
         self._flags = {level.condition.buffer for level in nest.all_levels if level.condition}
+        by_rows = {x.condition.buffer for x in nest.all_levels if x.condition and x.is_by_rows}
+        self._own_flags = by_rows | {pair.next for pair in self._pairs if pair.current in by_rows}
         is_dense = all(expand(buffer.span - buffer.numel) == 0 for buffer in self.locals)
         states = [carry.current for carry in self._pairs] or list(nest.all_locals) or nest.writes
         seed = max(states, key=lambda buffer: estimate(buffer.numel), default=None)
@@ -110,10 +114,10 @@ class Analysis:
     def _stays_apart(self, found: Independent, number: int, loop: Loop) -> bool:
         variable = found.variables.get(number)
         if variable is None:  # only the first slice will store what all compute
-            folds = (each for fold in loop.body.having("reduce") for each in fold.elements)
-            return all(each.buffer in self.locals for each in folds) and not (
-                loop.overwrites and self.locals.isdisjoint(loop.writes)
-            )
+            if self.locals.issuperset(loop.writes):
+                return True
+            is_plain = not (loop.body.having("reduce") or loop.overwrites)
+            return is_plain and is_nonnegative(found.size - 1)
         if variable in loop.scanned:
             return False
         for instruction in loop.body.having("load", "store", "reduce"):
@@ -122,6 +126,8 @@ class Analysis:
                     at = digit(offset, found.strides[buffer], found.size)
                     if simplify(at, loop.ranges_at(instruction)) != variable:
                         return False
+                elif buffer in self._own_flags and instruction.op == "reduce":
+                    continue  # each slice stops when its own rows have
                 elif buffer in self.locals:
                     if instruction.op != "load" or variable in variables(offset):
                         return False
@@ -137,7 +143,7 @@ class Analysis:
             level = Level.over(Axis(Variable(f"b{number}"), count), Mark.SERIAL)
             levels.append(level.but(mark=Mark.LANES, lanes=ONE * lanes) if lanes > 1 else level)
         smaller = {buffer: _part_of(buffer, slicings) for buffer in self.nest.all_locals}
-        loops = (_sliced(each, n, slicings, levels, smaller) for n, each in enumerate(self.loops))
+        loops = (_sliced(each, n, slicings, levels, smaller, self._own_flags) for n, each in enumerate(self.loops))
         return _rebuilt(self.nest, loops, smaller).but(levels=tuple(levels))
 
 
@@ -175,6 +181,7 @@ def _sliced(
     slicings: Sequence[Slicing],
     levels: Sequence[Level],
     smaller: dict[Buffer, Buffer],
+    flags: set[Buffer],
 ) -> Loop:
     axes, indices, inner = list(loop.axes), {}, dict[Variable, Expr]()
     for (axis, length, _), level in zip(slicings, levels):
@@ -199,9 +206,11 @@ def _sliced(
         return Element(smaller[buffer], expand(offset + sum(within)))
 
     same = [level.variable for s, level in zip(slicings, levels) if number not in s.axis.variables]
-    ops = _FirstSlice([axis for axis in axes if axis.size != 1], same, set(smaller.values()))
+    room = [level.size - 1 - level.variable for level in levels if level.is_ragged]
+    axes = [axis for axis in axes if axis.size != 1]
+    ops = _OneSlice(axes, same, room, set(smaller.values()), {smaller[each] for each in flags})
     loop.with_elements(moved).body.replay(ops, indices=indices)
-    return Loop(tuple(axis for axis in axes if axis.size != 1), ops.finish(), loop.overwrites)
+    return Loop(tuple(axes), ops.finish(), loop.overwrites)
 
 
 def _from_the_outermost(dims: list[tuple[Expr, Slicing]]) -> list[tuple[Expr, Slicing]]:
@@ -217,18 +226,37 @@ def _stride_in_part(stride: Expr, dims: list[tuple[Expr, Slicing]]) -> Expr:
     return part
 
 
-class _FirstSlice(FoldingTracer):
-    """Of the slices that compute the same result, the first one stores it."""
+class _OneSlice(FoldingTracer):
+    """Of the slices that compute the `same` result, the first one stores it."""
 
-    def __init__(self, axes: Sequence[Axis], same: Sequence[Expr], local: set[Buffer]) -> None:
+    def __init__(
+        self,
+        axes: Sequence[Axis],
+        same: Sequence[Expr],
+        room: Sequence[Expr],
+        local: set[Buffer],
+        flags: set[Buffer],
+    ) -> None:
         super().__init__(axes)
-        self._same, self._local = same, local
+        self._axes, self._same, self._room = axes, same, room
+        self._local, self._flags = local, flags
 
     def store(self, buffer: Buffer, index: Expr, value: Value, mask: Value | None = None) -> None:
         for variable in self._same if buffer not in self._local else ():
             is_first = self.nonnegative(-variable)
             mask = is_first if mask is None else mask & is_first
         super().store(buffer, index, value, mask)
+
+    def reduce(
+        self, combiner: Combiner, values: Sequence[Value], targets: Sequence[Element | None]
+    ) -> None:
+        """Only a flag loses an axis that it folds. Lanes with no `room` must not hold it up."""
+        flag = targets[0]
+        if flag and flag.buffer in self._flags:
+            values = [functools.reduce(self.and_, map(self.nonnegative, self._room), values[0])]
+            if not self._axes:
+                return self.store(*flag, values[0])
+        super().reduce(combiner, values, targets)
 
 
 def _rebuilt(nest: Nest, loops: Iterator[Loop], smaller: dict[Buffer, Buffer]) -> Nest:

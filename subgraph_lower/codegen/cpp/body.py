@@ -33,6 +33,7 @@ _MAY_OVERFLOW = {"add", "sub", "mul", "neg", "abs", "not_", "shl", "floordiv", "
 _FAULTS = {
     Fault.BAD_INDEX: "sl::kBadIndex",
     Fault.ZERO_DIVISION: "sl::kZeroDivision",
+    Fault.BAD_DISTRIBUTION: "sl::kBadDistribution",
     Fault.BAD_PROBABILITY: "sl::kBadProbability",
 }
 

@@ -8,6 +8,7 @@ from . import (
     creation,
     cumulative,
     division,
+    draws,
     dropout,
     elementary,
     folding,

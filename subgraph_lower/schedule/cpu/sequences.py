@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from ...index import ZERO, Expr, IndirectIndex, Variable, product, symbols
+from ...index import ZERO, Expr, IndirectIndex, Min, Variable, as_expr, product, symbols
 from ...ir import Axis, Element, Leaf, Level, Loop, Mark, Nest
 from ...ir.tree import WORK_PER_CYCLE, WORK_PER_THREAD, Choice
 from ..context import Context
@@ -26,19 +26,41 @@ _LONGEST_WHILE = 16  # trips that a `while_loop` is taken to make
 def sliced(context: Context, nest: Nest) -> Nest:
     analysis = Analysis(nest, context.estimate)
     model = _SliceCosts(context, analysis)
-    best = min(_candidates(context, analysis), key=model.cycles)
-    return analysis.sliced(best) if best else nest
+    candidates = (each for each in _candidates(context, analysis) if not _repeats_a_loop(nest, each))
+    if best := min(candidates, key=model.cycles):
+        return analysis.sliced(best)
+    return _sliced_within(context, nest)
+
+
+def _repeats_a_loop(nest: Nest, slicings: Sequence[Slicing]) -> bool:
+    """Whether each slice would run all of an inner loop that feeds them, as the generator's does."""
+    numbers = {id(leaf.loop): number for number, leaf in enumerate(nest.leaves)}
+    inner = (x for x in nest.walk() if x.levels and not x.carries and not x.levels[0].condition)
+    return any(
+        each.axis.variables.keys().isdisjoint(numbers[id(leaf.loop)] for leaf in loop.leaves)
+        for loop in inner
+        for each in slicings
+    )
+
+
+def _sliced_within(context: Context, nest: Nest) -> Nest:
+    """Where a loop mixes everything, those in its step may still have slices of their own."""
+
+    def visit(child: Nest | Loop) -> Nest | Loop:
+        if isinstance(child, Loop):
+            return child
+        return _sliced_within(context, child) if child.levels else sliced(context, child)
+
+    return nest.but(children=tuple(map(visit, nest.children)))
 
 
 def _candidates(context: Context, analysis: Analysis) -> Iterator[list[Slicing]]:
     """The outer axes go outside whole and the next one in part, or one of them takes the lanes."""
     axes, machine = analysis.axes, context.machine
     looks_up = any(
-        isinstance(variable, IndirectIndex)
+        element.buffer in analysis.locals and _is_indirect(element)
         for loop in analysis.loops
-        for buffer, offset in loop.body.reads + loop.body.writes
-        if buffer in analysis.locals
-        for variable in symbols(offset)
+        for element in loop.body.reads + loop.body.writes
     )
     yield []
     for number, axis in enumerate(axes):
@@ -53,9 +75,16 @@ def _candidates(context: Context, analysis: Analysis) -> Iterator[list[Slicing]]
                 yield [*(Slicing(a) for a in axes if a is not axis), Slicing(axis, 1, lanes)]
 
 
+def _is_indirect(element: Element) -> bool:
+    return any(isinstance(variable, IndirectIndex) for variable in symbols(element.offset))
+
+
+def _likely_trips(level: Level) -> Expr:
+    return Min(level.size, as_expr(_LONGEST_WHILE)) if level.condition else level.size
+
+
 def _trips(context: Context, path: Sequence[Level]) -> int:
-    counts = (_LONGEST_WHILE if x.condition else context.estimate(x.size) for x in path)
-    return max(math.prod(counts), 1)
+    return max(math.prod(context.estimate(_likely_trips(level)) for level in path), 1)
 
 
 class _SliceCosts:
@@ -124,7 +153,8 @@ class _SliceCosts:
             if access.element.buffer in self.analysis.locals:
                 continue
             count, stride = profile.count(access.moving), access.strides.get(along, 0)
-            cycles += count * lanes * (stride not in (0, 1))
+            is_gathered = stride not in (0, 1) or (stride and _is_indirect(access.element))
+            cycles += count * lanes * bool(is_gathered)
             run = 1 if stride != 1 else lanes
             for variable in sorted(access.moving, key=lambda v: abs(access.strides[v] or 0)):
                 run *= profile.sizes[variable] if access.strides[variable] == run else 1
@@ -145,7 +175,7 @@ def plan_sequence(context: Context, nest: Nest) -> Planned:
     """Threads take the slices if there are any, and else each nest of each trip."""
     slices = nest.levels
     has_lanes = not any(level.mark is Mark.LANES for level in slices)
-    changing = frozenset(nest.all_locals + nest.writes)
+    changing = context.changing.union(nest.all_locals, nest.writes)
     planner = _TripPlanner()
     inside = context.but(changing=changing, has_threads=not slices, has_lanes=has_lanes)
     tree, work = planner.nest(inside, nest.but(levels=()), ())
@@ -173,7 +203,10 @@ class _TripPlanner:
         children, work = [], ZERO
         for child in nest.children:
             assert isinstance(child, Nest)
-            if child.is_sequential:
+            if child.is_sequential and any(x.mark is not Mark.SEQUENTIAL for x in child.levels):
+                tree, copies, more, choices = plan_sequence(context, child)
+                self.copies += copies
+            elif child.is_sequential:
                 tree, more = self.nest(context, child, path)
             else:
                 tree, copies, more, choices = plan_nest(context, child)
@@ -181,5 +214,5 @@ class _TripPlanner:
                 self.choices.append(choices)
             children.append(tree)
             work += more
-        trips = product(_LONGEST_WHILE if level.condition else level.size for level in nest.levels)
+        trips = product(map(_likely_trips, nest.levels))
         return nest.but(children=tuple(children)), work * trips

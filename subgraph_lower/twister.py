@@ -1,0 +1,75 @@
+"""The bytes of a CPU generator's state, as `torch.get_rng_state` gives them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import struct
+import sys
+import zlib
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+BLOCK = 624  # the words that the Mersenne twister makes at a time
+STATE_BYTES = 5056
+_HEAD = struct.Struct("=Qiiq")  # the seed, words left plus one, whether seeded, the next word
+_SPARE = struct.Struct("=8xd8xi")  # a normal number that is left over, and whether there is one
+_TAIL = _HEAD.size + 8 * BLOCK  # each word has 8 bytes
+
+
+class TwisterState:
+    def __init__(self, state: torch.Tensor) -> None:
+        self.bytes = state
+        self._memory = (ctypes.c_char * STATE_BYTES).from_address(state.data_ptr())
+        self.seed: int = _HEAD.unpack_from(self._memory)[0]
+
+    @staticmethod
+    def of(generator: torch.Generator) -> TwisterState:
+        return TwisterState(generator.get_state())
+
+    def put_in(self, generator: torch.Generator) -> None:
+        generator.set_state(self.bytes)
+
+    @property
+    def words(self) -> torch.Tensor:
+        return self.bytes.view(torch.int32).as_strided((BLOCK,), (2,), _HEAD.size // 4)
+
+    @property
+    def position(self) -> tuple[int, float]:
+        """How many of the words are used, and the spare normal number or NaN."""
+        spare, is_there = _SPARE.unpack_from(self._memory, _TAIL)
+        return BLOCK + 1 - _HEAD.unpack_from(self._memory)[1], spare if is_there else math.nan
+
+    @position.setter
+    def position(self, position: tuple[int, float]) -> None:
+        used, spare = position
+        _HEAD.pack_into(self._memory, 0, self.seed, BLOCK + 1 - used, 1, used)
+        _SPARE.pack_into(self._memory, _TAIL, *((0.0, 0) if math.isnan(spare) else (spare, 1)))
+
+    def branched(self) -> TwisterState:
+        """A state whose numbers have nothing to do with this one's, under the same seed."""
+        other = TwisterState.of(torch.Generator().manual_seed(zlib.crc32(self._memory)))
+        other.seed, other.position = self.seed, (BLOCK, math.nan)
+        return other
+
+
+@functools.cache
+def draws_as_known() -> bool:
+    """Some builds of torch draw through MKL, and some give half precision fewer random bits."""
+
+    def drawn(method: str, dtype: torch.dtype, *args: float) -> tuple[torch.Tensor, int]:
+        generator = torch.Generator().manual_seed(1)
+        values = getattr(torch.empty(40, dtype=dtype, device="cpu"), method)(*args, generator=generator)
+        return values.bfloat16(), TwisterState.of(generator).position[0]
+
+    with _disable_current_modes():
+        if torch.Generator().get_state().numel() != STATE_BYTES or sys.byteorder != "little":
+            return False
+        words = {"bernoulli_": 80, "exponential_": 80, "normal_": 56, "uniform_": 40}
+        return all(
+            drawn(method, torch.float32, 0.5)[1] == count
+            and torch.equal(*(drawn(method, t, 0.5)[0] for t in (torch.float32, torch.bfloat16)))
+            for method, count in words.items()
+        )
