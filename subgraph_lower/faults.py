@@ -12,6 +12,7 @@ class Fault(enum.IntFlag):
     OUT_OF_MEMORY = 4
     BAD_PROBABILITY = 8
     BAD_DISTRIBUTION = 64
+    INTERRUPTED = 128  # a signal handler has raised
 
 
 class IndexOutOfRange(IndexError, RuntimeError):

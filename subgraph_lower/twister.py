@@ -56,20 +56,22 @@ class TwisterState:
 
 
 @functools.cache
-def draws_as_known() -> bool:
+def draws_as_known(dtype: torch.dtype) -> bool:
     """Some builds of torch draw through MKL, and some give half precision fewer random bits."""
 
-    def drawn(method: str, dtype: torch.dtype, *args: float) -> tuple[torch.Tensor, int]:
+    def drawn(method: str, dtype: torch.dtype) -> tuple[int, list[float]]:
         generator = torch.Generator().manual_seed(1)
-        values = getattr(torch.empty(40, dtype=dtype, device="cpu"), method)(*args, generator=generator)
-        return values.bfloat16(), TwisterState.of(generator).position[0]
+        values = torch.empty(48, dtype=dtype, device="cpu")
+        getattr(values, method)(0.5, generator=generator)
+        return TwisterState.of(generator).position[0], values.bfloat16().tolist()
 
     with _disable_current_modes():
         if torch.Generator().get_state().numel() != STATE_BYTES or sys.byteorder != "little":
             return False
-        words = {"bernoulli_": 80, "exponential_": 80, "normal_": 56, "uniform_": 40}
-        return all(
-            drawn(method, torch.float32, 0.5)[1] == count
-            and torch.equal(*(drawn(method, t, 0.5)[0] for t in (torch.float32, torch.bfloat16)))
-            for method, count in words.items()
+        words = {"bernoulli_": 96, "exponential_": 96, "normal_": 48, "uniform_": 48}
+        found = {method: drawn(method, torch.float32) for method in words}
+        if any(found[method][0] != count for method, count in words.items()):
+            return False
+        return dtype not in (torch.float16, torch.bfloat16) or all(
+            drawn(method, torch.bfloat16) == found[method] for method in words
         )

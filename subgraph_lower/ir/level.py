@@ -63,6 +63,7 @@ class Level:
     condition: Element | None = None  # a sequential level also ends when this is false
     # The condition says whether any row runs, and a trip changes nothing in a row that does not.
     is_by_rows: bool = False
+    trip_work: Expr = ZERO  # if the level may run for long, so that it must look out for Ctrl-C
     overlaps: bool = False  # the last lanes start early and repeat some work, instead of a mask
     dimension: int = 0  # which one of a tile of several dimensions the lanes are
     descends: bool = False  # the lanes run against the axis, as memory does

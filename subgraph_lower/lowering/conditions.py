@@ -120,7 +120,9 @@ def _until_rows_finish(
             return functools.reduce(operator.and_, others, site.read(ops, running, at))
 
         with trip.collecting():
-            site.reduce(combiners.total(torch.bool), running.sizes, range(running.rank), runs, [flag])
+            site.reduce(
+                combiners.total(torch.bool), running.sizes, range(running.rank), runs, [flag]
+            )
         return flag
 
     whole = Trip(site)

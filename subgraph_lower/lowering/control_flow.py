@@ -55,7 +55,9 @@ def loop_in_python(graph: GraphLowering, node: fx.Node, args: Any, why: Unsuppor
     rows = [(list(graph.program.sizes.of(y.shape)), y.dtype, y.device) for y in ys]
     programs = [graph.nested(module, "step") for module in modules]
     driver = drivers.steps if len(modules) == 1 else drivers.steps_back
-    return graph.call(node, driver, (*programs, *operands[len(modules) :], rows), {}, _in_python(why))
+    return graph.call(
+        node, driver, (*programs, *operands[len(modules) :], rows), {}, _in_python(why)
+    )
 
 
 def _in_python(why: Unsupported | None) -> Unsupported:

@@ -16,7 +16,7 @@ import torch
 from .. import drivers
 from ..index import ONE, ZERO, Expr, Max, as_expr, ceil_div, expand, simplify
 from ..ir import Buffer, Call, FoldingTracer, Value, View
-from ..twister import BLOCK, STATE_BYTES, draws_as_known
+from ..twister import BLOCK, STATE_BYTES
 from .nodes import Unsupported
 
 if TYPE_CHECKING:
@@ -115,8 +115,6 @@ def borrowed(site: Site) -> Iterator[None]:
     program, device = site.program, site.result.buffer.device
     if device.type != "cpu":
         raise Unsupported("its step draws random numbers, which a kernel does only on a CPU")
-    if not draws_as_known():
-        raise Unsupported("its step draws random numbers, in a way that this torch has changed")
     name = program.fresh_name(f"{site.node.name}_twister")
     words = Buffer(name, torch.int32, device, (as_expr(BLOCK),), (as_expr(2),)).whole
     start, spare = (site.temporary((), t, "twister") for t in (torch.int64, torch.float64))

@@ -61,7 +61,9 @@ def _steps(
             chunks = whole.inner(site.sequential(most, some))
             number = chunks.levels[0].variable
             kept = site.results[count + len(ys) :]
-            chunks.copy([row(x, simplify(FloorDiv(span.first, chunk)) + number) for x in kept], states)
+            chunks.copy(
+                [row(x, simplify(FloorDiv(span.first, chunk)) + number) for x in kept], states
+            )
             trip = whole.inner(_in_chunk(site, number, span.count, chunk))
             done = span.first + number * chunk + trip.levels[0].variable
         else:

@@ -61,10 +61,11 @@ class Trip:
         self._take(steps, are_locals)
 
     def _take(self, steps: Sequence[Any], are_locals: bool = True) -> None:
+        results = {each.buffer for each in self.site.results}
         for step in steps:
             if isinstance(step, (Loop, Nest)):
                 self.children.append(step)
-                self._locals += step.writes if are_locals else ()
+                self._locals += [x for x in step.writes if are_locals and x not in results]
             else:
                 self.site.steps.append(_movable(step))
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..faults import raise_fault
 from . import cache, memory
 from .frozen import Prepared
 from .inputs import Gate, Host, conform
+from .interrupts import raise_fault
 
 Launcher = Callable[..., None]
 

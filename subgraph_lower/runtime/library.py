@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from subgraph_lower import counters, host_machine
 from subgraph_lower.machine import Machine
-from subgraph_lower.runtime import cache, compiler
+from subgraph_lower.runtime import cache, compiler, interrupts
 
 __all__ = ["build_libraries", "load_binary", "load_libraries", "load_library"]
 
@@ -146,4 +146,4 @@ def _load_from(folder: Path | None, binary: bytes) -> ctypes.CDLL:
     with tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so", dir=folder) as copy:
         copy.write(binary)
         copy.flush()
-        return ctypes.CDLL(copy.name)
+        return interrupts.connect(ctypes.CDLL(copy.name))

@@ -143,7 +143,10 @@ class Analysis:
             level = Level.over(Axis(Variable(f"b{number}"), count), Mark.SERIAL)
             levels.append(level.but(mark=Mark.LANES, lanes=ONE * lanes) if lanes > 1 else level)
         smaller = {buffer: _part_of(buffer, slicings) for buffer in self.nest.all_locals}
-        loops = (_sliced(each, n, slicings, levels, smaller, self._own_flags) for n, each in enumerate(self.loops))
+        loops = (
+            _sliced(each, n, slicings, levels, smaller, self._own_flags)
+            for n, each in enumerate(self.loops)
+        )
         return _rebuilt(self.nest, loops, smaller).but(levels=tuple(levels))
 
 

@@ -78,12 +78,12 @@ class Frame:
                 yield
 
     @contextlib.contextmanager
-    def threads(self, level: Level) -> Iterator[None]:
+    def threads(self, level: Level, function: str = "sl::parallel") -> Iterator[None]:
         out, count = self.out, self.spell(level.end - level.start)
         name = level.variable if level.start == 0 else "chunk"
         out.origin = None
         with out.block(f"if (const i64 chunks = {count}; chunks > 0) {{", "}"):  # noqa: SIM117
-            with out.block(f"faults |= sl::parallel(chunks, [=](i64 {name}) {{", "});"):
+            with out.block(f"faults |= {function}(chunks, [=](i64 {name}) {{", "});"):
                 out.line("int faults = 0;")
                 if level.start != 0:
                     out.line(f"const i64 {level.variable} = {self.spell(level.start)} + chunk;")

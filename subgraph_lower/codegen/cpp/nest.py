@@ -13,6 +13,8 @@ from .frame import Frame
 from .leaf import LeafPrinter
 from .spelling import cpp_writer, storage_type, value_type
 
+_PATIENCE = "i64 patience = sl::Alarm::kPatience;"
+
 
 def nest_function(nest: Nest, name: str) -> list[Line]:
     """`int name(buffers..., sizes..., threads)`, which returns the faults."""
@@ -35,6 +37,9 @@ class _NestPrinter:
         printers = [LeafPrinter(leaf, self.frame, self.names) for leaf in root.leaves]
         with out.block(f"SL_OUTLINE int {name}({', '.join(params)}) {{", "}"):
             out.line("int faults = 0;")
+            if any(level.trip_work != 0 for level in root.all_levels):
+                out.line("sl::Alarm alarm_memory, *const alarm = &alarm_memory;")
+                out.line(_PATIENCE)
             with self.frame.naming(root.names):
                 self._allocate(printers, 0)
                 self._nest(root, root.levels, printers, 0)
@@ -99,8 +104,12 @@ class _NestPrinter:
     ) -> Iterator[None]:
         level, frame = levels[0], self.frame
         if level.mark is Mark.THREADS:
-            with frame.threads(level):
+            long = [x for each in printers for x in each.leaf.path[depth:] if x.trip_work != 0]
+            may_never_end = any(each.condition for each in long)
+            with frame.threads(level, "alarm->parallel" if may_never_end else "sl::parallel"):
                 self._allocate(printers, depth + 1)
+                if long:
+                    self.out.line(_PATIENCE)
                 yield
                 self._finish_streaming(printers)
         elif level.mark is Mark.DISTRIBUTED:
@@ -113,5 +122,7 @@ class _NestPrinter:
                 tests.append(
                     f"sl::any({self.names[level.condition.buffer]}[{frame.spell(level.condition.offset)}])"
                 )
+            if level.trip_work != 0:
+                tests.append(f"alarm->allows({frame.spell(level.trip_work)}, patience, faults)")
             with frame.loop(level, " && ".join(tests)):
                 yield

@@ -30,7 +30,8 @@ _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case 
     register reinterpret_cast return short signed sizeof static static_assert static_cast struct
     switch template this thread_local throw true try typedef typeid typename union unsigned using
     virtual void volatile wchar_t while xor xor_eq"""
-_OUR_NAMES = "sl Vec args threads faults n e task tasks last chunk chunks part distance"
+_OUR_NAMES = """sl Vec args threads faults n e task tasks last chunk chunks part distance
+    alarm alarm_memory patience"""
 
 
 def cpp_writer() -> Writer:

@@ -13,9 +13,22 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...index import ONE, ZERO, Expr, FloorDiv, Max, Min, Mod, as_expr, expand, is_nonnegative, simplify
+from ...index import (
+    ONE,
+    ZERO,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    as_expr,
+    expand,
+    is_nonnegative,
+    simplify,
+)
 from ...ir import Fault, FoldingTracer, Value, View, combiners, leaves
 from ...ir.dtypes import HALVES, convert, value_dtype
+from ...twister import draws_as_known
 from ..generator import Generator, extended, settled, shortened, tempered
 from ..nodes import Unsupported, aten, example
 from ..registry import DRAWS, Draw
@@ -48,6 +61,8 @@ def _draws(*operators: Any, words: int = 2, extra: int = 0) -> Callable[[Rule], 
         def lower(site: Site, *args: Any, generator: Any = None, **kwargs: Any) -> None:
             if generator is not None:
                 raise Unsupported("it draws from a generator of its own")
+            if not draws_as_known(site.result.dtype):
+                raise Unsupported("this build of torch draws it in a way of its own")
             own = site.program.generator
             assert own is not None
             if own.is_ample:
@@ -171,8 +186,7 @@ def randint_from(site: Site, generator: Generator, *args: Any, **_: Any) -> Gene
     return _integers(site, generator, *args[:2])
 
 
-@_draws(aten.randint_like.default, aten.randint_like.low_dtype, aten.random.to)
-@_draws(getattr(aten.random, "from"))
+@_draws(aten.randint_like.default, aten.randint_like.low_dtype)
 def randint_like(site: Site, generator: Generator, like: View, *bounds: Any, **_: Any) -> Generator:
     return _integers(site, generator, *(0, *bounds)[-2:])
 
@@ -268,6 +282,7 @@ def _in_groups(generator: Generator, count: Expr, dtype: torch.dtype) -> tuple[F
     """
     again = simplify(_GROUP * Min(Mod(count, _GROUP), 1))
     width, half = _width(dtype), _GROUP // 2
+    skipped = simplify(Mod(count, _GROUP)) if dtype in HALVES else ZERO  # not drawn at first
 
     def formula(ops: FoldingTracer, n: Expr, mask: Value | None = None) -> Value:
         mask = ops.constant(True, torch.bool) if mask is None else mask
@@ -278,7 +293,7 @@ def _in_groups(generator: Generator, count: Expr, dtype: torch.dtype) -> tuple[F
         def words(ahead: int, wanted: Value) -> Words:
             def word(number: int) -> Value:
                 load = lambda k, where: generator.raw(ops, width * k + number, wanted & where)
-                last, other = load(n + ahead + _GROUP, is_last), load(n + ahead, ~is_last)
+                last, other = load(n + ahead + _GROUP - skipped, is_last), load(n + ahead, ~is_last)
                 return ops.where(is_last, last, other)
 
             return word
@@ -289,7 +304,7 @@ def _in_groups(generator: Generator, count: Expr, dtype: torch.dtype) -> tuple[F
         angle = ops.where(is_sine, 0.5 - turn, 0.25 - turn) * math.tau
         return ops.sqrt(ops.log(1 - length) * -2) * ops.sin(angle)
 
-    return formula, width * (count + again)
+    return formula, width * (count + again - skipped)
 
 
 def _in_pairs(site: Site, generator: Generator, count: Expr, room: Expr) -> tuple[View, Generator]:
@@ -313,7 +328,9 @@ def _in_pairs(site: Site, generator: Generator, count: Expr, room: Expr) -> tupl
     following = lambda ops: site.read(ops, values, [count])
     used = lambda ops: ops.shr(drawn(ops) + 1, 1) * 4 + ops.index_value(generator.used)
     site.define(values, formula)
-    site.define(spare, lambda ops, _: ops.where(ops.eq(drawn(ops) & 1, 0), math.nan, following(ops)))
+    site.define(
+        spare, lambda ops, _: ops.where(ops.eq(drawn(ops) & 1, 0), math.nan, following(ops))
+    )
     site.define(start, lambda ops, _: site.read(ops, generator.start) + used(ops))
     return values, generator._replace(start=start, spare=spare, used=ZERO)
 
@@ -459,7 +476,9 @@ def _by_search(
     if weights.dtype in HALVES or not size.is_Integer:
         raise Unsupported("it draws several from half-precision weights, or a dynamic number")
     totals = site.temporary([size + 1, *rows], weights.dtype, "totals")
-    site.loop(rows, lambda ops, at: site.write(ops, totals, [ZERO, *at], ops.constant(0, totals.dtype)))
+    site.loop(
+        rows, lambda ops, at: site.write(ops, totals, [ZERO, *at], ops.constant(0, totals.dtype))
+    )
     level = site.sequential(size)  # Any other order would round otherwise, and pick otherwise.
 
     def add(ops: FoldingTracer, at: Position) -> None:

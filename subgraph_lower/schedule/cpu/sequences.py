@@ -19,14 +19,17 @@ _THREAD_CYCLES = WORK_PER_THREAD // WORK_PER_CYCLE
 _LEAST_CYCLES = 6  # that a loop in a step takes, since the next one waits for its result
 _SHORT_RUN_BYTES = 1024  # the processor does not foresee the row after one this short
 _LINE_BYTES, _LINE_CYCLES = 64, 12
-_TRIPS_AHEAD = 4
+_UNNOTICED_WORK = 1 << 24  # a loop of less need not look out for Ctrl-C
+_LEAST_TRIP_WORK = _LEAST_CYCLES * WORK_PER_CYCLE
 _LONGEST_WHILE = 16  # trips that a `while_loop` is taken to make
 
 
 def sliced(context: Context, nest: Nest) -> Nest:
     analysis = Analysis(nest, context.estimate)
     model = _SliceCosts(context, analysis)
-    candidates = (each for each in _candidates(context, analysis) if not _repeats_a_loop(nest, each))
+    candidates = (
+        each for each in _candidates(context, analysis) if not _repeats_a_loop(nest, each)
+    )
     if best := min(candidates, key=model.cycles):
         return analysis.sliced(best)
     return _sliced_within(context, nest)
@@ -215,4 +218,7 @@ class _TripPlanner:
             children.append(tree)
             work += more
         trips = product(map(_likely_trips, nest.levels))
+        whole = work * product(level.size for level in nest.levels)
+        if nest.levels and not (whole.is_Integer and whole < _UNNOTICED_WORK):
+            nest = nest.but(levels=(nest.levels[0].but(trip_work=work + _LEAST_TRIP_WORK),))
         return nest.but(children=tuple(children)), work * trips

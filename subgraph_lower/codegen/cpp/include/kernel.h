@@ -1,6 +1,7 @@
 // What generated loop nests need beside vectors: threads, scratch memory and index arithmetic.
 #pragma once
 
+#include "alarm.h"
 #include "memory.h"
 
 using sl::bf16, sl::f16, sl::f32, sl::f64, sl::i16, sl::i32, sl::i64, sl::i8, sl::u8, sl::Vec;
