@@ -36,7 +36,7 @@ def sliced(context: Context, nest: Nest) -> Nest:
 
 
 def _repeats_a_loop(nest: Nest, slicings: Sequence[Slicing]) -> bool:
-    """Whether each slice would run all of an inner loop that feeds them, as the generator's does."""
+    """Whether each slice would run all of an inner loop that feeds them, such as the twister."""
     numbers = {id(leaf.loop): number for number, leaf in enumerate(nest.leaves)}
     inner = (x for x in nest.walk() if x.levels and not x.carries and not x.levels[0].condition)
     return any(
