@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -27,11 +27,9 @@ from ..ir import (
     map_leaves,
 )
 from ..ir.dtypes import HALVES, value_dtype
+from .builder import ProgramBuilder
 from .elementwise import number_as_value
 from .nodes import Unsupported, origin_of
-
-if TYPE_CHECKING:
-    from .builder import ProgramBuilder
 
 Position = tuple[Expr, ...]
 Formula = Callable[[FoldingTracer, Position], Any]
