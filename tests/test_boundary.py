@@ -1,5 +1,7 @@
 """Where a compiled graph meets the rest of torch: unusual tensors, hooks, modes and effects."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -254,6 +256,26 @@ def test_work_runs_on_the_stream_that_it_is_annotated_with(monkeypatch):
     events.clear()
     graph.load({name: launcher(name, run) for name, run in graph.launchers.items()})([x])
     assert events == ["sin", "enter", "cos", "leave", "exp"]
+
+
+def test_a_buffer_is_marked_as_used_by_each_other_stream_that_reads_it(monkeypatch):
+    def on_a_side_stream(x, w):
+        y = x.sin()
+        with torch.fx.traceback.annotate({"stream": 1}):
+            z = (y[1:] * w).cos()
+        return z.exp() + y[:-1]
+
+    with subgraph_lower.capture() as graphs:
+        monkeypatch.setattr(
+            streams, "_stream", lambda _: mock.MagicMock(device=torch.device("cpu"))
+        )
+        compiled(on_a_side_stream)(torch.randn(4), torch.randn(3))
+    steps = graphs[0]._runner.compiled.program.steps
+    marks = [s for s in steps if getattr(s, "target", None) is streams.use_on_current_stream]
+    assert [[buffer.name for buffer in each.reads] for each in marks] == [["sin", "w"], ["cos"]]
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: "side")
+    streams.use_on_current_stream(on_a_gpu := mock.Mock(is_cpu=False))
+    on_a_gpu.record_stream.assert_called_once_with("side")
 
 
 def test_a_users_triton_kernel_is_launched_between_ours():

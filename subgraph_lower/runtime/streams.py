@@ -19,5 +19,12 @@ def leave_stream(number: int, joins: bool) -> None:
         torch.accelerator.current_stream(stream.device).wait_stream(stream)
 
 
+def use_on_current_stream(*tensors: torch.Tensor) -> None:
+    """Keeps the allocator from handing these out again while this stream may still read them."""
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            tensor.record_stream(torch.accelerator.current_stream(tensor.device))
+
+
 def _stream(number: int) -> Any:
     return torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(number)

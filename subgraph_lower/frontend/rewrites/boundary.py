@@ -65,7 +65,8 @@ def switch_streams(module: fx.GraphModule, context: Context) -> None:
     graph = module.graph
     # The copies that update inputs may come last of all, and then on the caller's stream.
     joins = any(mutates(node.target) for node in graph.nodes)
-    current = None
+    current, holder = None, None
+    made_on: dict[fx.Node, int | None] = {}
     for node in list(graph.nodes):
         if node.op in ("call_function", "output") and node.target is not operator.getitem:
             wanted = node.meta.get("custom", {}).get("stream") if node.op != "output" else None
@@ -74,4 +75,12 @@ def switch_streams(module: fx.GraphModule, context: Context) -> None:
                     graph.call_function(streams.leave_stream, (current, joins))
                 if wanted not in (current, None):
                     graph.call_function(streams.enter_stream, (wanted,))
+                if wanted != current and node.op != "output":
+                    holder = graph.call_function(streams.use_on_current_stream)
             current = wanted
+        made_on[node] = current
+        # A buffer is freed after its last launch, and that may be on another stream than its own.
+        for owner in map(base_of, node.all_input_nodes if node.op != "output" else ()):
+            is_foreign = made_on[owner] != current and is_plain(owner.meta.get("val"))
+            if holder and is_foreign and owner not in holder.args:
+                holder.args = (*holder.args, owner)
