@@ -125,6 +125,7 @@ def with_cuda_graphs(driver, monkeypatch):
         CUDAGraph=Graph,
         graph=capture,
         Stream=object,
+        set_stream=lambda stream: None,
         device=lambda device: contextlib.nullcontext(),
         synchronize=lambda device: None,
         current_stream=lambda device: driver.get_current_stream(driver.device),

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from stand_in_gpu import stand_in
-from triton_support import DEVICE, on_device, randn
+from triton_support import DEVICE, for_fake_gpu, on_device, randn
 
 from subgraph_lower.runtime import cuda_graphs
 
@@ -39,6 +39,35 @@ def test_results_stay_the_users_and_inputs_may_move(replays):
     torch.testing.assert_close(held, [function(*each) for each in zip(xs, weights)])
     assert len(replays) == 5 and len(set(replays)) == 2  # once more, when the weight moved
     assert [list(each._places) for each in (replays[0], replays[-1])] == [[0], [0, 1]]
+
+
+def test_a_weight_that_has_moved_once_is_soon_used_in_place_again(replays):
+    ours, (w, other), xs = compiled(torch.mul), batches(2, 8), batches(14, 8)
+    for x, weight in zip(xs, [w] * 2 + [other] * 11 + [w]):
+        assert torch.equal(ours(x, weight), x * weight)
+    assert [list(each._places) for each in dict.fromkeys(replays)] == [[0], [0, 1], [0], [0, 1]]
+
+
+def observed(x, on):
+    state = (x.new_zeros(1) for _ in range(3))
+    observe = torch.ops.aten._fused_moving_avg_obs_fq_helper_functional
+    return observe(x, on, on, *state, on.int(), 0.1, 0, 255, 0)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (observed, "waits for the GPU"),
+        (lambda x, on: torch.zeros(3, layout=torch.sparse_coo, device=x.device), "waits for"),
+        (lambda x, on: x.sort()[0], "tagged as unsafe"),
+    ],
+)
+def test_calls_that_cannot_be_recorded_are_declined(function, why, monkeypatch, caplog):
+    monkeypatch.setattr(cuda_graphs, "_GPU", "cpu")
+    monkeypatch.setattr(torch.ops.aten.sort.default, "_tags", [torch.Tag.cudagraph_unsafe])
+    specs = ((4,), torch.float32, "cpu"), ((1,), torch.int64, "cpu")
+    graph = for_fake_gpu(lambda x, on: (function(x, on), -x), *specs)
+    assert cuda_graphs.recordable(graph.program) is None and why in caplog.text
 
 
 def test_an_input_that_stays_is_read_afresh_and_one_that_moves_is_updated(replays):
@@ -144,8 +173,10 @@ def test_a_failed_recording_leaves_the_function_working(replays, monkeypatch, ca
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(cuda_graphs._cuda, "graph", refuse)
+    monkeypatch.setattr(cuda_graphs._cuda, "set_stream", (restored := []).append)
     ours, x = compiled(lambda x: x.add_(1)), on_device(torch.zeros(3))
     for _ in range(4):
         ours(x)
     assert x.tolist() == [4] * 3 and not replays
     assert caplog.text.count("could not be recorded") == 1
+    assert restored == [cuda_graphs._cuda.current_stream(DEVICE)]

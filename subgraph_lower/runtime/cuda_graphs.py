@@ -25,8 +25,9 @@ from .triton.launch import GpuLauncher
 _GPU, _cuda = "cuda", torch.cuda  # Tests put a stand-in here.
 _MOST_RECORDINGS = 64  # for one function; calls with still other sizes launch their kernels
 _MOST_SIZES = 1024  # that have been seen once
+_CALLS_TO_SETTLE = 8  # at one address, after which an input that has moved is used in place again
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_WAITING = ("linalg", "cholesky", "ctc_loss", "histc", "segment_reduce", "assert_scalar")
+_WAITING = ("linalg", "cholesky", "ctc_loss", "histc", "segment_reduce", "assert_scalar", "_obs_fq")
 
 _log = logging.getLogger("subgraph_lower")
 
@@ -73,8 +74,12 @@ def _obstacle(call: Call) -> str | None:
         return f"the host drives {name}"
     if call.reason and getattr(call.target, "namespace", None) not in ("aten", "prims"):
         return f"{name} may do work on the host"
-    reads_back = call.reads and any(isinstance(x, HostValue) for x in leaves(call.results))
-    is_tagged = _DATA_DEPENDENT.intersection(getattr(call.target, "tags", ()))
+    tags = getattr(call.target, "tags", ())
+    if torch.Tag.cudagraph_unsafe in tags:
+        return f"{name} is tagged as unsafe to record"
+    # A number or a sparse tensor, whose size is one, comes from the GPU.
+    is_opaque = any(isinstance(each, HostValue) for each in leaves(call.results))
+    reads_back, is_tagged = is_opaque and (call.reads or call.reason), _DATA_DEPENDENT & {*tags}
     has_mask = "index_put" in name and any(each.dtype == torch.bool for each in call.reads)
     if reads_back or is_tagged or has_mask or any(word in name for word in _WAITING):
         return f"{name} waits for the GPU"
@@ -86,8 +91,22 @@ class _Case:
     """Calls with the same sizes and numbers, on one stream."""
 
     layouts: LastInputs
-    addresses: dict[int, int]  # of the inputs that have not been seen to move
+    addresses: dict[int, int]  # of the inputs in the last call
+    moving: dict[int, int] = dataclasses.field(default_factory=dict)  # calls since each last moved
+    patience: int = _CALLS_TO_SETTLE
     recording: _Recording | None = None
+
+    def follow(self, inputs: Sequence[Any], may_settle: bool) -> None:
+        """Drops the recording if an input that it uses in place has moved, or others now stay."""
+        now = {n: inputs[n].data_ptr() for n in self.addresses}
+        moving = {n: calls + 1 for n, calls in self.moving.items()}
+        moving |= {n: 0 for n, address in now.items() if address != self.addresses[n]}
+        if may_settle and max(moving.values(), default=0) >= self.patience:
+            moving = {n: calls for n, calls in moving.items() if calls < self.patience}
+            self.patience *= 4  # or an input that moves now and then would use up the recordings
+        if moving.keys() != self.moving.keys():
+            self.recording = None
+        self.addresses, self.moving = now, moving
 
 
 class Replayer:
@@ -132,24 +151,22 @@ class Replayer:
             return None
         if not case.layouts.match(*tensors):  # The host function converts them, or says why not.
             return None
-        staying = {n: at for n, at in case.addresses.items() if inputs[n].data_ptr() == at}
-        if len(staying) < len(case.addresses):
-            case.addresses, case.recording = staying, None
-        if _would_part_aliases(inputs, facts, staying):
+        case.follow(inputs, may_settle=self._recordings_left > _MOST_RECORDINGS // 2)
+        if _would_part_aliases(inputs, facts, case.moving):
             return None
         if case.recording is None and self._recordings_left:
-            case.recording = self._record(inputs, staying, stream)
+            case.recording = self._record(inputs, set(case.moving), stream)
         return case.recording
 
-    def _record(self, inputs: list[Any], staying: Iterable[int], stream: Any) -> _Recording | None:
+    def _record(self, inputs: list[Any], moving: set[int], stream: Any) -> _Recording | None:
         _cuda.synchronize(self._facts.device)
         self._raise_earlier_faults()  # or a launcher would, in the middle of the recording
-        moving = set(self._facts.tensors).difference(staying)
         try:
             made = _Recording(self._host, inputs, self._facts, moving, self._pools.get(stream))
         except RuntimeError as error:  # Nothing has run, so the host function still can.
             _log.warning("a CUDA graph could not be recorded, so kernels are launched: %s", error)
             self._recordings_left = 0
+            _cuda.set_stream(stream)  # If the capture fails as it ends, torch stays on ours.
             return None
         self._recordings_left -= 1
         self._pools[stream] = made
@@ -162,9 +179,9 @@ def _is_plain_memory(x: Any) -> bool:
     return is_dense and not (x.is_neg() or x.is_conj() or x._is_zerotensor())
 
 
-def _would_part_aliases(inputs: Sequence[Any], facts: Recordable, staying: dict[int, int]) -> bool:
+def _would_part_aliases(inputs: Sequence[Any], facts: Recordable, moving: Iterable[int]) -> bool:
     """Whether a written input that must be copied shares its storage with another input."""
-    if not (copied := facts.written.difference(staying)):
+    if not (copied := facts.written.intersection(moving)):
         return False
     storages = [_storage_of(inputs[n]) for n in facts.tensors]
     return any(storages.count(_storage_of(inputs[n])) > 1 for n in copied)
