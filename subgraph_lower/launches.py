@@ -11,6 +11,8 @@ import sympy
 from .index import Expr
 from .ir.buffer import Buffer
 
+ROUND = 16  # Triton's widest loads need addresses, strides and bounds that this divides
+
 
 class Config(NamedTuple):
     """One way to compile a function. `constants` gives its `tl.constexpr` parameters."""
@@ -37,6 +39,30 @@ class Launch:
     configs: tuple[Config, ...]  # the first that fits the chip is used, unless they are timed
     reach: tuple[Expr, ...]
     checks: bool = False
+    row_sizes: tuple[sympy.Symbol, ...] | None = None  # saved, since the buffers' layouts are not
+
+    def __post_init__(self) -> None:
+        if self.row_sizes is None:
+            object.__setattr__(self, "row_sizes", _row_sizes(self))
+
+
+def _row_sizes(launch: Launch) -> tuple[sympy.Symbol, ...]:
+    """The sizes that decide whether rows start and end at round places, and so the width of loads.
+
+    They are promised to be round all together or not at all, and other sizes never are. So a
+    sequence of any length over rows of 768 has one binary.
+    """
+    found: set[sympy.Symbol] = set()
+
+    def require_round(expr: Expr) -> None:
+        for coefficient, rest in (term.as_coeff_Mul() for term in sympy.Add.make_args(expr)):
+            if coefficient % ROUND and found.isdisjoint(sympy.Mul.make_args(rest)):
+                found.update(rest.free_symbols)
+
+    dims = [dim for buffer in launch.buffers for dim in zip(buffer.sizes, buffer.strides)]
+    for size in [size for size, stride in dims if stride == 1] + [stride for _, stride in dims]:
+        require_round(size)
+    return tuple(size for size in launch.sizes if size in found)
 
 
 @dataclasses.dataclass(frozen=True)

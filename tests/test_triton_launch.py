@@ -1,8 +1,9 @@
 """The GPU launch path. A stand-in for Triton's driver takes real binaries and interprets them."""
 
+import multiprocessing
+import subprocess
 import sys
 import threading
-import types
 
 import pytest
 import torch
@@ -13,11 +14,12 @@ from triton_support import DEVICE, on_device, randn, recurrence
 import subgraph_lower
 from subgraph_lower import host_machine
 from subgraph_lower.errors import BuildError, InternalError
+from subgraph_lower.frontend.saving import graphs as saved_graphs
 from subgraph_lower.runtime import cache
-from subgraph_lower.runtime.triton import faults as triton_faults
 from subgraph_lower.runtime.triton import launch as triton_launch
 from subgraph_lower.runtime.triton.compile import load_module
 from subgraph_lower.runtime.triton.interpreter import interpret
+from subgraph_lower.runtime.triton.variants import usual_variants
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
@@ -90,14 +92,40 @@ def test_a_new_size_costs_no_more_python_than_an_old_one(driver):
     assert 0 < calls(randn(30000)) == calls(randn(20000))
 
 
-def test_a_fault_in_the_last_call_is_reported_at_exit(driver, monkeypatch, capsys):
-    handlers = []
-    monkeypatch.setattr(triton_faults, "atexit", types.SimpleNamespace(register=handlers.append))
+def test_a_fault_in_the_last_call_fails_a_forked_worker(driver, capfd):
     table, bad = randn(5), torch.tensor([1, 9])
-    lower(lambda table, i: table[i], table, bad)(table, bad)
-    (at_exit,) = handlers
-    at_exit()
-    assert "index out of range in an earlier run of k0" in capsys.readouterr().err
+    graph = lower(lambda table, i: table[i], table, bad)
+    statuses = []
+    for index in bad, bad % 5:
+        worker = multiprocessing.get_context("fork").Process(target=graph, args=(table, index))
+        worker.start()
+        worker.join()
+        statuses.append(worker.exitcode)
+    assert statuses == [1, 0]
+    assert capfd.readouterr().err.count("index out of range in an earlier run of k0") == 1
+
+
+def test_a_fault_that_nothing_raised_fails_the_process_after_its_files_are_written(tmp_path):
+    code = """if True:
+        import sys, torch
+        sys.modules["numpy"] = None
+        from subgraph_lower.runtime.triton import faults
+        from subgraph_lower.faults import Fault
+        faults.watched_word("k0", torch.device("cpu")).tensor.fill_(Fault.BAD_INDEX)
+        left_open = open(sys.argv[1], "w")
+        left_open.write("kept")
+    """
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "log"], capture_output=True)
+    assert b"index out of range in an earlier run of k0" in done.stderr
+    assert (done.returncode, (tmp_path / "log").read_text()) == (1, "kept")
+
+
+def test_a_saved_script_loads_rows_as_widely_as_a_fresh_one():
+    graph = lower(lambda x: x.softmax(-1), randn(40, 64), dynamic=True)
+    (source,) = graph._runner.compiled.sources.values()
+    fresh, saved = source.script, saved_graphs._revived(saved_graphs._plain(source.script))
+    variants = [list(map(usual_variants, script.launches)) for script in (fresh, saved)]
+    assert variants[0] == variants[1] and len(variants[0][0]) == 2
 
 
 def test_a_fault_is_raised_once_by_the_next_call_or_on_request(driver):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
+import multiprocessing.util
 import os
 import sys
 
@@ -21,7 +23,7 @@ class FaultWord:
         self.where, self.device, self.process = where, device, os.getpid()
         pinned = device.type == "cuda"
         self.tensor = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned)
-        self._cell = self.tensor.numpy().data
+        self._cell = (ctypes.c_int32 * 1).from_address(self.tensor.data_ptr())
 
     def check(self) -> None:
         if faults := self._cell[0]:
@@ -31,9 +33,12 @@ class FaultWord:
 
 def watched_word(kernel: str, device: torch.device) -> FaultWord:
     """A word that `check_faults` reads, at the latest when the process ends."""
-    if not _on_gpus:
+    if not _on_gpus or _on_gpus[-1].process != os.getpid():
         # Handlers run last to first, so this one comes before torch's own tear-down.
-        atexit.register(_report_at_exit)
+        atexit.register(_fail_at_exit)
+        is_worker = multiprocessing.parent_process() is not None
+        if is_worker and multiprocessing.get_start_method() != "spawn":  # It runs no such handler.
+            multiprocessing.util.Finalize(None, _fail_in_worker, exitpriority=-sys.maxsize)
     _on_gpus.append(word := FaultWord(f"an earlier run of {kernel}", device))
     return word
 
@@ -42,7 +47,7 @@ def check_faults() -> None:
     """Waits for GPU kernels, and raises if one has met a bad index or an integer division by zero.
 
     Without this, the error is raised by a later call of the function that it happened in, or else
-    printed when the process ends.
+    printed when the process ends, whose exit status is then 1.
     """
     for word in _finished_words():
         word.check()
@@ -55,8 +60,24 @@ def _finished_words() -> list[FaultWord]:
     return words
 
 
-def _report_at_exit() -> None:
-    words = []
+def _fail_at_exit() -> None:
+    """Python ignores an exit from a handler. C's run after Python has closed all of its files."""
+    if _report():
+        libc = ctypes.CDLL(None)
+        for function, argument in (libc._exit, 1), (libc.fflush, None):  # last to first
+            libc["__cxa_atexit"](function, ctypes.c_void_p(argument), None)
+
+
+def _fail_in_worker() -> None:
+    if _report():
+        for stream in sys.stdout, sys.stderr:
+            stream.flush()
+        os._exit(1)
+
+
+def _report() -> bool:
+    """Prints the faults that nothing has raised, and says whether there were any."""
+    words, has_failed = [], False
     with contextlib.suppress(RuntimeError):  # CUDA has failed, and has said so itself.
         words = _finished_words()
     for word in words:
@@ -65,3 +86,5 @@ def _report_at_exit() -> None:
         except RuntimeError as fault:
             advice = "Its results were wrong. Call subgraph_lower.check_faults() to learn sooner."
             print(f"subgraph_lower: {fault}. {advice}", file=sys.stderr)
+            has_failed = True
+    return has_failed

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import sympy
 
 from ...index import Expr, spell
-from ...launches import Launch, Script
+from ...launches import ROUND, Launch, Script
 
 _NARROW_REACH = 2**31 - 2**24  # the lanes of a last tile pass the end
-_ROUND = 16  # Triton's widest loads need addresses, strides and bounds that this divides
 
 
 class Variant(NamedTuple):
@@ -25,7 +24,7 @@ class Variant(NamedTuple):
 def variant_for(launch: Launch, addresses: Sequence[int], sizes: Mapping[str, int]) -> Variant:
     symbols = tuple(map(sympy.Symbol, sizes))
     is_wide, is_round = _function(_questions(launch), symbols)(*sizes.values())
-    return _variant(launch, is_wide, [address % _ROUND == 0 for address in addresses], is_round)
+    return _variant(launch, is_wide, [address % ROUND == 0 for address in addresses], is_round)
 
 
 def usual_variants(launch: Launch) -> set[Variant]:
@@ -57,34 +56,15 @@ def formulas(
 
 
 def _variant(launch: Launch, is_wide: Any, aligned: list[bool], is_round: Any) -> Variant:
-    promised = _row_sizes(launch) if is_round else ()
+    promised = (is_round and launch.row_sizes) or ()
     return Variant(bool(is_wide), (*aligned, *(size in promised for size in launch.sizes)))
 
 
 def _questions(launch: Launch) -> tuple[str, str]:
     """Python that says whether indices need 64 bits, and whether all row sizes are round."""
     is_wide = [f"abs({_spelt(each)}) >= {_NARROW_REACH}" for each in launch.reach]
-    is_round = [f"{size} % {_ROUND} == 0" for size in _row_sizes(launch)]
+    is_round = [f"{size} % {ROUND} == 0" for size in launch.row_sizes or ()]
     return " or ".join(is_wide) or "False", " and ".join(is_round) or "True"
-
-
-def _row_sizes(launch: Launch) -> list[sympy.Symbol]:
-    """The sizes that decide whether rows start and end at round places, and so the width of loads.
-
-    They are promised to be round all together or not at all, and other sizes never are. So a
-    sequence of any length over rows of 768 has one binary.
-    """
-    found: set[sympy.Symbol] = set()
-
-    def require_round(expr: Expr) -> None:
-        for coefficient, rest in (term.as_coeff_Mul() for term in sympy.Add.make_args(expr)):
-            if coefficient % _ROUND and found.isdisjoint(sympy.Mul.make_args(rest)):
-                found.update(rest.free_symbols)
-
-    dims = [dim for buffer in launch.buffers for dim in zip(buffer.sizes, buffer.strides)]
-    for size in [size for size, stride in dims if stride == 1] + [stride for _, stride in dims]:
-        require_round(size)
-    return [size for size in launch.sizes if size in found]
 
 
 def _spelt(expr: Expr | int) -> str:
