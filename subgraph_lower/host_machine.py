@@ -9,11 +9,14 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import math
+import mmap
 import os
 import platform
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +51,7 @@ _FEATURES_OF_TARGETS = {
     r".*\+bf16.*": {"bf16"},
 }
 _ARM_TARGETS = re.compile(r"(armv[89]|apple-|neoverse-|cortex-).*")
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _OPENMP = re.compile(r"/lib(gomp|iomp5|omp)\b[^/]*$")
 _EXTENSIONS = re.compile(
     r"(avx|sse|fma|bmi|apx|asimd|sve|sme|flagm|i?lrcpc)\w*|ssse3|pni|abm|popcnt|movbe|gfni|xop|tbm"
@@ -151,9 +155,31 @@ def openmp_library() -> str | None:
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those that this process may run on, or as many as its container has time for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = *_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([cores or 1, *(math.ceil(time / period) for time, period in quotas)])
+
+
+def memory_bytes() -> int:
+    """The machine's, or as much as its container allows."""
+    limits = *_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
+    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(limit for (limit,) in limits)])
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group around this process that sets a limit.
+
+    In version 2 of control groups, the one controller has no name.
+    """
+    with contextlib.suppress(OSError):
+        for _, names, own in (line.split(":", 2) for line in _OWN_GROUPS.read_text().splitlines()):
+            group = Path(own.lstrip("/"))
+            for each in (group, *group.parents) if controller in names.split(",") else ():
+                with contextlib.suppress(OSError):
+                    texts = [(_GROUPS / controller / each / name).read_text() for name in files]
+                    if all(map(str.isdecimal, words := " ".join(texts).split())) and words:
+                        yield list(map(int, words))
 
 
 def split_variable(name: str) -> list[str]:

@@ -84,3 +84,34 @@ def test_a_machine_of_one_kind_leaves_the_other_target_to_the_host():
     assert parse_options({"machine": "neon"}).machine_for("triton").is_gpu
     with pytest.raises(ValueError, match="Did you mean 'avx512'"):
         parse_options({"machine": "avx-512"})
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/pod/job", {"pod/cpu.max": "250000 100000", "pod/job/cpu.max": "max 100000"}),
+        (
+            "2:cpu,cpuacct:/docker/1\n1:memory:/docker/1",
+            {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
+        ),
+    ],
+)
+def test_cores_and_memory_are_those_of_the_container(own, files, tmp_path, monkeypatch):
+    memory = dict.fromkeys(["pod/job/memory.max", "memory/memory.limit_in_bytes"], "1048576")
+    monkeypatch.setattr(host_machine.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(host_machine, "_GROUPS", tmp_path)
+    monkeypatch.setattr(host_machine, "_OWN_GROUPS", tmp_path / "own")
+    assert host_machine.usable_cores() == 64 and host_machine.memory_bytes() > 2**20
+    for name, text in {"own": own, **files, **memory}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert (host_machine.usable_cores(), host_machine.memory_bytes()) == (3, 2**20)
+
+
+def test_fusion_fits_the_machines_cache():
+    """Weights of 200 KB stay in a cache of 1 MB while rows go past, but not in one of 512 KB."""
+    args = torch.randn(1000, 400), torch.randn(400, 128)
+    fused = lambda machine: subgraph_lower.lower(
+        lambda x, w: softmax(x @ w), *args, machine=machine, matmul="own"
+    ).ir("fuse")
+    assert ["local mm" in fused(machine) for machine in ("avx512", "avx2")] == [True, False]

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from .. import host_machine
+
 __all__ = [
     "LARGE_BYTES",
     "empty",
@@ -193,7 +195,7 @@ def _prefer_huge_pages(address: int, nbytes: int) -> None:
 def _configured_limit() -> int:
     text = os.environ.get("SUBGRAPH_LOWER_POOL_MB")
     if not text:
-        return min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 8, 4 * 2**30)
+        return min(host_machine.memory_bytes() // 8, 4 * 2**30)
     if not text.isdecimal():
         raise ValueError(f"SUBGRAPH_LOWER_POOL_MB must be a whole number, not {text!r}")
     return int(text) * 2**20
