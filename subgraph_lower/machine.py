@@ -59,6 +59,10 @@ class Machine:
         return bool(self.features & INT8_DOT)
 
     @property
+    def has_matrix_units(self) -> bool:
+        return "mma_f16" in self.features
+
+    @property
     def has_amx(self) -> bool:
         return bool(self.features & AMX)
 
@@ -102,8 +106,8 @@ def gpu(
 ) -> Machine:
     """A card whose warps and matrix instructions follow from its architecture."""
     lanes = 64 if architecture.startswith("gfx9") else 32
-    is_old = architecture in ("sm_70", "sm_75")
-    features = frozenset({"mma_f16"} if is_old else {"mma_f16", "mma_bf16", "mma_int8"})
+    is_old = architecture in ("sm_70", "sm_72", "sm_75")  # Triton leaves their matrix units idle.
+    features = frozenset(() if is_old else {"mma_f16", "mma_bf16", "mma_int8"})
     sizes = *caches, 0, multiprocessors
     return Machine(
         name, architecture, True, lanes, 255, *sizes, features, True, bytes_per_second, flops
@@ -131,6 +135,7 @@ MACHINES = {
             has_tuned_library=True,
         ),
         cpu("neon", NEON, ("-march=armv8-a",), (64 * KB, 1 * MB, 32 * MB)),
+        gpu("t4", "sm_75", 40, (64 * KB, 4 * MB), 0.32e12, 8.1e12),
         gpu("a100", "sm_80", 108, (163 * KB, 40 * MB), 2.0e12, 19.5e12),
         gpu("rtx4090", "sm_89", 128, (99 * KB, 72 * MB), 1.0e12, 82e12),
         gpu("h100", "sm_90", 132, (227 * KB, 50 * MB), 3.35e12, 67e12),

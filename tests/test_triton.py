@@ -214,5 +214,5 @@ def test_a_divisor_that_a_row_shares_rounds_as_in_eager():
     a, b = torch.cat([edges, torch.randn(505)]), torch.cat([edges, torch.randn(57)])[:, None]
     a, b = a.expand(64, -1).contiguous().to(DEVICE), b.to(DEVICE)
     graph = subgraph_lower.lower(torch.div, a, b, target="triton")
-    assert "divide_row" in graph.kernels[0].source
+    assert ".f64" not in graph.kernels[0].compile_for("sm_89").assembly
     torch.testing.assert_close(graph(a, b), a / b, rtol=0, atol=0, equal_nan=True)

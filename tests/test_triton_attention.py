@@ -38,7 +38,7 @@ def in_triton(fn, mode="default", **options):
 
 def attention_kernels(graph):
     graphs = filter(None, (graph, graph.backward))
-    return [k for each in graphs for k in each.kernels if "attention_tiles" in k.source]
+    return [k for each in graphs for k in each.kernels if "attention import tiles" in k.source]
 
 
 def lowered(fn, *args, **options):
@@ -113,7 +113,7 @@ def test_decoding_splits_a_long_cache():
             mask = block_mask(lambda b, h, i, j, filled=filled: j < filled, q, k)
             check(fn, q, k, v, mask, run=run)
     (kernel,) = attention_kernels(*graphs)
-    assert launches(kernel) == ["forward_part", "merge"]
+    assert launches(kernel) == ["without_repeats", "forward_part", "merge"]
     assert "mma.sync" in kernel.compile_for("sm_90").assembly
 
 
@@ -141,10 +141,44 @@ def test_hand_built_lists_are_followed_and_checked():
     for counts, first in [([1, 1], 2), ([1, 1], -1), ([3, 1], 0), ([-1, 1], 0)]:
         with pytest.raises(IndexError):
             run(q, lists(counts, [[first, 0], [0, 0]]))
-    listed_twice = run(q, lists([2, 1], [[0, 0], [0, 0]]))
-    with pytest.raises(IndexError):
-        listed_twice.sum().backward()
-        subgraph_lower.check_faults()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_block_that_is_listed_again_counts_once(seed):
+    """In either list, or in both, where it is full."""
+    drawn = torch.Generator().manual_seed(seed)
+    draw = lambda high, *sizes: torch.randint(high, sizes, generator=drawn, device="cpu").int()
+    lists = [each.to(DEVICE) for _ in range(2) for each in (draw(4, 1, 2, 3), draw(3, 1, 2, 3, 3))]
+    mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=16, mask_mod=causal)
+    partial, full = (
+        ((indices[..., None] == torch.arange(3)) & (torch.arange(3) < counts[..., None])[..., None])
+        .any(-2)
+        .repeat_interleave(16, -1)
+        .repeat_interleave(16, -2)
+        for counts, indices in (lists[:2], lists[2:])
+    )
+    q, keeps = randn(1, 2, 48, 8), full | partial.tril()
+    got = in_triton(lambda q: flex_attention(q, q, q, None, mask))(q)
+    want = torch.nn.functional.scaled_dot_product_attention(q, q, q, keeps)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    gradients = (torch.autograd.grad(x.square().sum(), q) for x in (got, want))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_a_card_without_matrix_units_gets_small_tiles_and_the_librarys_products():
+    q, k, v = qkv(2, 8, 512, 64, dtype=torch.float16, grad=False)
+    (kernel,) = subgraph_lower.lower(flex_attention, q, k, v, machine="t4").kernels
+    assert kernel.compile_for("sm_75").spills == 0
+    written = lambda q, k, v: (q @ k.mT).softmax(-1) @ v
+    lower = lambda machine: subgraph_lower.lower(written, q, k, v, machine=machine)
+    assert [len(lower(machine).fallbacks) for machine in ("t4", "a100")] == [2, 0]
+
+
+def test_decoding_is_split_to_fill_the_chip_that_it_is_for():
+    q, cache = randn(4, 8, 1, 64, grad=False), randn(4, 8, 8192, 64, grad=False)
+    for machine, splits in ("a100", 2 * 108 // 32), ("mi300x", 2 * 304 // 32):
+        (kernel,) = subgraph_lower.lower(flex_attention, q, cache, cache, machine=machine).kernels
+        assert f"splits={splits}," in kernel.source
 
 
 @pytest.mark.slow
@@ -235,4 +269,4 @@ def test_training_compiles_for_sm_90_without_spills():
 @pytest.mark.sampled(1)
 def test_other_chips_use_their_tensor_cores(architecture, dtype):
     (kernel,) = windowed(dtype, grad=False)
-    assert_is_fast(*kernel.compile_for(architecture).functions, architecture)
+    assert_is_fast(kernel.compile_for(architecture).functions[-1], architecture)

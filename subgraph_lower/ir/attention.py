@@ -77,7 +77,7 @@ class Tiling(NamedTuple):
     packed_heads: Expr  # how many heads of the query share one tile, and so one read of the keys
     splits: Expr  # how many workers share the keys of one tile of queries, in the forward pass
     most_splits: int
-    may_round: bool  # whether products may round float32 operands to fewer bits
+    precision: str | None  # of products, as `tl.dot` names it; None lets them round to TF32
     forward: tuple[ScoreTile, ...] = ()
     query_gradients: tuple[ScoreTile, ...] = ()
     key_gradients: tuple[ScoreTile, ...] = ()
@@ -114,6 +114,7 @@ class Attention:
     factor: Body | None = None
     log_unit: float = 1.0  # `logsumexp` and `max_score` are natural logarithms times this
     empty_weight: float = 0.0  # in a row whose scores are all hidden or minus infinity: 0 or NaN
+    may_repeat_blocks: bool = False  # a row may list a block again, and it still counts once
     tiling: Tiling | None = None  # None leaves it to the kernel, as it runs
 
     @property

@@ -103,10 +103,6 @@ class BodyPrinter(OpsHandler[Operand]):
 
     def apply(self, op: str, *operands: Operand) -> Operand:
         dtype, axes = operands[-1].dtype, _axes(*operands)
-        if op == "div" and dtype == torch.float32 and operands[1].axes < operands[0].axes:
-            return self.define(
-                f"sl.divide_row({operands[0].text}, {operands[1].text})", dtype, axes
-            )
         text = self._primitive(op, dtype, [each.text for each in operands])
         return self.define(text, torch.bool if PRIMITIVES[op].compares else dtype, axes)
 

@@ -25,7 +25,7 @@ _IMPORTS = {
     "special": "from subgraph_lower.runtime.triton import special",
     **{
         name: f"from subgraph_lower.codegen.triton.attention import {name}"
-        for name in ("tiles", "forward", "backward")
+        for name in ("tiles", "lists", "forward", "backward")
     },
 }
 _RESERVED = (*keyword.kwlist, *_IMPORTS, "faults", "program", "INDEX", "range", "float")

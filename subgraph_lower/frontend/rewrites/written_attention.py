@@ -66,10 +66,12 @@ def _is_worthwhile(pattern: Pattern, options: Options) -> bool:
     for length, fewest in (queries, _FEWEST_QUERIES), (keys, _FEWEST_KEYS):
         if isinstance(length, int) and length < fewest:
             return False
+    machine = options.machine_for(str(options.target_for(product.device.type)))
+    if machine.is_gpu and not machine.has_matrix_units:
+        return False  # the library's products are many times faster there
     if scores >= _MANY_SCORES:
         return bool(int(width) and int(value_width))  # guards: a kernel is built for its widths
-    target = str(options.target_for(product.device.type))
-    if product.dtype in HALVES and options.machine_for(target).has_amx:
+    if product.dtype in HALVES and machine.has_amx:
         return False
     may_grow = not isinstance(queries * keys, int)
     is_fixed = isinstance(width * value_width, int)

@@ -18,6 +18,7 @@ _TRACED = {
     "lowering.attention_unfused": "lowering.attention.unfused",
 }
 _TRITON_IMPORT = re.compile(rf"^(from {_PACKAGE}[\w.]+) import (triton|attention)_", re.MULTILINE)
+_TURNING_FAULTS = re.compile(r"^ *faults=.*\n(?= *COLUMNS=)", re.MULTILINE)
 
 
 def alias_traced_modules() -> None:
@@ -27,5 +28,6 @@ def alias_traced_modules() -> None:
 
 
 def current_triton_text(text: str) -> str:
-    """A saved Triton module, with its imports from where those modules now are."""
+    """A saved Triton module, with its imports and calls as those modules now have them."""
+    text = _TURNING_FAULTS.sub("", text).replace("sl.divide_row(", "tl.div_rn(")
     return _TRITON_IMPORT.sub(r"\1.\2 import ", text)

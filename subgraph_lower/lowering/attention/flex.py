@@ -76,7 +76,8 @@ def _forward(
     )
     name, origin = program.fresh_name("attention"), origin_of(node)
     inputs = query, key, value, float(scale), blocks, mask, score
-    program.add([Attention(name, *inputs, out, logsumexp, top, origin, log_unit=log_unit(options))])
+    facts: dict[str, Any] = {"log_unit": log_unit(options), "may_repeat_blocks": True}
+    program.add([Attention(name, *inputs, out, logsumexp, top, origin, **facts)])
     return [out, _as_declared(graph, node, 1, logsumexp), _as_declared(graph, node, 2, top)]
 
 
@@ -123,13 +124,8 @@ def _backward(
     )
     name, origin = program.fresh_name("attention_backward"), origin_of(node)
     inputs = query, key, value, float(scale), blocks, mask, score
-    program.add(
-        [
-            Attention(
-                name, *inputs, out, logsumexp, None, origin, gradients, log_unit=log_unit(options)
-            )
-        ]
-    )
+    facts: dict[str, Any] = {"log_unit": log_unit(options), "may_repeat_blocks": True}
+    program.add([Attention(name, *inputs, out, logsumexp, None, origin, gradients, **facts)])
     views = [targets[n].whole if n in targets else None for n in range(len(of_captures))]
     return [of_query, of_key, of_value, views]
 

@@ -11,16 +11,6 @@ def report(word: tl.tensor, fails: tl.tensor, fault: tl.constexpr) -> None:
 
 
 @triton.jit
-def divide_row(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Of float32s, by one reciprocal for many dividends.
-
-    No normal quotient is as near to halfway between two float32s as float64's error reaches, so
-    it rounds as a division does.
-    """
-    return (a.to(tl.float64) * (1 / b.to(tl.float64))).to(tl.float32)
-
-
-@triton.jit
 def _magnitude(x: tl.tensor) -> tl.tensor:
     """Unsigned, so that the lowest integer has one too."""
     if x.dtype.primitive_bitwidth == 64:

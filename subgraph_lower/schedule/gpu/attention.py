@@ -40,7 +40,9 @@ def plan_attention(program: Program, machine: Machine, step: Attention, tunes: b
     rows, columns = (_length(each, estimate) for each in (query_block * packed, key_block))
     itemsize, width = step.query.dtype.itemsize, int(max(key_dim, value_dim))
     fitting = (t for (size, most), t in _TILINGS.items() if size == itemsize and width <= most)
-    forward, by_queries, by_keys = next(fitting, _SMALLEST)
+    forward, by_queries, by_keys = (
+        next(fitting, _SMALLEST) if machine.has_matrix_units else _SMALLEST
+    )
     if any(map(_scatters_addresses, step.mods)):
         forward = forward._replace(queries=min(forward.queries, 16 * forward.vectors))
         forward, by_queries = (t._replace(keys=min(t.keys, 32)) for t in (forward, by_queries))
@@ -53,8 +55,7 @@ def plan_attention(program: Program, machine: Machine, step: Attention, tunes: b
     if rows <= _LEAST_TILE and 2 * forward.keys * width * itemsize <= _DECODING_BYTES:
         forward = forward._replace(keys=2 * forward.keys)  # decoding waits for memory alone
     forward = _within(forward, rows, columns)
-    may_round = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    plan = Tiling(query_block, key_block, packed, ONE, _MOST_SPLITS, may_round)
+    plan = Tiling(query_block, key_block, packed, ONE, _MOST_SPLITS, _precision(machine, step))
     if step.gradients:
         by_keys = _within(by_keys, _length(query_block, estimate), columns)
         return plan._replace(
@@ -65,6 +66,13 @@ def plan_attention(program: Program, machine: Machine, step: Attention, tunes: b
     programs = batches * FloorDiv(heads, packed) * tiles
     splits = _splits(machine, programs, queries, keys, estimate)
     return plan._replace(forward=_choices(forward, tunes), splits=splits)
+
+
+def _precision(machine: Machine, step: Attention) -> str | None:
+    """On matrix units, six products of bfloat16 parts give float32's accuracy."""
+    if step.query.dtype != torch.float32 or not machine.has_matrix_units:
+        return "ieee"
+    return None if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
 
 
 def _block(size: Expr, block: Expr | None, estimate: Callable[[Expr], int]) -> Expr:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from . import tiles
-from .tiles import BAD_INDEX, INFINITY, LOG2E, Lists, Problem, Scores, Span, Sweep, Tensor
+from .tiles import INFINITY, LOG2E, Lists, Problem, Scores, Span, Sweep, Tensor
 
 _ROWS = tl.constexpr(32)
 _SLOTS = tl.constexpr(32)
@@ -224,7 +224,6 @@ def turn_lists(
     by_rows: Lists,
     by_columns: Lists,
     heads: tl.tensor,
-    faults: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Lists in order, for up to 32 columns of blocks, the rows that list them."""
@@ -236,30 +235,27 @@ def turn_lists(
     for start in range(0, by_columns.capacity, _ROWS):
         row = start + tl.arange(0, _ROWS).to(program.dtype)
         rows = Span(batch, head, row, row < by_columns.capacity)
-        bits, entries = _columns_listed(by_rows, rows, first, COLUMNS)
+        bits = _columns_listed(by_rows, rows, first, COLUMNS)
         holds = (bits[:, None] >> bit[None, :]) & 1
         slots = tiles.addresses(by_columns.indices, columns)[None, :] + found[None, :]
         is_stored = (holds != 0) & columns.live[None, :]
         tl.store(slots + tl.cumsum(holds, 0) - 1, row[:, None].to(tl.int32), is_stored)
         found += tl.sum(holds, 0)
-        # The other kernels would count a block twice where a row lists it twice.
-        tl.store(faults + tl.zeros_like(entries), BAD_INDEX, entries != tl.sum(holds, 1))
     tl.store(tiles.addresses(by_columns.counts, columns), found, columns.live)
 
 
 @triton.jit
-def _columns_listed(lists: Lists, rows: Span, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
-    """For each row, a bit for each listed column from `first` on, and how many entries set them."""
+def _columns_listed(lists: Lists, rows: Span, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """For each row, a bit for each listed column from `first` on."""
     counts, _ = tiles.listed(lists, rows)
-    bits, entries = tl.full([_ROWS, _SLOTS], 0, tl.int32), tl.full([_ROWS, _SLOTS], 0, tl.int32)
+    bits = tl.full([_ROWS, _SLOTS], 0, tl.int32)
     for start in range(0, tl.max(counts), _SLOTS):
         slot = start + tl.arange(0, _SLOTS)[None, :].to(counts.dtype)
         pointers = tiles.addresses(lists.indices, rows)[:, None] + slot * lists.indices.column
         bit = tl.load(pointers, slot < counts[:, None], -1) - first
         is_ours = (bit >= 0) & (bit < COLUMNS)
         bits |= is_ours.to(tl.int32) << tl.where(is_ours, bit, 0).to(tl.int32)
-        entries += is_ours.to(tl.int32)
-    return tl.reduce(bits, 1, _either), tl.sum(entries, 1)
+    return tl.reduce(bits, 1, _either)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from ....index import (
     exact_quotient,
     expand,
     power_of_two,
+    product,
 )
 from ....ir import Body, Buffer, View, contiguous_strides
 from ....ir.attention import Attention, BlockList, Gradients, ScoreTile
@@ -107,6 +108,8 @@ class _AttentionPrinter:
         self.mask = self._mod("mask_mod", step.mask, ["check"])
         self.score = self._mod("score_mod", step.score, ["check"])
         self.factor = self._mod("weight_factor", step.factor, [])
+        if step.blocks and step.may_repeat_blocks:
+            self.lists = self._distinct_lists()
 
     def forward(self, out: View | None, logsumexp: View | None, max_score: View | None) -> None:
         kernel = self._kernel()
@@ -202,30 +205,48 @@ class _AttentionPrinter:
         }
         self._run(kernel, "backward.round_sums", arguments, ceil_div(gradient.span, _ROUNDED_TILE))
 
+    @property
+    def _grid_of_blocks(self) -> tuple[Expr, ...]:
+        """Batches and heads, or 1 where all share their lists; then rows and columns."""
+        views = [view for lists in self.step.block_lists for view in lists]
+        outer = enumerate((self.batches, self.heads))
+        return (
+            *(size if any(view.sizes[dim] != 1 for view in views) else ONE for dim, size in outer),
+            ceil_div(self.queries, self.plan.query_block),
+            ceil_div(self.keys, self.plan.key_block),
+        )
+
+    def _scratch_lists(self, role: str, sizes: Sequence[Expr]) -> BlockList:
+        counts = self._scratch(f"{role}_counts", sizes[:3], torch.int32)
+        return BlockList(counts, self._scratch(f"{role}_indices", sizes, torch.int32))
+
+    def _distinct_lists(self) -> _Lists:
+        kernel, sizes = _Kernel(self.roles), self._grid_of_blocks
+        made = [lists and self._scratch_lists("distinct", sizes) for lists in self.lists]
+        arguments: dict[str, str | _Call] = {"heads": kernel.listed(sizes[1])}
+        for name, given, distinct in zip(("partial", "full"), self.lists, made):
+            arguments[name] = self._lists(kernel, given)
+            arguments[f"distinct_{name}"] = self._lists(kernel, distinct, is_written=True)
+        arguments["faults"] = kernel.fault_word()
+        self._run(kernel, "lists.without_repeats", arguments, product(sizes[:3]))
+        return made
+
     def _transposed_lists(self) -> _Lists:
         """The lists by columns of blocks. One launch makes both."""
-        given = self.step.block_lists
+        given = [lists for lists in self.lists if lists]
         if not given:
             return None, None
-        batches, heads = (
-            size if any(view.sizes[dim] != 1 for lists in given for view in lists) else ONE
-            for dim, size in enumerate((self.batches, self.heads))
-        )
-        rows = ceil_div(self.queries, self.plan.query_block)
-        sizes = batches, heads, ceil_div(self.keys, self.plan.key_block)
+        batches, heads, rows, columns = self._grid_of_blocks
         kernel, transposed = _Kernel(self.roles), []
-        programs = batches * heads * ceil_div(sizes[2], _TRANSPOSED_COLUMNS)
+        programs = batches * heads * ceil_div(columns, _TRANSPOSED_COLUMNS)
         kernel.out.line("program = tl.program_id(0).to(INDEX)")
         for number, lists in enumerate(given):
-            counts = self._scratch("column_counts", sizes, torch.int32)
-            indices = self._scratch("column_indices", (*sizes, rows), torch.int32)
-            transposed.append(BlockList(counts, indices))
+            transposed.append(self._scratch_lists("column", (batches, heads, columns, rows)))
             arguments: dict[str, str | _Call] = {
                 "program": f"program // {len(given)}",
                 "by_rows": self._lists(kernel, lists),
                 "by_columns": self._lists(kernel, transposed[-1], is_written=True),
                 "heads": kernel.listed(heads),
-                "faults": kernel.fault_word(),
                 "COLUMNS": str(_TRANSPOSED_COLUMNS),
             }
             with kernel.out.block(f"if program % {len(given)} == {number}:"):
@@ -250,13 +271,6 @@ class _AttentionPrinter:
     def _units(self) -> dict[str, str]:
         numbers = self._scale_and_unit[1], self.step.log_unit, self.step.empty_weight
         return dict(zip(("unit", "log_unit", "empty_weight"), map(_number, numbers)))
-
-    @property
-    def _precision(self) -> str | None:
-        """Six products of bfloat16 parts give float32's accuracy. Triton's default is TF32."""
-        if self.step.query.dtype != torch.float32:
-            return "ieee"
-        return None if self.plan.may_round else "bf16x6"
 
     def _kernel(self) -> _Kernel:
         return _Kernel(self.roles, (_QUERIES.name, _KEYS.name))
@@ -336,7 +350,7 @@ class _AttentionPrinter:
             "scale": _number(self._scale_and_unit[0]),
             **self._units,
             "dtype": type_name(self.dtype),
-            "precision": repr(self._precision),
+            "precision": repr(plan.precision),
             "faults": kernel.fault_word() if checks and transposed is None else "None",
         }
         return _Call("tiles.Problem", fields)
