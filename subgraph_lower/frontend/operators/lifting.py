@@ -56,8 +56,11 @@ class Region:
         interpreter.env = values = dict(known)
         for node in self._nodes[start : self._nodes.index(stop)]:
             if node not in values:
-                values[node] = interpreter.run_node(node)
+                values[node] = self.evaluate(interpreter, node)
         return interpreter.fetch_args_kwargs_from_env(stop)[0]
+
+    def evaluate(self, interpreter: fx.Interpreter, node: fx.Node) -> Any:
+        return interpreter.run_node(node)
 
 
 def runner(region: Any, run: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,18 +6,21 @@ knows which gradients arrive, takes those that it needs, and the rest are droppe
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ....lowering.nodes import example, size_hint
+from ....ir.dtypes import HALVES
+from ....lowering.nodes import aten, example, size_hint
 from ..associative_scan.autograd import snapshot
-from .graph import Layout, StepGraph, elements, trace
+from .batching import rearranges
+from .graph import Layout, StepGraph, elements, split_by, trace
 from .operators import steps, steps_back
 from .saving import choose_saved, chunk_for, may_be_saved, stacking_limit
 from .step import TracedLoop
+from .unreached import Unreached
 
 __all__ = ["Tape", "run_traced"]
 
@@ -67,18 +70,12 @@ class Tape:
         """The gradient of each operand that has one, by its position."""
         loop = self.loop
         given = [i for i, each in enumerate(grads) if each is not None]
-        reached = {i for i in given if i < loop.carried}.union(*[loop.reads[i] for i in given])
-        for _ in range(loop.carried):
-            reached = reached.union(*[loop.reads[i] for i in reached if i < loop.carried])
-        wanted = sorted(reached & loop.trained)
-        carried = [i for i in wanted if i < loop.carried]
-        sliced = [i for i in wanted if loop.carried <= i < loop.sliced]
-        summed = [i for i in wanted if i >= loop.sliced]
+        carried, sliced, summed = loop.reached(given)
         stacked = [i for i in given if i >= loop.carried]
-        if not wanted:
+        if not (wanted := carried + summed + sliced):
             return {}
 
-        joint = loop.traced(carried + stacked, carried + summed + sliced)
+        joint = loop.traced(carried + stacked, wanted)
         gradients = joint.outputs[len(loop.graph.outputs) :]
         cotangents = joint.inputs[len(operands) :]
         twins = loop.graph.twins_in(joint)
@@ -88,23 +85,31 @@ class Tape:
         rows |= {x: grads[i] for x, i in zip(cotangents[len(carried) :], stacked)}
         captures = dict(zip(joint.inputs[loop.sliced :], operands[loop.sliced :]))
         shared = [*rows, *captures]
+        unreached = Unreached(loop.reads, loop.carried, given, self.length)
+        varying = set(twin(x for x in self.varying if x in twins))
+        arriving = dict(zip(carried + stacked, cotangents))
+        unreached.plan(joint, arriving, gradients, joint.descendants(varying))
+        flags = unreached.flags(self.reverse, operands[wanted[0]].device)
+        terms = gradients[len(carried) : len(carried) + len(summed)]
+        unrounded = dict.fromkeys(_last_roundings(terms), _without_rounding)
 
         def back(*args: Any) -> list[Tensor]:
-            totals = args[len(carried) : len(carried) + len(summed)]
+            counts = map(len, (carried, summed, states, flags))
+            now, totals, replayed, exist, others = split_by(args, counts)
             inputs = [*cotangents[: len(carried)], *twin(states), *shared]
-            values = args[: len(carried)] + args[len(carried) + len(summed) :]
-            results = joint.evaluate(dict(zip(inputs, values, strict=True)), gradients)
+            known = dict(zip(inputs, [*now, *replayed, *others], strict=True))
+            results = joint.evaluate(known, gradients, unrounded | unreached.wrappers(exist))
             for n, total in enumerate(totals, len(carried)):
                 results[n] = total + results[n].to(total.dtype)
             return results
 
         def advance(*args: Any) -> list[Tensor]:
             nexts = twin(self.nexts[loop.graph.inputs.index(state)] for state in states)
-            return joint.evaluate(dict(zip([*twin(states), *shared], args, strict=True)), nexts)
+            values = args[: len(states)] + args[len(states) + len(flags) :]
+            return joint.evaluate(dict(zip([*twin(states), *shared], values, strict=True)), nexts)
 
-        starts = [_zeros(operands[i]) if grads[i] is None else grads[i] for i in carried]
-        starts += [_zeros(operands[i], at_least=torch.float32) for i in summed]
-        rest = list(rows.values()), list(captures.values())
+        starts = loop.first_cotangents(operands, grads, carried, summed)
+        rest = [*flags, *rows.values()], list(captures.values())
         dims = [_place_in_memory(operands[i]) for i in sliced]
         module = trace(back, Layout.of(starts + example(states), *rest))
         if states:
@@ -114,7 +119,7 @@ class Tape:
             results = steps_back(*modules, kept, starts, *rest, *order, dims)
         else:
             results = steps(module, starts, *rest, self.length, not self.reverse, 0, dims)
-        return {i: x.to(operands[i].dtype) for i, x in zip(carried + summed + sliced, results)}
+        return {i: x.to(operands[i].dtype) for i, x in zip(wanted, results)}
 
     def _plan(
         self, joint: StepGraph, gradients: Sequence[fx.Node], twins: dict[fx.Node, fx.Node]
@@ -149,9 +154,19 @@ class Tape:
         )
 
 
-def _zeros(like: Tensor, at_least: torch.dtype = torch.bool) -> Tensor:
-    dtype = torch.promote_types(like.dtype, at_least)
-    return torch.zeros(like.shape, dtype=dtype, device=like.device)
+def _last_roundings(terms: Sequence[fx.Node]) -> Iterator[fx.Node]:
+    """The casts to half precision of what is only added to a gradient's total in float32."""
+    for node in (each for each in terms if len(each.users) == 1):
+        if node.target is aten.add.Tensor or rearranges(node):
+            yield from _last_roundings(node.all_input_nodes)
+        elif node.target is aten._to_copy.default and example(node).dtype in HALVES:
+            source, result = example([node.args[0], node])
+            if source.dtype == torch.float32 and source.device == result.device:
+                yield node
+
+
+def _without_rounding(cast: Any, x: Tensor, **kwargs: Any) -> Tensor:
+    return x
 
 
 def _place_in_memory(xs: Tensor) -> int:

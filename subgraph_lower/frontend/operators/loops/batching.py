@@ -1,4 +1,4 @@
-"""Which operators `vmap` can run for all steps at once, without fixing how many there are."""
+"""Which operators may run for all steps at once, under `vmap`, and give what each step would."""
 
 from __future__ import annotations
 
@@ -13,38 +13,86 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from .... import compat
+from ....ir import leaves
 from ....lowering.nodes import aten, example, packet_of, size_hint
-from .graph import apart
+from ....lowering.registry import POINTWISE
+from .graph import apart, is_random
 
-__all__ = ["can_batch"]
+__all__ = ["can_batch", "rearranges"]
 
+
+def _packets(names: str) -> set[Any]:
+    return set(compat.aten_operators(names.split()).values())
+
+
+_RESHAPES = {aten.view.default, aten._unsafe_view.default}  # They run as `reshape`.
+_VIEWS = _packets("""
+    alias diagonal expand permute select slice split split_with_sizes squeeze t transpose unbind
+    unfold unsqueeze
+""")
+_LOOKUPS = _packets("embedding gather index index_select")
+_ALONG_AXES = _packets("""
+    _fft_c2c _fft_c2r _fft_r2c _linalg_det _linalg_slogdet _linalg_solve_ex _log_softmax _softmax
+    _softmax_backward_data addmm all amax amin any argmax argmin baddbmm bmm cat constant_pad_nd
+    convolution cumprod cumsum flip linalg_cholesky_ex linalg_inv_ex linalg_vector_norm logsumexp
+    max mean min mm native_group_norm native_layer_norm prod repeat select_scatter slice_scatter
+    sort stack sum topk tril triu var var_mean
+""")
 _RULES = "FuncTorchBatched", "FuncTorchBatchedDecomposition"  # Without one, `vmap` unrolls.
-_tried: dict[Any, bool] = {}
+_tried: dict[str, bool] = {}
+
+
+def rearranges(node: fx.Node) -> bool:
+    """Whether it is a view that only picks, repeats or reorders elements."""
+    source: Any = node.args[0] if node.target is operator.getitem else node
+    return source.target in _RESHAPES or packet_of(source) in _VIEWS
 
 
 def can_batch(node: fx.Node, varying: Container[fx.Node]) -> bool:
-    target = node.target
-    if not isinstance(target, torch._ops.OpOverload):
-        return target is operator.getitem
-    if packet_of(node) in (aten.view, aten._unsafe_view):  # They run as `reshape`.
+    if node.target is operator.getitem or node.target in _RESHAPES:
         return True
-    if packet_of(node) in (aten.as_strided, aten.as_strided_scatter):
-        return False
-    if not any(torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), x) for x in _RULES):
-        return False
     batched = [source for source in node.all_input_nodes if source in varying]
-    if not all(isinstance(example(source), Tensor) for source in batched):
+    if not isinstance(node.target, torch._ops.OpOverload) or not _is_known(node, batched):
         return False
-    if not batched:
+    name = node.target.name()
+    if not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, x) for x in _RULES):
+        return False
+    describe = lambda source: (source in batched, _kind(example(source)))
+    case = repr((name, fx.map_arg((node.args, dict(node.kwargs)), describe)))
+    if batched and case not in _tried:
+        _tried[case] = _gives_the_same_types(node, batched)
+    return not batched or _tried[case]
+
+
+def _is_known(node: fx.Node, batched: list[fx.Node]) -> bool:
+    """Stacked, a scalar has an axis. It promotes otherwise, and `dim=0` would mean the steps."""
+    values, packet = example(batched), packet_of(node)
+    if not all(isinstance(each, Tensor) for each in values) or is_random(node):
+        return False
+    if any(isinstance(size, int) and size == 0 for each in values for size in each.shape):
+        return False
+    has_axes = all(each.dim() for each in values)
+    dtypes = {x.dtype for x in example(node.all_input_nodes) if isinstance(x, Tensor)}
+    if node.target in POINTWISE or packet in (aten.clone, aten._to_copy):
+        inexact = {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
+        return has_axes or (len(inexact) <= 1 and len(dtypes - inexact - {torch.bool}) <= 1)
+    if packet in _LOOKUPS:
+        return dtypes.isdisjoint((torch.bool, torch.uint8)) and (has_axes or packet is aten.index)
+    if packet in (aten.alias, aten.expand, aten.unsqueeze):
         return True
-    case = target, *[source in varying for source in node.all_input_nodes]
-    if case not in _tried:
-        _tried[case] = _leaves_length_open(node, batched)
-    return _tried[case]
+    return has_axes and (packet in _VIEWS or packet in _ALONG_AXES)
 
 
-def _leaves_length_open(node: fx.Node, batched: list[fx.Node]) -> bool:
-    """Some rules, such as that of `cat`, make every size a constant. Only trying tells which."""
+def _kind(value: Any) -> Any:
+    """All that a rule of `vmap` looks at."""
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    return str(value.dtype), [min(size_hint(size), 2) for size in value.shape]
+
+
+def _gives_the_same_types(node: fx.Node, batched: list[fx.Node]) -> bool:
+    """It must also leave the number of steps open, which the rule of `cat`, for one, does not."""
     sizes = ShapeEnv()
     symbol = sizes.create_symbol(97, ConstantSource("length"), DimDynamic.DYNAMIC)
     length = sizes.create_symintnode(symbol, hint=97)
@@ -64,7 +112,9 @@ def _leaves_length_open(node: fx.Node, batched: list[fx.Node]) -> bool:
 
     with apart(), FakeTensorMode(shape_env=sizes), enable_python_dispatcher():
         try:
-            torch.vmap(run)(*[stand_in(source, length) for source in batched])
-        except RuntimeError:
+            stacks = torch.vmap(run)(*[stand_in(source, length) for source in batched])
+        except (RuntimeError, ValueError, IndexError):
             return False
-    return bool(sizes.replace(symbol).is_Symbol)
+    found = [(x.dtype, *map(size_hint, x.shape[1:])) for x in leaves(stacks)]
+    wanted = [(x.dtype, *map(size_hint, x.shape)) for x in leaves(example(node))]
+    return found == wanted and bool(sizes.replace(symbol).is_Symbol)

@@ -7,6 +7,7 @@ its sizes and strides are always those that torch infers.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ import torch.fx.traceback
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.effects import with_effects
+from torch._higher_order_ops.effects import has_effects, with_effects
 from torch._subclasses.functional_tensor import disable_functional_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -29,6 +30,7 @@ from ....errors import InternalError
 from ....ir import leaves
 from ....lowering.nodes import aten, example, is_view, packet_of, size_hint
 from ...decompositions.table import decompositions
+from . import functorch
 
 __all__ = [
     "Layout",
@@ -39,6 +41,8 @@ __all__ = [
     "is_alias",
     "is_product",
     "is_random",
+    "is_zero",
+    "split_by",
     "trace",
 ]
 
@@ -78,17 +82,42 @@ def trace(
     with apart(), fake_mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
         examples = [x.empty() if isinstance(x, Layout) else x for x in inputs]
         table = decompositions() if table is None else table
-        return make_fx(lambda *args: tuple(function(*args)), table)(*examples)
+        module = make_fx(lambda *args: tuple(function(*args)), table)(*examples)
+    _drop_tokens(module)
+    return module
+
+
+def _drop_tokens(module: fx.GraphModule) -> None:
+    """No token leaves a step, so torch would take what is ordered by one for dead code."""
+    graph = module.graph
+    nodes = graph.find_nodes(op="call_function", target=with_effects)
+    for node in reversed(nodes):  # A token's readers go first.
+        _, target, *args = node.args
+        node.target, node.args, results = target, tuple(args), node.meta["val"][1:]
+        is_single = len(target._schema.returns) <= 1
+        node.meta["val"] = results[0] if is_single else results
+        for user in list(node.users):
+            if user.args[1] and not is_single:
+                user.args = node, user.args[1] - 1
+            else:
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
+    if nodes:
+        module.recompile()
 
 
 @contextlib.contextmanager
 def apart() -> Iterator[None]:
     """Suspends the trace that is under way, and the modes of the program that it traces."""
     with (
+        functorch.suspended(),
         suspend_functionalization(),
         disable_functional_mode(),
         disable_proxy_modes_tracing(),
         _disable_current_modes(),
+        torch.inference_mode(False)
+        if torch.is_inference_mode_enabled()
+        else contextlib.nullcontext(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
     ):
@@ -104,11 +133,17 @@ class StepGraph:
         self.effects = list(filter(_has_effect, self.nodes))
         # A size depends on no tensor's values, even if it was read from a tensor.
         given = free_symbols([x for x in example(self.inputs) if x is not None])
+        self._given = given
         self._sizes = {
             node
             for node in self.nodes
             if isinstance(size := example(node), torch.SymInt) and free_symbols(size) <= given
         }
+
+    def has_fixed_shape(self, node: fx.Node) -> bool:
+        """Whether it is a tensor with the same shape at every step."""
+        value = example(node)
+        return isinstance(value, Tensor) and free_symbols(value.shape) <= self._given
 
     def sources(self, node: fx.Node) -> list[fx.Node]:
         """The nodes whose values this one needs, sizes aside."""
@@ -129,8 +164,16 @@ class StepGraph:
                 found.add(node)
         return found
 
-    def evaluate(self, known: Mapping[fx.Node, Any], wanted: Sequence[fx.Node]) -> list[Any]:
-        """Runs the nodes that lead from `known`, which may have any strides, to `wanted`."""
+    def evaluate(
+        self,
+        known: Mapping[fx.Node, Any],
+        wanted: Sequence[fx.Node],
+        wrappers: Mapping[fx.Node, Callable[..., Any]] | None = None,
+    ) -> list[Any]:
+        """Runs the nodes that lead from `known`, which may have any strides, to `wanted`.
+
+        A node's wrapper is called in its place, with its operator and then its arguments.
+        """
         interpreter = _Interpreter(self.module, garbage_collect_values=False)
         interpreter.env = values = dict(known)
         sizes = _sizes_of(known)
@@ -139,6 +182,7 @@ class StepGraph:
                 for size in self._sizes.intersection([node, *node.all_input_nodes]):
                     values[size] = _size(example(size).node.expr, sizes)
                 if node not in self._sizes:
+                    interpreter.wrapper = wrappers.get(node) if wrappers else None
                     values[node] = interpreter.run_node(node)
         return [values[node] for node in wanted]
 
@@ -163,10 +207,11 @@ class StepGraph:
 
 
 class _Interpreter(fx.Interpreter):
+    wrapper: Callable[..., Any] | None = None
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is with_effects:  # Nodes keep their order, so no token is needed.
-            return None, *leaves(self.call_function(args[1], args[2:], kwargs))
-        return (aten.reshape.default if target in _NEED_STRIDES else target)(*args, **kwargs)
+        target = aten.reshape.default if target in _NEED_STRIDES else target
+        return self.wrapper(target, *args, **kwargs) if self.wrapper else target(*args, **kwargs)
 
 
 def _is_operation(node: fx.Node) -> bool:
@@ -201,17 +246,29 @@ def _has_effect(node: fx.Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     only_checks = schema is not None and not schema.returns
     is_metadata = node.target is aten._assert_tensor_metadata.default
-    return node.target is with_effects or (only_checks and not is_metadata) or is_random(node)
+    is_nested = any(_has_effect(inner) for inner in _inner_nodes(node))
+    return (
+        has_effects(node.target)
+        or (only_checks and not is_metadata)
+        or is_random(node)
+        or is_nested
+    )
+
+
+def _inner_nodes(node: fx.Node) -> list[fx.Node]:
+    if node.op != "call_function" or not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return []
+    root: Any = node.graph.owning_module
+    named = [getattr(root, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr"]
+    return [
+        inner for each in named if isinstance(each, fx.GraphModule) for inner in each.graph.nodes
+    ]
 
 
 def is_random(node: fx.Node) -> bool:
     """Whether it draws numbers, itself or in a subgraph."""
-    if node.op == "call_function" and isinstance(node.target, torch._ops.HigherOrderOperator):
-        root: Any = node.graph.owning_module
-        named = [getattr(root, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr"]
-        graphs = [each.graph for each in named if isinstance(each, fx.GraphModule)]
-        return any(is_random(inner) for graph in graphs for inner in graph.nodes)
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return draws or any(map(is_random, _inner_nodes(node)))
 
 
 def is_product(node: fx.Node) -> bool:
@@ -227,6 +284,21 @@ def is_alias(node: fx.Node) -> bool:
     """A view, or one of the views that a `split` returns."""
     source: Any = node.args[0] if node.target is operator.getitem else node
     return is_view(source.target)
+
+
+def is_zero(value: Any) -> bool:
+    """Whether it is the number 0, or a node that is filled with it."""
+    if not isinstance(value, fx.Node):
+        return bool(value == 0)
+    fills = {aten.zeros: (0,), aten.zeros_like: (0,), aten.scalar_tensor: value.args}
+    fills |= dict.fromkeys([aten.full, aten.full_like], value.args[1:])
+    return fills.get(packet_of(value), ())[:1] == (0,)
+
+
+def split_by(values: Sequence[Any], counts: Iterable[int]) -> list[list[Any]]:
+    """Runs of these lengths, and then the rest."""
+    ends = list(itertools.accumulate(counts))
+    return [list(values[start:end]) for start, end in zip([0, *ends], [*ends, len(values)])]
 
 
 def elements(value: Any) -> int:

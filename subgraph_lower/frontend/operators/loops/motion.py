@@ -39,10 +39,15 @@ class Motion:
         self._after: set[fx.Node] = set()
         self._stacked: dict[fx.Node, None] = {}
 
-    def hoist(self, outputs: Sequence[fx.Node]) -> None:
-        """Moves out all that is the same at every step, and what is costly and needs no carry."""
-        graph = self.graph
-        self._limit = stacking_limit(graph, self.carries, [*self._rows, *outputs])
+    def hoist(self, outputs: Sequence[fx.Node], spare: int | None) -> None:
+        """Moves out all that is the same at every step, and what is costly and needs no carry.
+
+        Unless `spare` is None, a value with more elements is not stacked for being a cell's vector.
+        """
+        graph, rows = self.graph, [*self._rows, *outputs]
+        self._limit = stacking_limit(graph, self.carries, rows)
+        if spare is not None:
+            self._limit = min(self._limit, max(2 * stacking_limit(graph, (), rows), spare))
         constants = [x for x in graph.nodes if x.op == "get_attr" and _is_tensor(x)]
         captured = graph.descendants([*filter(_is_tensor, self.known), *constants]) - self.varying
         self._before = {*self._rows, *[node for node in graph.nodes if node not in self.varying]}
@@ -69,7 +74,9 @@ class Motion:
 
     def can_stack(self, node: fx.Node) -> bool:
         node = self._base(node)
-        return node in self._after or (_is_tensor(node) and elements(node) <= self._limit)
+        return node in self._after or (
+            self.graph.has_fixed_shape(node) and elements(node) <= self._limit
+        )
 
     def is_at_hand(self, node: fx.Node) -> bool:
         """Whether its values at all steps are in memory anyway."""

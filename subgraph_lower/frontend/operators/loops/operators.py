@@ -62,7 +62,10 @@ class _LoopOperator(HigherOrderOperator):
             redirect_to_mode(self, checkpointing)
 
     def __call__(self, *args: Any) -> Any:
-        return super().__call__(*args)
+        is_lazy = lambda x: isinstance(x, Tensor) and (x.is_conj() or x.is_neg())
+        resolved = lambda x: x.resolve_conj().resolve_neg() if is_lazy(x) else x
+        lists = (list(map(resolved, x)) if isinstance(x, (list, tuple)) else x for x in args)
+        return super().__call__(*lists)
 
     def _run(self, *args: Any) -> Any:
         runnable = [StepGraph(x).run if isinstance(x, fx.GraphModule) else x for x in args[:-1]]

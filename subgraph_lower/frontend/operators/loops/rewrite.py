@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ....lowering.nodes import example, size_hint
@@ -17,16 +18,18 @@ from ...rewrites.context import Context
 from .graph import Layout, StepGraph, Table, trace
 from .motion import Motion
 from .operators import steps, steps_back
-from .totals import Later, Totals, term_added_to
+from .totals import Totals, term_added_to
 
 __all__ = ["simplify_loops"]
+
+_FEW = 1 << 21  # elements of a value at all steps
 
 
 def simplify_loops(module: fx.GraphModule, context: Context) -> None:
     """From the outside in."""
     loops = [node for node in module.graph.nodes if node.target in (steps, steps_back)]
     for node in reversed(loops):  # A later loop may turn out not to need an earlier one's output.
-        _replace(module, node, decompositions(context.options.forces_fallback))
+        _replace(module, node, context)
         module.graph.eliminate_dead_code(lambda each: each in loops or _stays(each))
     if loops:
         named = {node.target for node in module.graph.find_nodes(op="get_attr", sort=False)}
@@ -42,7 +45,8 @@ def _stays(node: fx.Node) -> bool:
     return node.is_impure() or (node.op == "call_function" and example(node) is None)
 
 
-def _replace(module: fx.GraphModule, loop: fx.Node, table: Table) -> None:
+def _replace(module: fx.GraphModule, loop: fx.Node, context: Context) -> None:
+    table = decompositions(context.options.forces_fallback)
     inputs = [node for node in loop.all_input_nodes if not _subgraph(module, node)]
     readers = [user for user in loop.users if user.users]
     used = sorted({user.args[1] for user in readers})  # type: ignore[type-var]
@@ -51,7 +55,8 @@ def _replace(module: fx.GraphModule, loop: fx.Node, table: Table) -> None:
         given = dict(zip(inputs, values))
         value_of: Callable[[fx.Node], Any] = lambda x: _subgraph(module, x) or given[x]
         args: Any = fx.map_arg(loop.args, value_of)
-        results = _Rebuilder(*args if loop.target is steps_back else [None, args[0], (), *args[1:]])
+        args = args if loop.target is steps_back else [None, args[0], (), *args[1:]]
+        results = _Rebuilder(context.kind != "inference", *args)
         taken = {StorageWeakRef(x.untyped_storage()) for x in values if isinstance(x, Tensor)}
         return [
             _as_promised(x, example(loop)[i], taken) for i, x in zip(used, results(used, table))
@@ -106,12 +111,17 @@ def _as_promised(value: Tensor, promise: Tensor, taken: set[StorageWeakRef]) -> 
 class _Rebuilder:
     """Takes the arguments of `steps_back`. For `steps` there is no `advance` and nothing `kept`."""
 
-    def __init__(self, advance: StepGraph | None, step: StepGraph, *arguments: Any) -> None:
+    def __init__(
+        self, trains: bool, advance: StepGraph | None, step: StepGraph, *arguments: Any
+    ) -> None:
         self.kept, self.carries, xs, captures, *self.order, self.chunk, self.dims = arguments
         self.step, self.count = step, len(self.carries)
         self.motion = Motion(step, self.count + len(self.kept), xs, captures)
         self.replay = advance and Motion(advance, len(self.kept), xs, captures)
         self.totals = Totals(self.motion)
+        # Training keeps a cell's vectors anyway. Otherwise memory is spent only on a short loop.
+        length = self.order[0]
+        self.spare = None if trains else _FEW // max(length, 1) if isinstance(length, int) else 0
 
     def __call__(self, used: Sequence[Any], table: Table) -> list[Tensor]:
         """The operator's results at these positions."""
@@ -119,7 +129,7 @@ class _Rebuilder:
         ys = {i: step.outputs[i] for i in used if count <= i < len(step.outputs)}
         kept = [i - len(step.outputs) for i in used if i >= len(step.outputs)]
         lasts = [i for i in used if i < count]
-        motion.hoist(list(ys.values()))
+        motion.hoist(list(ys.values()), self.spare)
         terms = {
             i: term
             for i in lasts
@@ -133,7 +143,7 @@ class _Rebuilder:
         motion.sink(nexts)
         for y in ys.values():
             motion.stack(y)
-        sums: dict[int, Later] = {i: self.totals.of(term) for i, term in terms.items()}
+        sums = {i: self.totals.of(term, self.carries[i].dtype) for i, term in terms.items()}
 
         dims = {node: self.dims[i - count] for i, node in ys.items()}
         results = self._run(live, [dims.get(x, 0) for x in motion.stacked], bool(kept), table)
@@ -144,11 +154,16 @@ class _Rebuilder:
         found |= zip(
             [i + len(step.outputs) for i in live], results[carried + len(motion.stacked) :]
         )
-        found |= {
-            i: self.carries[i] + total().to(self.carries[i].dtype) for i, total in sums.items()
-        }
+        found |= {i: self._plus(self.carries[i], total()) for i, total in sums.items()}
         found |= {i: self._at_all_steps(node) for i, node in ys.items()}
         return [found[i] for i in used]
+
+    def _plus(self, first: Tensor, total: Tensor) -> Tensor:
+        """With no steps, a total is zero times its factors, and those may be infinite."""
+        if statically_known_true(self.order[0] > 0):
+            return first + total
+        has_steps = torch.scalar_tensor(self.order[0], dtype=torch.int64, device=first.device) > 0
+        return torch.where(has_steps, first + total, first)
 
     def _at_all_steps(self, node: fx.Node) -> Tensor:
         if node in self.motion.varying:
@@ -159,13 +174,13 @@ class _Rebuilder:
     def _run(self, live: list[int], dims: list[int], keeps: bool, table: Table) -> list[Tensor]:
         """Makes the new loop, whose carries are those that are `live` and then the totals."""
         step, motion, running = self.step, self.motion, self.totals.running
-        wanted = [step.outputs[i] for i in live] + [node for node, _ in running] + motion.stacked
+        wanted = [step.outputs[i] for i in live] + [node for node, *_ in running] + motion.stacked
         if not wanted + step.effects:
             return []
         operands = [motion.operands(wanted + step.effects)]
         states = step.inputs[self.count : len(motion.carries)]
         if self.replay and set(states).intersection(step.ancestors(wanted, operands[0])):
-            self.replay.hoist([])
+            self.replay.hoist([], self.spare)
             operands.append(self.replay.operands(self.replay.graph.outputs))
         else:
             states = []
@@ -181,8 +196,9 @@ class _Rebuilder:
             known |= zip(states, args[carried:])
             known |= given(operands[0], args[carried + len(states) :])
             results = step.evaluate(known, wanted + step.effects)[: len(wanted)]
-            for n, (_, axes) in enumerate(running, len(live)):
-                results[n] = args[n] + (results[n].sum(axes, True) if axes else results[n])
+            for n, (_, axes, dtype) in enumerate(running, len(live)):
+                term = results[n].to(dtype)
+                results[n] = args[n] + (term.sum(axes, True) if axes else term)
             return results
 
         def advance(*args: Any) -> list[Tensor]:
@@ -210,10 +226,9 @@ class _Rebuilder:
                 (xs if node in motion.varying else captures)[id(value)] = value  # type: ignore
         return list(xs.values()), list(captures.values())
 
-    def _zeros(self, node: fx.Node, axes: list[int]) -> Tensor:
+    def _zeros(self, node: fx.Node, axes: list[int], dtype: torch.dtype) -> Tensor:
         like, sizes = example(node), self.step.shape_of(node, self.motion.sizes)
         shape = [1 if axis in axes else size for axis, size in enumerate(sizes)]
-        dtype = torch.promote_types(like.dtype, torch.float32)
         return torch.zeros(shape, dtype=dtype, device=like.device)
 
 

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Collection, Iterable, Sequence
 
 import networkx
-import torch
 from torch import fx
 
 from ....lowering.nodes import example
@@ -38,7 +37,7 @@ def may_be_saved(graph: StepGraph, varying: Collection[fx.Node], limit: int) -> 
     return [
         node
         for node in graph.nodes
-        if node in varying and isinstance(example(node), torch.Tensor) and not is_alias(node)
+        if node in varying and graph.has_fixed_shape(node) and not is_alias(node)
         if elements(node) <= limit or is_random(_producer(node))
     ]
 

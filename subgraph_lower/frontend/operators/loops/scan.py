@@ -1,7 +1,8 @@
-"""The public `scan`. Dynamo traces this file, all but the marks and what runs a region."""
+"""The public `scan`. Dynamo traces this file, all but what runs a region."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +10,17 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .. import exported
-from ..lifting import Region, is_traced_for_us, lift, requiring_grad, runner
-from . import checks
+from ..lifting import is_traced_for_us, lift, runner
+from . import checks, functorch
 from .autograd import run_traced
-from .step import MutatingStep, Step, TracedLoop
+from .graph import split_by
+from .region import StepRegion, all_steps, first_step
+from .step import ChangedCaptures, MustUnroll, MutatingStep, Step, TracedLoop
+from .transforms import Order, transformed
 
 __all__ = ["run_loop", "scan"]
 
@@ -59,14 +64,11 @@ def scan(
             run = exported.loop if exported.stays_a_loop(length) else _python_loop
             results, y = run(flat_step, carries, rows, length, reverse, dim)
         else:
-            nexts, y = flat_step(_first_step(carries, rows, length, reverse, dim))
-            results = _all_steps(nexts + _tensors(y), len(carries), length, dim)
+            nexts, y = flat_step(first_step(carries, rows, length, reverse, dim))
+            results = all_steps(nexts + _tensors(y), len(carries), length, dim)
         return _filled(init, results[: len(carries)]), _filled(y, results[len(carries) :])
 
-    if exported.is_exporting():
-        return region(untraced=True)
-    # Dynamo lifts no closure under a functorch transform.
-    if not torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
+    if exported.is_exporting() or not torch.compiler.is_dynamo_compiling():
         return region(untraced=True)
     return lift(_as_loop, region)  # type: ignore[no-any-return]
 
@@ -82,31 +84,15 @@ def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
     return pytree.tree_unflatten([None if x is None else rest.pop(0) for x in leaves], spec)
 
 
-@torch.compiler.allow_in_graph
-def _first_step(carries: list[Tensor], rows: list[Tensor], *order: Any) -> list[Tensor]:
-    slices = [x.new_empty_strided(x.shape[1:], x.stride()[1:]) for x in rows]
-    return requiring_grad([carry.new_empty(carry.shape) for carry in carries] + slices)
-
-
-@torch.compiler.allow_in_graph
-def _all_steps(outputs: list[Tensor], carried: int, length: int, dim: int) -> list[Tensor]:
-    stacks = [y.unsqueeze(dim) for y in outputs[carried:]]
-    stacks = [
-        y.expand([length if n == dim % y.dim() else -1 for n in range(y.dim())]) for y in stacks
-    ]
-    return [x.clone(memory_format=torch.contiguous_format) for x in outputs[:carried] + stacks]
-
-
 def _as_loop(traced: Any) -> Callable[..., Any]:
     return runner(traced, _run_region)
 
 
 def _run_region(module: fx.GraphModule, *operands: Any) -> Any:
-    region = Region(module, operands, _first_step, _all_steps)
+    region = StepRegion(module, operands)
     carries, rows, length, reverse, dim = region.arguments
-    count = len(carries) + len(rows)
-    step = lambda *args: region.call(args[:count], args[count:])
-    return region.finish(run_loop(step, carries, rows, region.captures, length, reverse, dim))
+    results = run_loop(region.step, carries, rows, region.captures, length, reverse, dim)
+    return region.finish(results)
 
 
 def run_loop(
@@ -119,17 +105,55 @@ def run_loop(
     dim: int = 0,
 ) -> list[Tensor]:
     """Runs below Dynamo. It makes a loop operator if what is tracing knows one."""
+    carries, rows, captures = ([*map(functorch.alive, x)] for x in (carries, rows, captures))
     operands = [*carries, *rows, *captures]
     if is_traced_for_us(operands) and not any(map(is_traceable_wrapper_subclass, operands)):
         numbers = (torch.SymFloat, torch.SymBool)
         captures = [guard_scalar(x) if isinstance(x, numbers) else x for x in captures]
-        return run_traced(TracedLoop(step, carries, rows, captures), length, reverse, dim)
+        with contextlib.suppress(MustUnroll):
+            return _traced(step, (carries, rows, captures), Order(run_loop, length, reverse), dim)
 
     def flat_step(args: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         outputs = list(step(*args, *captures))
         return outputs[: len(carries)], outputs[len(carries) :]
 
     return _python_loop(flat_step, carries, rows, length, reverse, dim)[0]
+
+
+def _traced(step: Step, operands: Sequence[list[Any]], order: Order, dim: int) -> list[Tensor]:
+    if transform := functorch.innermost():
+        return transformed(transform, order, step, operands, dim)
+    try:
+        loop = TracedLoop(step, *operands)
+    except ChangedCaptures as error:
+        changed = error.positions
+    else:
+        return run_traced(loop, order.length, order.reverse, dim)
+    return _carrying(changed, step, operands, order, dim)
+
+
+def _carrying(
+    changed: list[int], step: Step, operands: Sequence[list[Any]], order: Order, dim: int
+) -> list[Tensor]:
+    """Captures that the step changes in place, such as a batch norm's statistics, are carries."""
+    carries, rows, captures = operands
+    tensors = [x for group in operands for x in group if isinstance(x, Tensor)]
+    memory = [StorageWeakRef(x.untyped_storage()) for x in tensors]
+    if any(memory.count(StorageWeakRef(captures[i].untyped_storage())) > 1 for i in changed):
+        raise MustUnroll()
+    others = [i for i in range(len(captures)) if i not in changed]
+
+    def carrying_step(*args: Any) -> list[Tensor]:
+        olds, states, now, fixed = split_by(args, map(len, (changed, carries, rows)))
+        news = [x.clone() for x in olds]
+        captured = dict(zip(changed + others, news + fixed))
+        return news + list(step(*states, *now, *[captured[i] for i in sorted(captured)]))
+
+    buffers = [captures[i] for i in changed]
+    results = order(carrying_step, buffers + carries, rows, [captures[i] for i in others], dim=dim)
+    for buffer, last in zip(buffers, results):
+        buffer.copy_(last)
+    return results[len(changed) :]
 
 
 def _python_loop(

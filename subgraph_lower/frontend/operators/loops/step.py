@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,24 +16,50 @@ from torch._higher_order_ops.effects import _EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ....lowering.nodes import aten, example
+from ....lowering.nodes import aten, example, size_hint
 from ...decompositions.table import decompositions
 from .graph import Layout, StepGraph, trace
 
-__all__ = ["MutatingStep", "Step", "TracedLoop"]
+__all__ = [
+    "ChangedCaptures",
+    "MustUnroll",
+    "MutatingStep",
+    "Step",
+    "TracedLoop",
+    "is_in_a_step",
+    "is_inexact",
+]
 
 Step = Callable[..., Sequence[Tensor]]
+
+_in_a_step = contextvars.ContextVar("in_a_step", default=False)
 
 
 class MutatingStep(ValueError):
     def __init__(self) -> None:
         super().__init__(
-            "scan: step must not change its arguments, or the tensors that it captures, in place. "
-            "Change a clone."
+            "scan: step must not change its arguments, or a captured tensor that needs a gradient, "
+            "in place. Change a clone."
         )
 
 
-def _is_inexact(value: Any) -> bool:
+class MustUnroll(Exception):
+    """No loop operator can stand for this loop, so a Python loop has to be traced."""
+
+
+class ChangedCaptures(MutatingStep):
+    """Whoever can carry the captures at these positions may catch it."""
+
+    def __init__(self, positions: list[int]) -> None:
+        super().__init__()
+        self.positions = positions
+
+
+def is_in_a_step() -> bool:
+    return _in_a_step.get()
+
+
+def is_inexact(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
@@ -54,7 +81,7 @@ class TracedLoop:
             if torch.is_grad_enabled() and getattr(operand, "requires_grad", False)
         ]
         # A carry that starts as a constant may come to depend on something that is trained.
-        self._tracked = wanted and {*wanted, *[i for i, x in enumerate(carries) if _is_inexact(x)]}
+        self._tracked = wanted and {*wanted, *[i for i, x in enumerate(carries) if is_inexact(x)]}
         self._autocast = {
             kind: torch.get_autocast_dtype(kind)
             for kind in {x.device.type for x in self.operands if isinstance(x, Tensor)}
@@ -100,20 +127,50 @@ class TracedLoop:
     def _run(self, inputs: list[Any]) -> list[Tensor]:
         leaves = {id(inputs[i].requires_grad_()): i for i in sorted(self._tracked)}
         with contextlib.ExitStack() as stack:
+            stack.callback(_in_a_step.reset, _in_a_step.set(True))
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             try:
                 outputs = list(self.step(*inputs))
             except RuntimeError as error:
                 raise MutatingStep() if "a leaf Variable" in str(error) else error from None
-        if any(isinstance(each, Tensor) and has_data_mutation(each) for each in inputs):
-            raise MutatingStep()
+        changed = [
+            i for i, x in enumerate(inputs) if isinstance(x, Tensor) and has_data_mutation(x)
+        ]
+        if changed:
+            captures = [i - self.sliced for i in changed]
+            raise MutatingStep() if min(captures) < 0 else ChangedCaptures(captures)
         self.reads = [{leaves[id(x)] for x in _leaves_of(y) if id(x) in leaves} for y in outputs]
         return outputs
+
+    def reached(
+        self, given: Sequence[int], reads: Sequence[set[int]] | None = None
+    ) -> tuple[list[int], list[int], list[int]]:
+        """The trained carries, rows and captures that the gradients of these outputs reach."""
+        reads = reads or self.reads
+        reached = {i for i in given if i < self.carried}.union(*[reads[i] for i in given])
+        for _ in range(self.carried):
+            reached = reached.union(*[reads[i] for i in reached if i < self.carried])
+        groups = self.split(range(len(self.operands)))
+        carries, xs, captures = (sorted(reached & self.trained & set(each)) for each in groups)
+        return carries, xs, captures
+
+    @staticmethod
+    def first_cotangents(
+        operands: Sequence[Any], grads: Sequence[Any], carried: list[int], summed: list[int]
+    ) -> list[Tensor]:
+        """What a backward loop starts with. A capture's gradient adds up in at least float32."""
+        starts = [_zeros(operands[i]) if grads[i] is None else grads[i] for i in carried]
+        return starts + [_zeros(operands[i], at_least=torch.float32) for i in summed]
 
     def split(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         inputs = list(inputs)
         return inputs[: self.carried], inputs[self.carried : self.sliced], inputs[self.sliced :]
+
+
+def _zeros(like: Tensor, at_least: torch.dtype = torch.bool) -> Tensor:
+    dtype = torch.promote_types(like.dtype, at_least)
+    return torch.zeros(like.shape, dtype=dtype, device=like.device)
 
 
 def _step_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -130,9 +187,18 @@ def _step_decompositions() -> dict[Any, Callable[..., Any]]:
             return (a * b).contiguous()
         return batched(a, b) if batched else NotImplemented
 
+    def new_empty_strided(like: Tensor, sizes: Sequence[Any], strides: Any, **kind: Any) -> Any:
+        """The backward of a write to a view starts with one, and then fills it by a `copy`."""
+        order = sorted(range(len(sizes)), key=lambda axis: -size_hint(strides[axis]))
+        zeros = like.new_zeros([sizes[axis] for axis in order], **kind)
+        zeros = zeros.permute([order.index(axis) for axis in range(len(sizes))])
+        same = all(statically_known_true(a == b) for a, b in zip(zeros.stride(), strides))
+        return zeros.clone() if same else NotImplemented
+
     # Whole, a norm's backward would hide its sums over the batch, which can wait.
     norms = get_decompositions([aten.native_layer_norm_backward])
-    return table | norms | {aten.select_backward.default: select_backward, aten.bmm.default: bmm}
+    ours = select_backward, bmm, new_empty_strided
+    return table | norms | {getattr(aten, each.__name__).default: each for each in ours}
 
 
 def _leaves_of(output: Tensor) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 A sum over the steps commutes with whatever is linear. So a weight's gradient is one product after
 the loop, and a sum over the batch waits until then too, which keeps the batch's rows independent.
+All of that is done in the carry's dtype. A cast that rounds is not linear, and stays in the loop.
 """
 
 from __future__ import annotations
@@ -14,14 +15,17 @@ import torch
 from torch import Tensor, fx
 
 from ....lowering.nodes import aten, by_schema, example, packet_of, size_hint
-from .graph import elements, is_alias
+from .batching import rearranges
+from .graph import elements, is_zero
 from .motion import Motion
 
 __all__ = ["Totals", "term_added_to"]
 
 Later = Callable[[], Tensor]  # A value that can be computed once the loop has run.
 
-_LINEAR = {aten.clone, aten.neg, aten.mul, aten._to_copy}
+_LINEAR = {aten.clone, aten.neg, aten.mul, aten._to_copy, aten.mm}
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_POSITIONS = torch.int32, torch.int64
 
 
 def term_added_to(carry: fx.Node, following: fx.Node) -> fx.Node | None:
@@ -42,73 +46,77 @@ def _is_plain_sum(node: fx.Node) -> bool:
 class Totals:
     def __init__(self, motion: Motion) -> None:
         self._motion, self._graph = motion, motion.graph
-        self._planned: dict[fx.Node, Later] = {}
-        # New carries: each adds up a node, which is first summed over some axes.
-        self.running: list[tuple[fx.Node, list[int]]] = []
+        self._planned: dict[tuple[fx.Node, torch.dtype], Later] = {}
+        # New carries: each adds up a node in a dtype, after summing it over some axes.
+        self.running: list[tuple[fx.Node, list[int], torch.dtype]] = []
         self.results: list[Tensor] = []  # their last values, once the loop has run
 
     def gains(self, term: fx.Node) -> bool:
         """Whether adding up this term after the loop saves work."""
-        if term not in self._motion.varying:
+        operands = [x for x in self._graph.sources(term) if isinstance(example(x), Tensor)]
+        if term not in self._motion.varying or not all(map(self._graph.has_fixed_shape, operands)):
             return False
         if _is_plain_sum(term) or self._is_linear(term):
             return any(map(self.gains, self._terms(term)))
         return self._is_sum(term) or self._is_outer(term) or self._is_scatter(term)
 
-    def of(self, node: fx.Node) -> Later:
-        """The sum of a node over all steps."""
-        if node not in self._planned:
-            self._planned[node] = functools.cache(self._plan(node))
-        return self._planned[node]
+    def of(self, node: fx.Node, dtype: torch.dtype) -> Later:
+        """The sum of a node over all steps, in a dtype that is at least as wide as its own."""
+        if (node, dtype) not in self._planned:
+            self._planned[node, dtype] = functools.cache(self._plan(node, dtype))
+        return self._planned[node, dtype]
 
-    def _plan(self, node: fx.Node) -> Later:
+    def _plan(self, node: fx.Node, dtype: torch.dtype) -> Later:
         motion = self._motion
         if node in motion.varying and motion.is_at_hand(node):
             motion.stack(node, or_its_base=True)
-            return lambda: motion.at_all_steps([node])[0].sum(0, dtype=_wide(node))
+            return lambda: motion.at_all_steps([node])[0].sum(0, dtype=dtype)
         if not self.gains(node):
-            return self._carried(node, [])
+            return self._carried(node, [], dtype)
         if self._is_outer(node) or self._is_scatter(node):
             for source in self._graph.sources(node):
                 motion.stack(source, or_its_base=True)
-            return lambda: self._product(node) if self._is_outer(node) else self._scatter(node)
+            return lambda: (self._product if self._is_outer(node) else self._scatter)(node, dtype)
         sources = self._terms(node)
         if self._is_sum(node) and not (motion.is_at_hand(sources[0]) or self.gains(sources[0])):
-            totals = [self._carried(sources[0], _inner_axes(node))]
+            totals = [self._carried(sources[0], _inner_axes(node), dtype)]
         else:
-            totals = list(map(self.of, sources))
+            totals = [self.of(source, dtype) for source in sources]
         return lambda: self._apply(node, dict(zip(sources, [total() for total in totals])))
 
-    def _carried(self, node: fx.Node, axes: list[int]) -> Later:
+    def _carried(self, node: fx.Node, axes: list[int], dtype: torch.dtype) -> Later:
         position = len(self.running)
-        self.running.append((node, axes))
+        self.running.append((node, axes, dtype))
         return lambda: self.results[position]
 
     def _apply(self, node: fx.Node, totals: dict[fx.Node, Tensor]) -> Tensor:
+        total = next(iter(totals.values()))
         if packet_of(node) is aten._to_copy:
-            return next(iter(totals.values())).to(_wide(node))
+            return total
         if self._is_sum(node):  # Some of its axes may have one element by now.
-            (total,) = totals.values()
             return aten.sum(total, *node.args[1:])
-        return self._motion.apply(node, totals)
+        fixed = {x: self._motion.once(x) for x in self._graph.sources(node) if x not in totals}
+        floats = [x for x in fixed if isinstance(fixed[x], Tensor) and fixed[x].is_floating_point()]
+        return self._motion.apply(node, totals | {x: fixed[x].to(total.dtype) for x in floats})
 
-    def _product(self, node: fx.Node) -> Tensor:
+    def _product(self, node: fx.Node, dtype: torch.dtype) -> Tensor:
         """The steps become part of the axis that the product sums over."""
         a, b = self._motion.at_all_steps(self._graph.sources(node))
         larger, axis = (a, -1) if elements(a) >= elements(b) else (b, -2)
         # Whichever order of the two axes needs no copy of the larger operand.
         inside = size_hint(larger.stride(0)) < size_hint(larger.stride(axis))
         a = a.movedim(0, -1 if inside else -2).flatten(-2)
-        return a @ b.movedim(0, -2 if inside else -3).flatten(-3, -2)
+        return a.to(dtype) @ b.movedim(0, -2 if inside else -3).flatten(-3, -2).to(dtype)
 
-    def _scatter(self, node: fx.Node) -> Tensor:
+    def _scatter(self, node: fx.Node, dtype: torch.dtype) -> Tensor:
         """The steps become one more axis of the indices."""
         table, indices, values = self._scatter_operands(node)
         stacks = self._motion.at_all_steps([*indices, values])
         rank = max(index.dim() for index in stacks[:-1])
         ranks = [rank] * len(indices) + [rank + example(table).dim() - len(indices)]
         *at, terms = [x[(slice(None), *[None] * (n - x.dim()))] for x, n in zip(stacks, ranks)]
-        return torch.index_put(self._motion.once(table), tuple(at), terms, accumulate=True)
+        zeros = self._motion.once(table).to(dtype)
+        return torch.index_put(zeros, tuple(at), terms.to(dtype), accumulate=True)
 
     def _scatter_operands(self, node: fx.Node) -> tuple[Any, Any, Any]:
         return node.args[0], node.args[1], node.args[2]
@@ -118,8 +126,11 @@ class Totals:
         if node.target is not aten.index_put.default or node.args[3:] != (True,):
             return False
         table, indices, values = self._scatter_operands(node)
-        are_numbers = all(x is not None and example(x).dtype != torch.bool for x in indices)
-        return _is_zero(table) and are_numbers and self._can_stack([*indices, values])
+        if not all(x is not None and example(x).dtype in _POSITIONS for x in indices):
+            return False
+        rank = max(example(x).dim() for x in indices) + example(table).dim() - len(indices)
+        fits = example(values).dim() <= rank
+        return is_zero(table) and fits and self._can_stack([*indices, values])
 
     def _is_outer(self, node: fx.Node) -> bool:
         """A product of two small things that vary."""
@@ -132,26 +143,22 @@ class Totals:
 
     def _is_sum(self, node: fx.Node) -> bool:
         is_sum = node.target in (aten.sum.dim_IntList, aten.sum.default)
-        return is_sum and example(node.args[0]).is_floating_point()
+        return is_sum and _widens(*example([node.args[0], node]))
 
     def _is_linear(self, node: fx.Node) -> bool:
         """In the one operand that varies."""
         sources, packet, args = self._terms(node), packet_of(node), node.args
         if len(sources) != 1 or args.count(sources[0]) != 1:
             return False
-        result, operand = example([node, sources[0]])
-        if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (result, operand)):
+        if not _widens(*example([sources[0], node])):
             return False
         if packet is aten.where:
-            return any(map(_is_zero, args[1:]))
+            return any(map(is_zero, args[1:]))
         if packet is aten.masked_fill:
-            return _is_zero(args[2])
+            return is_zero(args[2])
         if packet is aten.div:
             return args[0] is sources[0] and not node.kwargs
-        if packet is aten.mm:  # The total will be in at least float32.
-            return bool(result.dtype == _wide(node))
-        is_view = is_alias(node) and packet is not aten.as_strided
-        return (is_view or packet in _LINEAR) and result.device == operand.device
+        return rearranges(node) or packet in _LINEAR
 
     def _terms(self, node: fx.Node) -> list[fx.Node]:
         """The operands whose totals give this node's."""
@@ -159,11 +166,12 @@ class Totals:
         return sources if _is_plain_sum(node) else [x for x in sources if x in self._motion.varying]
 
 
-def _is_zero(value: Any) -> bool:
-    if not isinstance(value, fx.Node):
-        return bool(value == 0)
-    fills = {aten.zeros: (0,), aten.full: value.args[1:], aten.scalar_tensor: value.args}
-    return fills.get(packet_of(value), ())[:1] == (0,)
+def _widens(operand: Any, result: Any) -> bool:
+    """Whether both are floats on one device, and the result's dtype holds every operand."""
+    if not all(isinstance(x, Tensor) and x.dtype in _FLOATS for x in (operand, result)):
+        return False
+    is_wide = torch.promote_types(operand.dtype, result.dtype) == result.dtype
+    return bool(is_wide and operand.device == result.device)
 
 
 def _inner_axes(total: fx.Node) -> list[int]:
@@ -173,7 +181,3 @@ def _inner_axes(total: fx.Node) -> list[int]:
     summed = {axis % max(rank, 1) for axis in named}
     first_kept = min(set(range(rank)) - summed, default=rank)
     return sorted(axis for axis in summed if axis > first_kept)
-
-
-def _wide(node: fx.Node) -> torch.dtype:
-    return torch.promote_types(example(node).dtype, torch.float32)
