@@ -21,6 +21,7 @@ __all__ = [
     "angle_sees_negative_zero",
     "aten_operators",
     "block_sizes",
+    "factorises_the_transpose",
     "flash_logarithms_are_natural",
     "functorch_settings",
     "group_norm_is_traced_contiguous",
@@ -70,3 +71,13 @@ def group_norm_is_traced_contiguous() -> bool:
     with _disable_current_modes(), FakeTensorMode(), enable_python_dispatcher():
         x = torch.empty(2, 4, 3, 3, device="cpu", memory_format=torch.channels_last)
         return bool(torch.native_group_norm(x, None, None, 2, 4, 9, 2, 1e-5)[0].is_contiguous())
+
+
+@functools.cache
+def factorises_the_transpose(op: Any) -> bool:
+    """Whether `solve`, `det` or `slogdet` does for a contiguous matrix. Its gradient expects so."""
+    with _disable_current_modes():
+        matrix = torch.tensor([[1.0, 2.0], [0.0, 1.0]], dtype=torch.float32, device="cpu")
+        operands = [matrix] * sum(str(each.type) == "Tensor" for each in op._schema.arguments)
+        pivots = next(each for each in op(*operands) if each.dtype == torch.int32)
+        return bool(pivots[0] == 2)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from typing import NoReturn
 
+import torch
+
 
 class Fault(enum.IntFlag):
     BAD_INDEX = 1
@@ -13,6 +15,8 @@ class Fault(enum.IntFlag):
     BAD_PROBABILITY = 8
     BAD_DISTRIBUTION = 64
     INTERRUPTED = 128  # a signal handler has raised
+    SINGULAR = 256
+    NOT_POSITIVE_DEFINITE = 512
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
@@ -30,6 +34,13 @@ class ScratchExhausted(MemoryError, RuntimeError):
 def raise_fault(flags: int, where: str) -> NoReturn:
     if flags & Fault.OUT_OF_MEMORY:
         raise ScratchExhausted(f"not enough memory for the scratch space of {where}")
+    if flags & Fault.NOT_POSITIVE_DEFINITE:  # ahead of a bad index, which its NaNs may lead to
+        raise torch.linalg.LinAlgError(
+            "linalg.cholesky: The factorization could not be completed because the input is not "
+            f"positive-definite, in {where}"
+        )
+    if flags & Fault.SINGULAR:
+        raise torch.linalg.LinAlgError(f"linalg: The input matrix is singular, in {where}")
     if flags & Fault.BAD_INDEX:
         raise IndexOutOfRange(f"index out of range in {where}")
     if flags & Fault.BAD_DISTRIBUTION:

@@ -86,7 +86,7 @@ def test_the_catalogue_says_what_happens(listing):
     for status, names in {
         "fused": ["gelu.default", "_softmax.default", "permute.default"],
         "decomposed": ["mse_loss.default", "add_.Tensor", "linear.default"],
-        "called": ["mm.default", "sort.default"],
+        "called": ["mm.default", "mode.default"],
     }.items():
         for name in names:
             assert operators[name]["targets"] == {"cpp": status, "triton": status}, name

@@ -127,7 +127,7 @@ def test_explain_says_what_each_subgraph_became():
         attended = flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score.tanh())
         sums = associative_scan(lambda a, b: a + b, attended, dim=2)
         products = associative_scan(lambda a, b: a * b.sum(), matrices, dim=0)
-        return torch.cond(sums.sum() > 0, torch.sin, torch.cos, (products,)).sort().values
+        return torch.cond(sums.sum() > 0, torch.sin, torch.cos, (products,)).mode().values
 
     graph = lower(model, torch.randn(1, 1, 32, 16), torch.randn(2, 3, 3))
     rows = [" ".join(row.split()) for row in graph.explain().splitlines()]
@@ -138,7 +138,7 @@ def test_explain_says_what_each_subgraph_became():
     assert has_row("combine_fn of associative_scan", "the generic algorithm")
     assert has_row("true branch of cond", "a program the host calls")
     assert has_row("associative_scan", "not pointwise (strict refuses this)")
-    assert has_row("sort test_inspect.py:", "it sorts")
+    assert has_row("mode test_inspect.py:", "it sorts")
     assert [each.operator for each in graph.fallbacks if not each.expected] == ["associative_scan"]
 
 

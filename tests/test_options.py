@@ -73,7 +73,7 @@ def sorting_scan(x):
 
 def test_strict_refuses_only_what_should_have_fused():
     x = torch.randn(2, 3, 3)
-    assert unfused(lower(lambda x: x.sort().values, x, strict=True)) == ["aten.sort.default"]
+    assert unfused(lower(lambda x: x.mode().values, x, strict=True)) == ["aten.mode.default"]
     with pytest.raises(FallbackError, match=r"(?s)sort.*test_options.py:\d+"):
         lower(sorting_scan, x, strict=True)
     with torch._dynamo.config.patch(suppress_errors=True), pytest.raises(FallbackError):

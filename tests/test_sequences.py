@@ -133,9 +133,9 @@ def test_a_bad_index_ends_a_loop_that_would_not():
 
 def test_a_step_that_needs_the_library_says_where():
     def ranked(x):
-        return scan(lambda h, now: (h := (h + now).sort().values, F.relu(h)), x[0], x)
+        return scan(lambda h, now: (h := now + h.mode().values, F.relu(h)), x[0], x)
 
     (loop,) = [
         each for each in check(ranked, torch.randn(4, 5)).fallbacks if "Python" in each.reason
     ]
-    assert "aten.sort" in loop.reason and "test_sequences.py" in loop.reason and not loop.expected
+    assert "aten.mode" in loop.reason and "test_sequences.py" in loop.reason and not loop.expected

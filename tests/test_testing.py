@@ -157,7 +157,7 @@ def test_a_wrong_kernel_is_named(monkeypatch):
         }
 
     monkeypatch.setitem(TARGETS, "cpp", TARGETS["cpp"]._replace(emit=emit_wrongly))
-    message = failure(lambda x: x.exp().sort().values.sin(), torch.randn(9), targets=["cpp"])
+    message = failure(lambda x: x.exp().mode().values.sin(), torch.randn(9), targets=["cpp"])
     assert "fault is in generated code" in message
     assert "the kernel k1_" in message and "but the evaluator gives" in message
 

@@ -73,7 +73,7 @@ def test_kernels_compile_at_the_same_time(driver, monkeypatch):
     together, compile = threading.Barrier(2, timeout=60), triton.compile
     monkeypatch.setattr(host_machine, "usable_cores", lambda: 2)
     monkeypatch.setattr(triton, "compile", lambda *args: (together.wait(), compile(*args))[1])
-    function = lambda x: x.sin().sort().values.cos()
+    function = lambda x: x.sin().mode().values.cos()
     torch.testing.assert_close(lower(function, x := randn(40))(x), function(x))
 
 

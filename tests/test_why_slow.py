@@ -62,7 +62,7 @@ def test_the_peak_counts_only_what_is_live_at_once():
 
 
 def test_a_backward_starts_with_what_was_saved_and_an_update_in_place_takes_nothing(args):
-    graph = lower(lambda x: x.sort().values.sin(), args[0])
+    graph = lower(lambda x: x.mode().values.sin(), args[0])
     assert "saved" in {each.role for each in memory.peak(graph._runner.backward).live}
     assert memory.peak(lower(lambda x: x.add_(1), torch.ones(9), dynamic=True)._runner) is None
 

@@ -93,6 +93,8 @@ def _choose(program: Program, machine: Machine) -> dict[Buffer, _Formula]:
     for loop in program.steps:
         if not isinstance(loop, Loop) or loop.body.having("reduce", "scan"):
             continue
+        if len(loop.body.writes) > len(loop.writes):  # several elements at once, as a factorisation
+            continue
         formula = _measure(loop, chosen)
         expires = min((overwritten_at.get(b, math.inf) for b in formula.sources), default=math.inf)
         pinned.update(buffer for buffer in loop.writes if last_read.get(buffer, 0) > expires)

@@ -35,6 +35,8 @@ _FAULTS = {
     Fault.ZERO_DIVISION: "sl::kZeroDivision",
     Fault.BAD_DISTRIBUTION: "sl::kBadDistribution",
     Fault.BAD_PROBABILITY: "sl::kBadProbability",
+    Fault.SINGULAR: "sl::kSingular",
+    Fault.NOT_POSITIVE_DEFINITE: "sl::kNotPositiveDefinite",
 }
 
 

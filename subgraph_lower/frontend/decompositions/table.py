@@ -21,6 +21,7 @@ from ...lowering.nodes import aten
 from ...lowering.registry import LOOPS, POINTWISE
 from .eager_strides import stride_corrections
 from .foreach import foreach_decompositions
+from .linear_algebra import linear_algebra_decompositions
 from .pool_indices import pooling_decompositions
 from .products import product_decompositions
 
@@ -63,6 +64,7 @@ def decompositions(keeps_whole: Callable[[str], bool] = lambda _: False) -> dict
     if hasattr(torch.ops.prims, "fma"):  # Dynamo defines it when it first traces an `addcmul_`
         table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
     table |= stride_corrections() | product_decompositions() | pooling_decompositions()
+    table |= linear_algebra_decompositions()
     table = {op: how for op, how in table.items() if not keeps_whole(str(op))}
     return table | {
         op: functools.partial(_with_wide_statistics, op, table.get(op)) for op in _NORMS

@@ -15,6 +15,7 @@ from ..operators.loops.rewrite import simplify_loops
 from .boundary import save_old_values, separate_results, switch_streams
 from .composites import replace_composites
 from .context import Context
+from .factorisations import check_in_factorisations, fix_matrix_sizes
 from .names import name_inputs
 from .tied_embeddings import add_rows_directly
 from .torch_loops import reroute_loops
@@ -40,12 +41,14 @@ REWRITES = (
     Rewrite(mark_dense_form, _DYNAMO),
     # On functional ATen graphs.
     Rewrite(name_inputs, ("inference", "joint")),
+    Rewrite(fix_matrix_sizes, ("inference", "joint")),
     Rewrite(add_rows_directly, ("backward",)),
     Rewrite(separate_results, _CALLED),
     Rewrite(save_old_values, ("forward",)),
     Rewrite(switch_streams, _LOWERED),
     Rewrite(outline_attention, ("inference", "joint")),  # the partitioner would save the scores
     Rewrite(mark_weights, ("inference",)),
+    Rewrite(check_in_factorisations, _LOWERED),
     Rewrite(simplify_loops, _LOWERED),  # only now is it known which of a loop's results are used
 )
 

@@ -13,6 +13,7 @@ from . import (
     elementary,
     folding,
     indexing,
+    linear_algebra,
     losses,
     movement,
     normalization,
@@ -25,6 +26,7 @@ from . import (
     resampling,
     sdpa,
     softmax,
+    sorting,
     special,
     windows,
 )

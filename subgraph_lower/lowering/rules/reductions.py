@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...index import ONE, ZERO, Expr, as_expr, dot, product
+from ...index import ONE, ZERO, Expr, dot, product
 from ...ir import Combiner, FoldingTracer, Value, View, combiners, contiguous_strides
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten, example
@@ -106,23 +106,6 @@ def isin(site: Site, x: View, choices: View, *, assume_unique: bool, invert: boo
         return ~hit if invert else hit
 
     site.define(site.result, found)
-
-
-@loops(aten.bucketize.Tensor)
-def bucketize(site: Site, x: View, edges: View, *, out_int32: bool, right: bool) -> None:
-    if not edges.numel.is_Integer or edges.numel > _MOST_COMPARED or edges.dtype != x.dtype:
-        raise Unsupported("it sorts or searches", expected=True)
-    require(edges.rank == 1 and x.dtype != torch.bool, "its operands")
-
-    def passed(ops: FoldingTracer, at: Position) -> Value:
-        """A NaN passes every edge."""
-        value, count = site.read(ops, x, at), ops.constant(0, torch.int32)
-        for number in range(edges.numel):
-            edge = site.read(ops, edges, [as_expr(number)])
-            count += ops.cast(~(edge > value if right else edge >= value), torch.int32)
-        return count
-
-    site.define(site.result, passed)
 
 
 def _mean(site: Site, x: View, dims: list[int], dtype: torch.dtype, into: View | None) -> View:

@@ -11,6 +11,7 @@ namespace sl {
 // These match ir.Fault.
 constexpr int kBadIndex = 1, kZeroDivision = 2, kOutOfMemory = 4, kBadProbability = 8;
 constexpr int kBadDistribution = 64;
+constexpr int kSingular = 256, kNotPositiveDefinite = 512;
 
 constexpr i64 min(i64 a, i64 b) { return a < b ? a : b; }
 constexpr i64 max(i64 a, i64 b) { return a > b ? a : b; }
