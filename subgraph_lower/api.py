@@ -89,7 +89,7 @@ class _CapturesAndDumps(inspector.Inspector):
             return None
         runners: list[Runner] = []
         keep = functools.partial(or_raise_later, keeping(runners, options))
-        compiled, aliasing = split(module, inputs, options, keep, snapshot)
+        compiled, safeguards = split(module, inputs, options, keep, snapshot)
         for runner in runners:
             runner.keeps_inputs = bool(_captures)
             if not runner.forward:
@@ -101,7 +101,7 @@ class _CapturesAndDumps(inspector.Inspector):
                     from .report.save import dump
 
                     dump(runner)
-        return overlap.guarded(compiled, aliasing, overlap.eagerly(module))
+        return safeguards.around(compiled, overlap.eagerly(module))
 
     def on_failure(self, graph: fx.GraphModule, options: Options, kind: str, trace: str) -> str:
         from .report.save import dump_failure

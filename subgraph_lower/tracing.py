@@ -102,8 +102,8 @@ class TracedFunction:
             )
         self._runners.clear()  # Dynamo may start over
         keep = keeping(self._runners, self._options)
-        function, aliasing = split(module, inputs, self._options, keep, snapshot, self.parameters)
-        compiled = overlap.guarded(function, aliasing, _refuse_overlap)
+        function, safeguards = split(module, inputs, self._options, keep, snapshot, self.parameters)
+        compiled = safeguards.around(function, _refuse_overlap)
         self.runner.engine = _stop
 
         def call(*inputs: Any) -> Any:

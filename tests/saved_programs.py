@@ -52,7 +52,7 @@ def assert_like_eager(function, reference, *args):
 
 @torch._dynamo.config.patch(enable_aot_compile=True)
 def save(function, args, path, dynamic=None, **options):
-    options["guard_filter_fn"] = torch.compiler.keep_tensor_guards_unsafe
+    options.setdefault("guard_filter_fn", subgraph_lower.savable_guards)
     compiled = torch.compile(
         function, backend="subgraph_lower", fullgraph=True, dynamic=dynamic, options=options
     )

@@ -65,12 +65,38 @@ def test_a_saved_program_prepares_the_weights_that_it_is_given(tmp_path, without
     assert b"_prepared(" in our_part(tmp_path / "program")
 
 
+def scaled_loop(x, w, scale=2):
+    return programs.loop(x, w) * scale + SHIFT
+
+
+SHIFT = 1
+
+
+def test_a_saved_program_checks_python_values_and_the_grad_mode(tmp_path):
+    args = arguments()
+    with torch.no_grad():
+        save(scaled_loop, args, tmp_path / "program")
+    with open(tmp_path / "program", "rb") as file:
+        loaded = torch.compiler.load_compiled_function(file, f_globals=globals())
+        file.seek(0)
+        shifted = torch.compiler.load_compiled_function(file, f_globals=globals() | {"SHIFT": 5})
+    with pytest.raises(RuntimeError, match="grad_mode"):
+        loaded(*args)
+    with torch.no_grad():
+        torch.testing.assert_close(loaded(*args), scaled_loop(*args))
+        with pytest.raises(RuntimeError, match="scale"):
+            loaded(*args, scale=10)
+        with pytest.raises(RuntimeError, match="SHIFT"):
+            shifted(*args)
+
+
 def add(x, y):
     return x + y
 
 
 def test_sizes_are_checked_even_where_torchs_guards_were_dropped(tmp_path):
-    save(add, (torch.ones(9), torch.ones(9)), tmp_path / "program", dynamic=True)
+    only_tensors = {"guard_filter_fn": torch.compiler.keep_tensor_guards_unsafe}
+    save(add, (torch.ones(9), torch.ones(9)), tmp_path / "program", dynamic=True, **only_tensors)
     loaded = load(tmp_path / "program")
     assert loaded(torch.ones(20), torch.ones(20)).sum() == 40
     with pytest.raises(RuntimeError, match=r"sizes \(2000,\)|saved for"):

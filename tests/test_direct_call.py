@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from subgraph_lower import counters
 from subgraph_lower.frontend import compilation as dynamo_backend
 
 
@@ -110,7 +111,7 @@ def test_later_training_steps_go_straight_to_the_kernels(warmed):
         grads = torch.autograd.grad(y.t().sum(0).sum() + squares.mul_(2)[3], args[:2])
         results.append((best, y, rows, squares, grads))
     torch.testing.assert_close(*results)
-    assert y.grad_fn._forward_cls.forward.__module__.endswith("direct_training")
+    assert y.grad_fn._forward_cls.forward.__module__.endswith("direct.training")
     assert args[2] == 2 and args[2]._version == 2
 
 
@@ -144,3 +145,101 @@ def test_later_steps_take_a_gradient_of_any_kind(rows):
         torch.testing.assert_close(torch.autograd.grad(fast(x), x, grad)[0], x.cos() * grad)
     (batched,) = torch.autograd.grad(fast(x), x, given, is_grads_batched=True)
     torch.testing.assert_close(batched, x.cos() * given)
+
+
+def is_direct(y):
+    return y.grad_fn._forward_cls.forward.__module__.endswith("direct.training")
+
+
+@pytest.mark.parametrize("part", ["ViewAndMutationMeta", "InputAliasInfo", "OutputAliasInfo"])
+def test_a_field_that_a_later_torch_adds_turns_the_shortcuts_off(part, monkeypatch, decisions):
+    record = getattr(torch._functorch._aot_autograd.schemas, part)
+
+    def with_another_field(self, *args, init=record.__init__, **fields):
+        init(self, *args, **fields)
+        vars(self)["added_later"] = None
+
+    monkeypatch.setattr(record, "__init__", with_another_field)
+    fast, x = compiled(lambda x: x.sin()), torch.ones(3, requires_grad=True)
+    fast(x.detach())
+    assert decisions == [False] and not any(is_direct(fast(x)) for _ in range(2))
+
+
+@pytest.mark.parametrize("starts_as_a_leaf", [False, True])
+def test_an_input_behind_a_stop_gradient_stays_out_of_the_graph(starts_as_a_leaf):
+    fast = compiled(lambda target, w: (w - target.detach()).square().sum())
+    teacher, student = torch.ones(3, requires_grad=True), torch.zeros(3, requires_grad=True)
+    for step in range(3):
+        loss = fast(teacher if starts_as_a_leaf and not step else teacher.exp(), student)
+        loss.backward()
+    assert teacher.grad is None and is_direct(loss)
+    torch.testing.assert_close(fast(teacher, student), torch.tensor(3.0))
+
+
+def test_a_view_of_an_input_that_is_otherwise_unused_keeps_its_gradient():
+    x, w = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    view, y = compiled(lambda x, w: (x[1:], w * x.detach()))(x * 2, w)
+    assert torch.autograd.grad(view.sum() + y.sum(), x)[0].tolist() == [0, 2, 2]
+
+
+CRITICS = {
+    "plain": lambda x, w: (x @ w.T).relu().sum(),
+    "with_views": lambda x, w: (x @ w.T).relu().chunk(2)[0],
+}
+
+
+@pytest.mark.parametrize("name", CRITICS)
+def test_a_gradient_penalty_is_refused_whatever_it_is_differentiated_for(name):
+    fast, leaf = compiled(CRITICS[name]), torch.randn(4, 5, requires_grad=True)
+    for depth in (0, 0, 1, 2):
+        x, inner = torch.randn(6, 5, requires_grad=True), leaf * 2
+        y = fast(x, (leaf, inner, inner.sin())[depth]).sum()
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        for wanted in (leaf, inner) if depth else (leaf,):
+            with pytest.raises(RuntimeError, match="double backward"):
+                torch.autograd.grad(y + slope.square().sum(), wanted, retain_graph=True)
+
+
+@pytest.mark.parametrize("trained", [0, 1])
+def test_two_arguments_are_updated_and_one_is_returned(trained):
+    def update(gain, state):
+        gain.mul_(0.5)
+        return state.sub_(3)
+
+    def outcome(run):
+        args = [leaf * 1 if n == trained else torch.ones(3) for n in range(2)]
+        assert run(*args) is args[1]
+        return args, torch.autograd.grad(args[trained].square().sum(), leaf)
+
+    leaf = torch.randn(3, requires_grad=True)
+    torch.testing.assert_close(outcome(compiled(update)), outcome(update))
+
+
+def test_a_float32_block_under_autocast_has_float32_gradients():
+    def block(x, w):
+        with torch.autocast("cpu", enabled=False):
+            return x @ w
+
+    def gradients(run):
+        with torch.autocast("cpu"):
+            y = run(*args)
+        return torch.autograd.grad(y.sin().sum(), args)
+
+    args = torch.randn(4, 9, requires_grad=True), torch.randn(9, 3, requires_grad=True)
+    torch.testing.assert_close(gradients(compiled(block)), gradients(block))
+
+
+@pytest.mark.parametrize("first", ["apart", "overlapping"])
+def test_arguments_from_one_numpy_array_are_seen_to_overlap(first):
+    pieces = {
+        "apart": lambda x: (x[:4], x[4:]),
+        "overlapping": lambda x: (x[:4], x[2:6]),
+        "columns": lambda x: (x.reshape(2, 4)[:, :2], x.reshape(2, 4)[:, 2:]),
+    }
+    update = lambda a, b: a.mul_(2) + b
+    fast = compiled(update)
+    for name in (first, *pieces):
+        counters.reset()
+        args = lambda name=name: map(torch.from_numpy, pieces[name](torch.arange(8.0).numpy()))
+        assert fast(*args()).equal(update(*args()))
+        assert bool(counters.snapshot().get("aten_runs")) == (name == "overlapping")

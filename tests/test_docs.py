@@ -12,7 +12,12 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|text)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHOW_OUTPUT = {"tutorial", "subgraphs", "inspecting", "testing"}
-NEEDS = {"tutorial": "triton", "triton": "triton", "usage": "transformers"}
+NEEDS = {
+    "tutorial": "triton",
+    "triton": "triton",
+    "usage": "transformers",
+    "deploying": "transformers",
+}
 
 
 def blocks_of(page):

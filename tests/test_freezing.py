@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import subgraph_lower
-from subgraph_lower.runtime import frozen
+from subgraph_lower.runtime import frozen, memory
 
 
 class Normalised(nn.Module):
@@ -61,6 +61,7 @@ CHANGES = {
     "data_replaced": lambda model: setattr(model.weight, "data", torch.randn(6, 6)),
     "loaded": lambda model: model.load_state_dict(Normalised().state_dict()),
     "running_statistics": recalibrate,
+    "through_data": lambda model: model.weight.data.sub_(1),
 }
 
 
@@ -73,6 +74,34 @@ def test_weights_are_prepared_once_and_again_after_a_change(change, preparations
             torch.testing.assert_close(fast(x), model(x))
         assert len(preparations) == count
         CHANGES[change](model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize("shape", [(), (3,), (17, 33), (64, 512), (8, 16, 3, 3)])
+def test_a_change_to_most_rows_or_most_columns_is_seen(shape, dtype):
+    wide = torch.zeros(*shape, 2, dtype=dtype)
+    for weight in (wide[..., 0], wide[..., 0].contiguous()):
+        prepared, copy = frozen.Prepared(), lambda weights: [weights[0].clone()]
+        halves = [weight.data]
+        for axis, size in enumerate(shape):
+            halves += [
+                weight.data.narrow(axis, start, size - size // 2) for start in (0, size // 2)
+            ]
+        for part in halves:
+            before = prepared(copy, [weight])
+            wide.data[..., 1] += 1  # which lies in its gaps
+            assert prepared(copy, [weight]) is before
+            part += 1
+            assert prepared(copy, [weight])[0].equal(weight)
+
+
+def test_the_pool_does_not_hand_out_a_frozen_weights_address_unseen():
+    prepared, weight = frozen.Prepared(), nn.Parameter(torch.empty(0))
+    for number in range(4):
+        weight.data = torch.empty(0)
+        weight.data = memory.empty_large((2**18,), (1,), torch.float32, 2**20).zero_()
+        weight.data[1] = number
+        assert prepared(lambda weights: [weights[0].sum()], [weight])[0] == number
 
 
 def test_one_graph_keeps_each_modules_results_until_the_module_goes(preparations):

@@ -181,16 +181,41 @@ def scaled(x: torch.Tensor) -> torch.Tensor:
 scaled.register_fake(torch.empty_like)
 
 
-def test_a_users_rule_and_derivative_are_in_the_key(monkeypatch):
-    def outcome(rule, derivative):
-        subgraph_lower.register_pointwise(scaled)(lambda ops, x: x * rule)
-        scaled.register_autograd(lambda ctx, gradient: gradient * derivative)
-        y = restarted(lambda x: scaled(x))(x := torch.ones((), requires_grad=True))
-        return y.item(), torch.autograd.grad(y, x)[0].item(), hits()
-
+def test_a_graph_with_a_users_rule_or_derivative_is_never_cached(monkeypatch):
+    call = lambda x: scaled(x)
+    assert [is_hit(call, torch.ones(3)) for _ in range(2)] == [False, True]
+    for factor in (2, 3):
+        scaled.register_autograd(lambda ctx, gradient, factor=factor: gradient * factor)
+        y = restarted(call)(x := torch.ones((), requires_grad=True))
+        assert (torch.autograd.grad(y, x)[0], hits()) == (factor, 0)
     monkeypatch.setitem(POINTWISE, scaled._opoverload, None)
-    for rule, derivative, warm in (2, 2, 0), (2, 2, 1), (3, 2, 0), (3, 5, 0), (2, 2, 1):
-        assert outcome(rule, derivative) == (rule, derivative, warm)
+    for factor in (2, 3):
+        subgraph_lower.register_pointwise(scaled)(lambda ops, x: x * factor)  # noqa: B023
+        assert (restarted(call)(torch.ones(3))[0], hits()) == (factor, 0)
+
+
+def test_a_replaced_operator_of_torchs_makes_a_miss(monkeypatch):
+    layer, x = torch.nn.MultiheadAttention(4, 2).requires_grad_(False), torch.randn(3, 2, 4)
+    attend = lambda x: layer(x, x, x)[0]
+    assert not is_hit(attend, x)
+    for owner, name, replacement in (
+        (torch.nn.functional, "softmax", lambda x, dim: torch.softmax(x * 3, dim)),
+        (torch.nn.functional, "softmax", torch.nn.functional.log_softmax),
+        (torch.Tensor, "softmax", lambda x, dim: torch.softmax(x * 3, dim)),
+        (torch, "bmm", functools.partial(torch.bmm)),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, replacement)
+            assert not is_hit(attend, x), name
+    monkeypatch.setattr(torch, "load", print)
+    assert is_hit(attend, x)
+
+
+def test_views_of_a_longer_base_are_another_graph():
+    for length in (12, 40):
+        fast = restarted(lambda a, b: a.mul_(2) + b)
+        for base in (torch.arange(float(length)), torch.arange(20.0)):
+            assert fast(base[:4], base[2:6]).tolist() == [4, 8, 8, 11]
 
 
 def test_a_function_that_only_aotautograd_traces_is_never_cached():

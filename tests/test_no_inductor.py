@@ -54,7 +54,7 @@ def test_a_call_would_be_noticed():
 
 def test_one_module_alone_names_it():
     for path in Path(subgraph_lower.__file__).parent.rglob("*.py"):
-        if path.name == "inductor_interfaces.py":
+        if path.match("compat/inductor.py"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             names = [getattr(node, field, None) for field in ("module", "name", "attr")]

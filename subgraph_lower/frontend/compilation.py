@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext, tracing
 
 from .. import counters
+from ..compat.tracing import TracingContext, tracing, without_autocast
 from ..options import Options
 from ..runtime.launch import Host
 from . import overlap
@@ -96,16 +96,16 @@ def _compile(
         return wrappers.in_slot(boxed(host), kind) if records else host
 
     with wrappers.recording() if records else contextlib.nullcontext():
-        wrapped, aliasing = split(module, inputs, options, compile)
+        wrapped, safeguards = split(module, inputs, options, compile)
     examples.clear()
-    draft.add_function(wrapped, bookkeeping, aliasing, inputs)
+    draft.add_function(wrapped, bookkeeping, safeguards, inputs)
     if is_ahead_of_time:
         return functions.SavedFunction(draft.data)
     if bookkeeping is not None:
         wrapped = called_directly(hosts["inference"], bookkeeping)
     elif "forward" in hosts:
         wrapped = trained_directly(wrapped, hosts)
-    return overlap.guarded(wrapped, aliasing, overlap.eagerly(module))
+    return safeguards.around(wrapped, overlap.eagerly(module))
 
 
 def _at_first_call(make: Callable[[], Function], context: Any) -> Function:
@@ -113,7 +113,7 @@ def _at_first_call(make: Callable[[], Function], context: Any) -> Function:
 
     @functools.cache
     def made() -> Function:
-        with tracing(context), torch._C._DisableAutocast():
+        with tracing(context), without_autocast():
             return make()
 
     return lambda inputs: made()(inputs)

@@ -6,6 +6,7 @@ AOTAutograd merges the arguments that overlap in the call that it traces, and gu
 from __future__ import annotations
 
 import bisect
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ..compat import speed
 from ..ir.buffer import span_of
 from ..lowering.nodes import is_plain
 from ..runtime.inputs import Diversion
@@ -21,11 +23,13 @@ from ..runtime.inputs import Diversion
 REASON = "an argument that it writes in place overlaps another, and not as when it was traced"
 
 Function = Callable[..., Any]
-Pair = tuple[int, int, int, int]  # two arguments' positions, and their offsets in one storage
+# Two arguments' positions, their offsets in one storage, and its size. The first release left
+# that out. Arguments in two storages over one piece of memory have positions only.
+Pair = tuple[int, ...]
 
 _ORDINARY = torch.Tensor, torch.nn.Parameter
-_storage = torch._C._storage_id  # type: ignore[attr-defined]
-_guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_storage = torch.Tensor.untyped_storage
+_owns_memory = torch.UntypedStorage.resizable
 
 
 class Aliasing(NamedTuple):
@@ -46,7 +50,7 @@ def aliasing_of(traced: fx.GraphModule, inputs: Sequence[Any], facts: Any) -> Al
         is_written = [is_plain(x) and (x.is_inference() or x._version > 0) for x in examples]
     written = tuple(n for n in tensors if is_written[n])
     read = tuple(n for n in tensors if not is_written[n])
-    return Aliasing(written, read, _pairs(inputs, written, read))
+    return Aliasing(written, read, _pairs(inputs, written, read, by_address=False))
 
 
 def guarded(function: Function, aliasing: Aliasing, otherwise: Function) -> Function:
@@ -62,11 +66,12 @@ def guarded(function: Function, aliasing: Aliasing, otherwise: Function) -> Func
         tensors = pick(args)
         storages = [*map(_storage, tensors)]
         own = set(storages[:count])
-        if pairs or len(own) < count or not own.isdisjoint(storages[count:]):
+        if pairs or len(own) < count or not own.isdisjoint(storages[count:]) or _meet(storages):
             # Pieces of one flat buffer come here on every call, and are nearly always the same.
             windows = [(x.data_ptr(), x.shape, x.stride()) for x in tensors]
             if windows != passed:
-                if _pairs(args, written, read) != pairs:
+                found = _pairs(args, written, read, by_address=True)
+                if len(found) != len(pairs) or any(a[: len(b)] != b for a, b in zip(found, pairs)):
                     return otherwise(*args)
                 passed = windows
         return function(*args)
@@ -85,25 +90,49 @@ def eagerly(traced: fx.GraphModule) -> Function:
     return call
 
 
-def _pairs(args: Sequence[Any], written: Sequence[int], read: Sequence[int]) -> tuple[Pair, ...]:
-    by_storage = defaultdict(list)
+def _meet(storages: Sequence[torch.UntypedStorage]) -> bool:
+    """Whether two cover the same memory. One must have borrowed it, as from numpy or DLPack."""
+    if all(map(_owns_memory, storages)):
+        return False
+    spans = sorted((each.data_ptr(), each.nbytes()) for each in set(storages))
+    return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
+
+
+def _pairs(
+    args: Sequence[Any], written: Sequence[int], read: Sequence[int], by_address: bool
+) -> tuple[Pair, ...]:
+    """Those that overlap, with one of them written. AOTAutograd does not look `by_address`."""
+    groups = defaultdict(list)
     for number in (*written, *read) if written else ():
-        by_storage[_storage(args[number])].append(number)
+        x = args[number]
+        if by_address and not x.is_meta:
+            memory, start = x.device, x.data_ptr()
+        else:
+            memory, start = _storage(x), int(x.storage_offset()) * x.itemsize
+        groups[memory].append((start, start + span_of(x.shape, x.stride()) * x.itemsize, number))
     found, changes = [], set(written)
-    for numbers in by_storage.values():
-        extents = sorted((*_extent(args[number]), number) for number in numbers)
-        for place, (_, end, a) in enumerate(extents, 1):
-            for _, _, b in extents[place : bisect.bisect_left(extents, (end,))]:
-                if changes & {a, b} and _may_overlap(args[a], args[b]):
-                    found.append((a, b, args[a].storage_offset(), args[b].storage_offset()))
+    for extents in map(sorted, groups.values()):
+        for place, (start, end, a) in enumerate(extents, 1):
+            for later, _, b in extents[place : bisect.bisect_left(extents, (end,))]:
+                if changes & {a, b} and _may_overlap(args[a], args[b], later - start):
+                    found.append((a, b, *_places(args[a], args[b])))
     return tuple(sorted(found))
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return start, start + span_of(tensor.shape, tensor.stride()) * tensor.itemsize
+def _places(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, ...]:
+    if _storage(a) is not _storage(b):
+        return ()
+    return a.storage_offset(), b.storage_offset(), _storage(a).nbytes()
 
 
-def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Torch's own test, which tells the column blocks of a matrix apart."""
-    return a.itemsize != b.itemsize or bool(_guards.compute_overlapping_tensors([a, b], False))
+def _may_overlap(a: torch.Tensor, b: torch.Tensor, bytes_apart: int) -> bool:
+    """By torch's own test, which tells the column blocks of a matrix apart."""
+    if a.itemsize != b.itemsize or bytes_apart % a.itemsize:
+        return True
+    if _storage(a) is not _storage(b):  # The test reads only layouts.
+        memory = torch.empty(0, device="meta")
+        a, b = (
+            memory.as_strided(x.shape, x.stride(), offset)
+            for x, offset in ((a, 0), (b, bytes_apart // a.itemsize))
+        )
+    return bool(speed.overlapping([a, b], False))

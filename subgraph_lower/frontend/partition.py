@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import detect_fake_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import compat
+from ..compat.operators import OpOverload
+from ..compat.tracing import detect_fake_mode, min_cut_rematerialization_partition
 from ..ir import leaves
 from ..ir.dtypes import NAMES
 from ..lowering.nodes import aten, base_of, example, is_view, mutates, size_hint
@@ -122,7 +122,7 @@ def _widens_indices(node: fx.Node) -> bool:
 
 def _is_free(node: fx.Node) -> bool:
     is_number = isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
-    is_arithmetic = is_number and not isinstance(node.target, torch._ops.OpOverload)
+    is_arithmetic = is_number and not isinstance(node.target, OpOverload)
     return is_arithmetic or node.target is operator.getitem or is_view(node.target)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,7 +11,12 @@ from typing import Any
 
 import torch
 
+from ..ir.buffer import span_of
+
 Prepare = Callable[[list[torch.Tensor]], Any]
+
+_SAMPLES = 16  # of each weight
+_FORMATS = {8: "Q", 4: "I", 2: "H", 1: "B"}  # integers, so that a NaN equals itself
 
 _address = torch.Tensor.data_ptr
 _version = operator.attrgetter("_version")
@@ -19,7 +25,8 @@ _version = operator.attrgetter("_version")
 class Prepared:
     """Results by the addresses of their weights, since one graph may serve many modules.
 
-    They are dropped when the memory of any of those weights is.
+    They are dropped when the memory of any of those weights is. Fused optimizers, batch norm and
+    writes through `.data` leave a weight's version as it was, so samples of it are compared too.
     """
 
     def __init__(self) -> None:
@@ -32,7 +39,9 @@ class Prepared:
             return prepare(weights)
         addresses = tuple(map(_address, weights))
         entry = self._entries.get(addresses)
-        if entry is None or entry.state != state or entry.statistics != b"".join(entry.watched):
+        if entry is None or entry.state != state or entry.watched != entry.samples:
+            if not all(weight.is_cpu for weight in weights):  # Reading one would stall its device.
+                return prepare(weights)
             del entry  # so that two copies never exist at once
             self._entries.pop(addresses, None)
             entry = _Entry(weights, state, prepare(list(weights)), self._forgetting(addresses))
@@ -60,14 +69,35 @@ class _Entry:
         self.state, self.results = state, results
         # Not on the tensors: `torch.utils.swap_tensors` refuses one that has a weak reference.
         self.storages = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        self.watched = [
-            (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
-            for weight in filter(_may_be_statistics, weights)
-        ]
-        self.statistics = b"".join(self.watched)
+        # Comparing the two lists is one call, which copies nothing and runs no Python.
+        self.watched = [view for weight in weights for view in _samples(weight)]
+        self.samples = [memoryview(view.tobytes()).cast(view.format) for view in self.watched]  # type: ignore[call-overload]
 
 
-def _may_be_statistics(weight: torch.Tensor) -> bool:
-    """ATen's batch norm updates its running statistics and leaves their versions as they were."""
-    is_vector = weight.dim() == 1 and weight.is_contiguous() and weight.is_floating_point()
-    return is_vector and weight.is_cpu and not isinstance(weight, torch.nn.Parameter)
+def _samples(weight: torch.Tensor) -> list[memoryview]:
+    """Views of a few elements, spread over all of its rows and columns."""
+    if not (span := span_of(weight.shape, weight.stride())):
+        return []
+    size = weight.itemsize
+    memory = memoryview((ctypes.c_char * (span * size)).from_address(weight.data_ptr())).cast("B")
+    if span != weight.numel():  # What lies in its gaps belongs to others.
+        starts = (size * _offset(weight, n) for n in range(weight.numel())[_spread(weight.numel())])
+        return [memory[start : start + size] for start in starts]
+    words = memory.cast(_FORMATS[math.gcd(len(memory), 8)])  # type: ignore[call-overload]
+    return [words[_spread(len(words))]]
+
+
+def _spread(count: int) -> slice:
+    """A step that has no factor in common with `count` has none with the length of a row."""
+    step = max(count // _SAMPLES, 1)
+    while math.gcd(step, count) > 1:
+        step -= 1
+    return slice((count - 1) % step // 2, None, step)
+
+
+def _offset(weight: torch.Tensor, element: int) -> int:
+    offset = 0
+    for size, stride in zip(reversed(weight.shape), reversed(weight.stride())):
+        element, index = divmod(element, size)
+        offset += index * stride
+    return offset

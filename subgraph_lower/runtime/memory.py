@@ -11,12 +11,13 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
 
 import torch
 
 from .. import host_machine
+from ..compat import speed
 
 __all__ = [
     "LARGE_BYTES",
@@ -34,16 +35,14 @@ LARGE_BYTES = 512 * 2**10
 
 # empty_small(size, stride, dtype) and view(tensor, size, stride, offset), where sizes and strides
 # are tuples and the offset is added to the tensor's own. Both skip the dispatcher.
-_guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
-empty_small: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
-view: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
+empty_small, view = speed.empty_on_cpu, speed.view
 
 _HUGE_PAGE_BYTES = 2 * 2**20
 _SPARE_BYTES = 64 * 2**20  # How far idle blocks may take the pool above the most it had in use.
 _MOST_BLOCKS = 512
 _STALE_AFTER_REQUESTS = 4 * _MOST_BLOCKS
 
-_use_count = torch._C._storage_Use_Count
+_use_count = speed.storage_use_count
 _in_inference_mode = torch.is_inference_mode_enabled
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -86,12 +85,16 @@ class _Block:
         )
 
     def is_intact(self) -> bool:
-        """False once a user has resized it, moved it to shared memory or lent it to numpy."""
+        """False once a user has resized it, moved it to shared memory or lent it to numpy.
+
+        So too if something waits for its end through a weak reference, as frozen weights do.
+        """
         storage = self.storage
         return (
             storage.resizable()
             and storage.nbytes() == self.nbytes
             and storage.data_ptr() == self.address
+            and not weakref.getweakrefcount(storage)
         )
 
     def retype(self, dtype: torch.dtype) -> None:
@@ -201,7 +204,7 @@ def _configured_limit() -> int:
     return int(text) * 2**20
 
 
-_pool = _Pool(_configured_limit())
+_pool = _Pool(_configured_limit() if _use_count else 0)
 os.register_at_fork(after_in_child=_pool.restart_in_child)
 
 empty_large = _pool.take

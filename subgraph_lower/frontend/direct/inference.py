@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ... import compat
+from ...compat import speed
 from ...ir import leaves
 from ...pipeline import CompiledGraph
 from ...runtime.launch import Host
-from ..aot_record import metadata
+from ..aot_record import metadata, unusual_fields
 
 _ORDINARY = torch.Tensor, torch.nn.Parameter, torch.SymInt, int
 
@@ -38,10 +38,10 @@ class Bookkeeping(NamedTuple):
 
         def call(*args: Any) -> Any:
             if changed:
-                torch._C._increment_version([args[number] for number in changed])
+                speed.increment_version([args[number] for number in changed])
             results = function(args)
             for number, axes in dynamic:
-                compat.pass_on_dynamic_axes(results[number], axes)
+                speed.pass_on_dynamic_axes(results[number], axes)
             return results
 
         return call
@@ -51,11 +51,11 @@ def called_directly(host: Host, bookkeeping: Bookkeeping) -> Callable[..., Any]:
     def infer(args: Sequence[Any]) -> Any:
         if not torch.is_grad_enabled():
             return host(list(args))
-        torch._C._set_grad_enabled(False)
+        speed.set_grad_enabled(False)
         try:
             return host(list(args))
         finally:
-            torch._C._set_grad_enabled(True)
+            speed.set_grad_enabled(True)
 
     return bookkeeping.around(infer)
 
@@ -64,9 +64,8 @@ def passes_through(facts: Any, inputs: Sequence[Any]) -> bool:
     """Whether the wrappers hand the graph these very inputs, and return its very outputs."""
     outputs = facts.subclass_fw_graph_out_meta
     return (
-        facts.num_outputs_aliased == facts.num_mutated_inp_runtime_indices == 0
+        not unusual_fields(facts)
         and facts.grad_enabled_mutation is None
-        and not (facts.tokens or facts.is_rng_op_functionalized)
         and len(facts.input_info) == len(inputs)
         and all(type(each) in _ORDINARY for each in inputs)
         and all(type(each).__name__ == "PlainTensorMeta" for each in outputs)

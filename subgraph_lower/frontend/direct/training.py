@@ -13,15 +13,13 @@ from typing import Any
 
 import torch
 
+from ...compat import speed
 from ...ir.buffer import span_of
 from ...runtime import memory
 from ...runtime.launch import Host
 from .inference import Bookkeeping, passes_through
 
 Function = Callable[..., Any]
-
-_has_transforms = torch._C._are_functorch_transforms_active
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def trained_directly(wrapped: Function, hosts: Mapping[str, Host]) -> Function:
@@ -30,12 +28,12 @@ def trained_directly(wrapped: Function, hosts: Mapping[str, Host]) -> Function:
 
     def call(*args: Any) -> Any:
         nonlocal chosen
-        if _has_transforms() or not torch.is_grad_enabled():
+        if speed.has_transforms() or not torch.is_grad_enabled():
             return wrapped(*args)
         if chosen:
             return chosen(*args)
         results = wrapped(*args)
-        if _saved_tensor_hooks(True) is None:  # Some hooks are compiled into the graph.
+        if speed.saved_tensor_hooks(True) is None:  # Some hooks are compiled into the graph.
             chosen = _shortcut(hosts, args, results) or wrapped
         return results
 
@@ -77,8 +75,8 @@ def _shortcut(
         if (
             "backward" not in hosts
             or torch.is_grad_enabled()
-            or _has_transforms()
-            or torch._C._get_deterministic_algorithms()
+            or speed.has_transforms()
+            or speed.is_deterministic()
             or any(type(grads[number]) is not torch.Tensor for number in trained)
         ):
             return original.backward(ctx, *given)
@@ -100,7 +98,7 @@ def _laid_out(grad: torch.Tensor, traced: Any) -> torch.Tensor:
     """`traced` has a memory format, or else strides. The host would copy too, but more slowly."""
     order, strides = traced.memory_format, traced.stride
     is_ready = grad.is_contiguous(memory_format=order) if order else grad.stride() == strides
-    if is_ready or not torch._C._has_storage(grad):
+    if is_ready or not speed.has_storage(grad):
         return grad
     strides = strides or torch.empty(grad.shape, device="meta", memory_format=order).stride()
     if not grad.is_cpu:
@@ -110,13 +108,13 @@ def _laid_out(grad: torch.Tensor, traced: Any) -> torch.Tensor:
 
 
 def _is_ordinary(facts: Any, node: Any, args: Sequence[Any]) -> bool:
-    """Whether all that the forward kept is tensors and sizes, and each output has its tangent."""
+    """Whether the node kept only tensors and sizes, and has all of its edges and tangents."""
+    needs_gradient = [x.requires_grad for x in args if isinstance(x, torch.Tensor)]
     return (
         passes_through(facts, args)
         and "symints" in vars(node)
         and not any(value for name, value in vars(node).items() if name != "symints")
-        and not facts.indices_of_inputs_that_requires_grad_with_mutations_in_bw
-        and not (facts.num_graphsafe_rng_states or facts.num_backward_tokens)
+        and [each is not None for each, _ in node.next_functions] == needs_gradient
         and all(hasattr(each.memory_format, "stride") for each in facts.subclass_tangent_meta)
         and len(facts.subclass_tangent_meta) == sum(x.requires_grad for x in facts.output_info)
     )

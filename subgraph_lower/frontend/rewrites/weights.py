@@ -13,7 +13,10 @@ from .context import Context
 
 
 def mark_weights(graph: fx.GraphModule, context: Context) -> None:
-    """Marks the parameters and buffers that an inference graph only reads."""
+    """Marks the parameters and buffers that an inference graph only reads.
+
+    Those on a GPU are left out, since looking for a change in one would stall it in every call.
+    """
     if not context.options.freezing or (facts := metadata()) is None:
         return
     tokens, static = len(facts.tokens), set(facts.static_input_indices)
@@ -22,7 +25,7 @@ def mark_weights(graph: fx.GraphModule, context: Context) -> None:
         changes = use.mutates_data or use.mutates_metadata
         is_unversioned = len(nodes) == len(context.input_names) and number in context.unversioned
         if tokens + number in static and not (changes or is_unversioned):
-            node.meta["frozen"] = is_plain(node.meta.get("val"))
+            node.meta["frozen"] = is_plain(value := node.meta.get("val")) and value.is_cpu
 
 
 def is_inference_tensor(value: Any) -> bool:

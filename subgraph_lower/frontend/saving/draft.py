@@ -7,12 +7,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch._guards import TracingContext
-
+from ...compat.tracing import TracingContext
 from ...options import Options
 from ...pipeline import CompiledGraph
 from ..direct.inference import Bookkeeping
-from ..overlap import Aliasing
+from ..splitting import Safeguards
 from . import functions, store
 from .graphs import save_graph
 from .key import other_guards
@@ -45,7 +44,7 @@ class Draft:
         self,
         wrapped: Any,
         bookkeeping: Bookkeeping | None,
-        aliasing: Aliasing,
+        safeguards: Safeguards,
         inputs: Sequence[Any],
     ) -> None:
         """`wrapped` is AOTAutograd's result. A graph that is called directly has `bookkeeping`."""
@@ -57,7 +56,8 @@ class Draft:
                 self._contents.update(
                     wrappers=save_wrappers(wrapped) if bookkeeping is None else None,
                     duties=bookkeeping and tuple(bookkeeping),
-                    aliasing=tuple(aliasing),
+                    aliasing=tuple(safeguards.aliasing),
+                    edges=tuple(safeguards.edges),
                     guards=functions.size_guards(inputs),
                     compiler=store.compiler_name(),
                 )

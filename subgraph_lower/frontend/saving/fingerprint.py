@@ -6,20 +6,21 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...compat import operators
 from ...runtime import cache
 
 _LITERALS = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, range, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.SymInt),
-    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket),
+    *(operators.OpOverload, operators.OpOverloadPacket),
 )
+_NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 # The key holds these packages' versions, so the name of anything in them says what it does.
 _VERSIONED = {"torch", __name__.partition(".")[0], *sys.stdlib_module_names}
 # Torch does not cache these, only because nobody has marked them: their subgraphs say it all.
@@ -36,62 +37,62 @@ class Uncacheable(Exception):
 
 def describe(value: Any, nodes: Mapping[fx.Node, str] = {}) -> str:
     """For what a graph holds. A user's function that is still there would be run by tracing."""
-    return _Describer(nodes, reads_code=False)(value)
+    inner = functools.partial(describe, nodes=nodes)
+    if isinstance(value, fx.Node):
+        return nodes[value]
+    if isinstance(value, _LITERALS):
+        return repr(value)
+    if isinstance(value, (list, tuple)):
+        return f"{type(value).__name__}({', '.join(map(inner, value))})"
+    if isinstance(value, (set, frozenset)):
+        return f"set({', '.join(sorted(map(inner, value)))})"
+    if isinstance(value, Mapping):
+        return f"dict({', '.join(map(inner, value.items()))})"
+    if isinstance(value, slice):
+        return f"slice {inner((value.start, value.stop, value.step))}"
+    if isinstance(value, functools.partial):
+        return f"partial {inner((value.func, value.args, value.keywords))}"
+    if isinstance(value, operators.HigherOrderOperator):
+        return _higher_order(value)
+    if type(value) is torch.Tensor and value.layout == torch.strided:
+        return _constant(value)
+    if name := _versioned_name(value):
+        return name
+    raise Uncacheable(f"it depends on {getattr(value, '__qualname__', type(value).__name__)}")
 
 
-def describe_code(value: Any) -> str:
-    """Also a user's function: by its code and all that the code refers to."""
-    return _Describer({}, reads_code=True)(value)
+def torchs_aliases(called: Iterable[Any]) -> Iterator[str]:
+    """Those of torch's operators that have another's name. None may be a user's function.
+
+    Dynamo records a call of torch's Python, and only tracing runs what that goes on to call.
+    """
+    modules = [torch.nn.functional, torch.functional, torch.linalg, torch.special, torch.fft]
+    homes = [vars(module) for module in (*modules, *operators.NATIVE_MODULES)]
+    homes += [each.__globals__ for each in called if isinstance(each, types.FunctionType)]
+    spaces = {home["__name__"]: home for home in homes if home["__name__"].startswith("torch.")}
+    # These two also hold much that is no operator, such as `torch.load`, which people do replace.
+    functions = {*dir(operators.NATIVE_FUNCTIONS), *torch.functional.__all__}
+    spaces["torch"] = {name: x for name, x in vars(torch).items() if name in functions}
+    is_method = lambda name: name in functions or hasattr(operators.NATIVE_METHODS, name)
+    spaces["Tensor"] = {name: x for name, x in vars(torch.Tensor).items() if is_method(name)}
+    for space, values in sorted(spaces.items()):
+        for name, value in values.items():
+            if callable(value) and not isinstance(value, type):
+                if not _is_versioned(value):
+                    raise Uncacheable(f"{space}.{name} has been replaced")
+                if (own := getattr(value, "__name__", name)) != name:
+                    yield f"{space}.{name} is {own}"
 
 
-class _Describer:
-    def __init__(self, nodes: Mapping[fx.Node, str], reads_code: bool) -> None:
-        self._nodes, self._reads_code = nodes, reads_code
-        self._functions: list[Any] = []
-
-    def __call__(self, value: Any) -> str:
-        if isinstance(value, fx.Node):
-            return self._nodes[value]
-        if isinstance(value, _LITERALS):
-            return repr(value)
-        if isinstance(value, (list, tuple)):
-            return f"{type(value).__name__}({', '.join(map(self, value))})"
-        if isinstance(value, (set, frozenset)):
-            return f"set({', '.join(sorted(map(self, value)))})"
-        if isinstance(value, Mapping):
-            return f"dict({', '.join(map(self, value.items()))})"
-        if isinstance(value, slice):
-            return f"slice {self((value.start, value.stop, value.step))}"
-        if isinstance(value, functools.partial):
-            return f"partial {self((value.func, value.args, value.keywords))}"
-        if isinstance(value, types.CodeType):
-            return self((value.co_code, value.co_consts, value.co_names, value.co_varnames))
-        if isinstance(value, torch._ops.HigherOrderOperator):
-            return _higher_order(value)
-        if type(value) is torch.Tensor and value.layout == torch.strided:
-            return _constant(value)
-        if name := _versioned_name(value):
-            return name
-        if isinstance(value, types.FunctionType) and self._reads_code:
-            return self._function(value)
-        if self._reads_code and hasattr(value, "_opoverload"):  # from `torch.library.custom_op`
-            return self(value._opoverload)
-        raise Uncacheable(f"it depends on {getattr(value, '__qualname__', type(value).__name__)}")
-
-    def _function(self, function: types.FunctionType) -> str:
-        if function in self._functions:
-            return f"function {self._functions.index(function)}"
-        self._functions.append(function)
-        names = _names_in(function.__code__)
-        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        defaults = function.__defaults__, function.__kwdefaults__
-        return self((function.__code__, used, cells, defaults))
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+def _is_versioned(function: Any) -> bool:
+    if isinstance(function, _NATIVE):
+        return True
+    if isinstance(function, types.FunctionType):  # `functools.wraps` can lend it another's name
+        home = function.__globals__.get("__name__", "").partition(".")[0]
+        return home in _VERSIONED and _is_versioned(getattr(function, "__wrapped__", len))
+    if hasattr(function, "cache_info"):
+        return _is_versioned(function.__wrapped__)
+    return type(function).__module__.partition(".")[0] in ("torch", "types", "typing")
 
 
 def _versioned_name(value: Any) -> str | None:
@@ -133,6 +134,6 @@ def _higher_order(operator: Any) -> str:
 
 
 def _constant(tensor: torch.Tensor) -> str:
-    with _disable_current_modes():
+    with operators.outside_tracing():
         values = repr(tensor.flatten().tolist())
     return f"{tensor.dtype} {tensor.device} {tensor.shape} {tensor.stride()} {cache.key(values)}"

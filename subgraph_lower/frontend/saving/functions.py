@@ -10,14 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.aot_compile_types import SerializableCallable
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from ... import host_machine
+from ...compat.tracing import SerializableCallable
 from ...options import Options
 from .. import overlap
 from ..direct.inference import Bookkeeping, called_directly
 from ..direct.training import trained_directly
+from ..gradient_edges import Edges
+from ..splitting import Safeguards
 from . import container
 from .graphs import load_graph
 from .migrations import alias_traced_modules
@@ -33,6 +35,7 @@ def pack(contents: Mapping[str, Any], options: Options) -> bytes:
     wrappers  from `save_wrappers`, or None if the host function is called directly
     duties    for a direct call, the fields of `Bookkeeping`
     aliasing  the fields of `overlap.Aliasing`
+    edges     the fields of `Edges`, which the first release left out
     guards    from `size_guards`
     compiler  the name of the C++ compiler, if one was needed
     """
@@ -52,7 +55,8 @@ def load(contents: Mapping[str, Any], if_overlapping: Function, is_guarded: bool
             hosts[kind] = supplying_tokens(hosts[kind], contents["graphs"][kind]["inputs"])
         function = load_wrappers(contents["wrappers"], hosts)
         function = trained_directly(function, hosts) if "forward" in hosts else function
-    return overlap.guarded(function, overlap.Aliasing(*contents["aliasing"]), if_overlapping)
+    aliasing, edges = overlap.Aliasing(*contents["aliasing"]), Edges(*contents.get("edges", ()))
+    return Safeguards(aliasing, edges).around(function, if_overlapping)
 
 
 def size_guards(inputs: Sequence[Any]) -> tuple[tuple[int, ...], str | None]:

@@ -16,18 +16,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import config as functorch_config
-from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental import _config as shape_config
 
 from ... import host_machine
+from ...compat import speed
+from ...compat.operators import OpOverload, OpOverloadPacket, is_opaque_to_tracing
+from ...compat.tracing import FakeTensor, TracingContext, functorch_config, shape_config
 from ...ir import leaves
 from ...lowering.nodes import is_plain, origin_of
 from ...lowering.registry import POINTWISE
 from ...options import Options
 from ...runtime import cache
-from .fingerprint import Uncacheable, describe, describe_code
+from .fingerprint import Uncacheable, describe, torchs_aliases
 
 _PACKAGE = Path(__file__).parents[2]
 _STEER_NOTHING = re.compile(r"SUBGRAPH_LOWER_(CACHE_\w+|POOL_MB|DUMP)")
@@ -49,7 +48,7 @@ _ABOUT_CACHING = "autograd_cache", "force_non_lazy_backward_lowering"
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
     context = TracingContext.try_get()
-    if context is None or context.fakify_first_call or torch._C._are_functorch_transforms_active():
+    if context is None or context.fakify_first_call or speed.has_transforms():
         raise Uncacheable("it is not an ordinary call from Dynamo")
     if next(module.parameters(), None) is not None or next(module.buffers(), None) is not None:
         raise Uncacheable("the graph owns tensors")
@@ -57,12 +56,16 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> s
         node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")
     ]
     graphs = [(name, each) for name, each in module.named_modules()]
+    nodes = [
+        node for _, each in graphs if isinstance(each, fx.GraphModule) for node in each.graph.nodes
+    ]
     parts = [
         _package_digest(),
         describe(_settings(options)),
         *_inputs(inputs, examples),
         *(text for name, graph in graphs for text in (name, *_nodes(graph))),
-        *_custom_operators([graph for _, graph in graphs], examples),
+        *_custom_operators(nodes),
+        *torchs_aliases({node.target for node in nodes}),
     ]
     return "subgraph_lower-" + cache.key("\n".join(parts))
 
@@ -116,12 +119,15 @@ def _shape_env() -> Any:
 
 
 def _inputs(inputs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:
-    storages: dict[int, int] = {}
+    storages: dict[torch.UntypedStorage, int] = {}
     for given, example in zip(inputs, examples, strict=True):
         if type(given) in (torch.Tensor, torch.nn.Parameter) and is_plain(given):
             if type(example) is not FakeTensor:
                 raise Uncacheable("an input has no stand-in")
-            shares = storages.setdefault(torch._C._storage_id(given), len(storages))  # type: ignore[attr-defined]
+            storage = given.untyped_storage()
+            # AOTAutograd may trace views of one storage as views of all of it.
+            extent = storage in storages and storage.nbytes()
+            shares = storages.setdefault(storage, len(storages)), extent
             kind = type(given).__name__, given.is_leaf, given._is_view(), given.is_inference()
             gradient = given.is_leaf and getattr(given, "grad_dtype", None)
             yield f"{_layout(example)} {kind} {shares} {gradient}"
@@ -146,7 +152,7 @@ def _nodes(module: torch.nn.Module) -> Iterator[str]:
     if not isinstance(module, fx.GraphModule):
         raise Uncacheable(f"the graph calls a {type(module).__name__}")
     # Dynamo leaves functions here for tracing to call, such as a checkpoint's `context_fn`.
-    yield describe_code({name: value for name, value in module.meta.items() if callable(value)})
+    yield describe({name: value for name, value in module.meta.items() if callable(value)})
     numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
     for node in module.graph.nodes:
         target = None if node.op == "placeholder" else node.target
@@ -159,39 +165,26 @@ def _nodes(module: torch.nn.Module) -> Iterator[str]:
         yield f"{node.op} {describe(facts, numbers)} {origin_of(node).function}"
 
 
-def _custom_operators(graphs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:
-    """Their names stay the same while their authors edit what tracing runs."""
-    nodes = [node for module in graphs for node in module.graph.nodes if _is_custom(node.target)]
-    if not nodes:
-        return
-    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
+def _custom_operators(graph: Sequence[fx.Node]) -> Iterator[str]:
+    """Their names stay the same while their authors edit them, so compiling must run no part."""
+    nodes = [node for node in graph if _is_custom(node.target)]
+    if nodes and _differentiates(graph):
+        raise Uncacheable(f"tracing may run the derivative of {nodes[0].target}")
     for node in nodes:
         yield from map(_layout, leaves(node.meta.get("example_value")))
     for target in dict.fromkeys(node.target for node in nodes):
-        is_packet = isinstance(target, torch._ops.OpOverloadPacket)
+        is_packet = isinstance(target, OpOverloadPacket)
         for op in [getattr(target, name) for name in target.overloads()] if is_packet else [target]:
-            yield f"{op._schema} {op.tags} {_derivative(op) if trains else ''}"
-            if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-                raise Uncacheable(f"tracing runs the body of {op}")
-            if torch._subclasses.functional_tensor.FunctionalTensorMode in _dispatch_rules(op):
-                raise Uncacheable(f"tracing runs the body of {op}")
-    rules = {str(op): rule for op, rule in POINTWISE.items() if _is_custom(op)}
-    for name, rule in sorted(rules.items()):  # A backward may call any of them.
-        yield f"{name} {rule.promote} {describe_code(rule.formula)}"
+            if op in POINTWISE or not is_opaque_to_tracing(op):
+                raise Uncacheable(f"compiling runs the rule or the body of {op}")
+            yield f"{op._schema} {op.tags}"
+
+
+def _differentiates(nodes: Sequence[fx.Node]) -> bool:
+    made = (node.meta.get("example_value") for node in nodes if node.op != "placeholder")
+    return any(getattr(each, "requires_grad", False) for value in made for each in leaves(value))
 
 
 def _is_custom(target: Any) -> bool:
-    is_operator = isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
-    return is_operator and str(target).partition(".")[0] not in ("aten", "prims")
-
-
-def _derivative(op: Any) -> str:
-    definition = torch._library.custom_ops._maybe_get_opdef(op)
-    if definition is None:
-        raise Uncacheable(f"the derivative of {op} is known only to the dispatcher")
-    return describe_code((definition._backward_fn, definition._setup_context_fn))
-
-
-def _dispatch_rules(op: Any) -> Any:
-    entry = torch._library.simple_registry.singleton.find(op._name)
-    return entry.torch_dispatch_rules._data
+    is_operator = isinstance(target, (OpOverload, OpOverloadPacket))
+    return is_operator and str(target).partition(".")[0] not in ("aten", "prims", _PACKAGE.name)

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ... import drivers
+from ...compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket, outside_tracing
 from ...errors import SubgraphLowerError
 from ...lowering.attention import unfused as attention_unfused
 from ...lowering.sizes import formula
@@ -34,7 +34,7 @@ HELPERS: dict[str, Callable[..., Any]] = {
     and not name.startswith("_")
 }
 _PACKAGE = __name__.partition(".")[0]
-_OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+_OPERATORS = OpOverload, OpOverloadPacket
 
 
 class Unsavable(SubgraphLowerError):
@@ -52,7 +52,7 @@ def resolve_all(references: Mapping[str, Reference]) -> dict[str, Any]:
 def refer_to(value: Any) -> Reference:
     if isinstance(value, _OPERATORS):
         return "operator", str(value)
-    if isinstance(value, torch._ops.HigherOrderOperator):
+    if isinstance(value, HigherOrderOperator):
         return "operator", f"higher_order.{value.name()}"
     if isinstance(value, types.ModuleType):
         return "module", value.__name__
@@ -100,7 +100,7 @@ def pickled(value: Any, placeholder: Callable[[Any], Any] = lambda _: None) -> b
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, (*_OPERATORS, torch._ops.HigherOrderOperator)):
+            if isinstance(value, (*_OPERATORS, HigherOrderOperator)):
                 return refer_to(value)
             return placeholder(value)
 
@@ -111,7 +111,7 @@ def pickled(value: Any, placeholder: Callable[[Any], Any] = lambda _: None) -> b
             return NotImplemented
 
     try:
-        with _disable_current_modes():
+        with outside_tracing():
             Pickler(file := io.BytesIO(), protocol=4).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
         raise Unsavable(f"subgraph_lower cannot save a {type(value).__name__}: {error}") from error
@@ -123,5 +123,5 @@ def unpickled(data: bytes, placeholders: Mapping[Any, Any] = {}) -> Any:
         def persistent_load(self, name: Any) -> Any:
             return resolve(name) if isinstance(name, tuple) else placeholders[name]
 
-    with _disable_current_modes():
+    with outside_tracing():
         return Unpickler(io.BytesIO(data)).load()

@@ -9,21 +9,19 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
-
+from ...compat.speed import ConstantFloats, RestartForFloats
 from ...runtime import cache
 
 
 @contextlib.contextmanager
 def remembered(key: str) -> Iterator[None]:
     name = f"{key}.floats"
-    if floats := set((cache.read_text(name) or "").split()) - TensorifyState.force_specializations:
+    if floats := set((cache.read_text(name) or "").split()) - ConstantFloats.force_specializations:
         for each in floats:
-            TensorifyState.specialize(each)
-        raise TensorifyScalarRestartAnalysis
+            ConstantFloats.specialize(each)
+        raise RestartForFloats
     try:
         yield
-    except TensorifyScalarRestartAnalysis:
-        cache.write_text(name, " ".join(sorted(TensorifyState.force_specializations)))
+    except RestartForFloats:
+        cache.write_text(name, " ".join(sorted(ConstantFloats.force_specializations)))
         raise

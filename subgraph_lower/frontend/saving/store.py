@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch.compiler._cache import CacheArtifactManager
 
+from ...compat import speed
+from ...compat.tracing import functorch_config
 from ...errors import SubgraphLowerError
 from ...runtime import cache, compiler
 from . import container
@@ -29,7 +28,7 @@ def is_enabled() -> bool:
     choice = os.environ.get("SUBGRAPH_LOWER_CACHE_GRAPHS") or "1"
     if choice not in ("0", "1"):
         raise SubgraphLowerError(f"SUBGRAPH_LOWER_CACHE_GRAPHS must be 0 or 1, not {choice!r}")
-    allowed = functorch_config.enable_autograd_cache
+    allowed = speed.can_cache_graphs and functorch_config.enable_autograd_cache
     return choice == "1" and allowed and not torch.compiler.config.force_disable_caches
 
 
@@ -53,14 +52,14 @@ def adopt(key: str, data: bytes, contents: dict[str, Any], inputs: Sequence[Any]
     if guards:
         sizes = [inputs[number] for number in positions]
         sizes[0].node.shape_env.evaluate_guards_expression(guards, sizes)
-    CacheArtifactManager.record_artifact(_ARTIFACT, key, data)
+    speed.add_to_bundle(_ARTIFACT, key, data)
 
 
 def add(key: str, data: bytes) -> None:
     names = _names(key)
     free = (name for name in names if cache.read(name) is None)
     cache.write(next(free, names[-1]), data)
-    CacheArtifactManager.record_artifact(_ARTIFACT, key, data)
+    speed.add_to_bundle(_ARTIFACT, key, data)
 
 
 def compiler_name() -> str | None:
@@ -77,7 +76,7 @@ def _names(key: str) -> list[str]:
 def _from_bundles(key: str) -> Iterator[bytes]:
     """`load_cache_artifacts` unpacks into torch's folder. No key of Inductor's looks like ours."""
     with contextlib.suppress(OSError):
-        for path in sorted(Path(AOTAutogradCache._get_tmp_dir_for_key(key)).iterdir()):
+        for path in sorted(Path(speed.bundle_folder(key)).iterdir()):
             if path.lstat().st_uid in (os.geteuid(), 0):
                 yield path.read_bytes()
 

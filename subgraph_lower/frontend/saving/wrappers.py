@@ -14,14 +14,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd import aot_autograd_result as results
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ... import compat
+from ...compat import speed
+from ...compat.inductor import OutputCode, without_torchs_key
+from ...compat.tracing import FunctionalTensor, functorch_config
 from ...runtime.launch import Host
-from ..inductor_interfaces import OutputCode, without_torchs_key
 from .references import Unsavable, pickled, unpickled
 
 _SETTINGS = {
@@ -44,7 +42,7 @@ class Slot(OutputCode):  # type: ignore[misc]
         self.kind = kind
 
     def prepare_for_serialization(self) -> None:
-        raise BypassAOTAutogradCache("subgraph_lower keeps this entry in its own cache")
+        raise speed.BypassCache("subgraph_lower keeps this entry in its own cache")
 
 
 def is_compiling_ahead() -> bool:
@@ -100,7 +98,7 @@ def load_wrappers(saved: dict[str, Any], hosts: Mapping[str, Host]) -> Callable[
     if module := saved["backward_module"]:
         deserialize = lambda: unpickled(module).deserialize()
         record.serialized_bw_module = types.SimpleNamespace(deserialize=deserialize)
-    function: Callable[..., Any] = results.deserialize_bundled_cache_entry(record)
+    function: Callable[..., Any] = speed.rebuild_wrappers(record)
     return function
 
 

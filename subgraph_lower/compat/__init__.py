@@ -1,4 +1,12 @@
-"""What differs between versions of torch. It is found by feature, never by version number."""
+"""Torch's private names, by purpose, and what differs between its versions.
+
+A difference is found by feature, never by version number.
+
+    operators   operators, and what the dispatcher does with them
+    tracing     Dynamo, AOTAutograd and their stand-in tensors
+    inductor    the interfaces and settings that AOTAutograd keeps in Inductor's package
+    speed       names that serve only speed, each with a slower way for a torch that lacks it
+"""
 
 from __future__ import annotations
 
@@ -12,7 +20,6 @@ import torch
 import torch._dynamo  # AOTAutograd cannot be imported before it
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd import runtime_wrappers
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import _disable_current_modes
@@ -25,15 +32,7 @@ __all__ = [
     "flash_logarithms_are_natural",
     "functorch_settings",
     "group_norm_is_traced_contiguous",
-    "pass_on_dynamic_axes",
 ]
-
-# Given a graph's output and a set of its axes, it has the next graph compiled for any sizes there.
-pass_on_dynamic_axes: Any = (
-    getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
-    or getattr(runtime_wrappers, "maybe_mark_dynamic_helper", None)
-    or (lambda tensor, axes: None)
-)
 
 
 def aten_operators(names: Iterable[str]) -> dict[str, Any]:

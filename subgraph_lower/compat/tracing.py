@@ -1,0 +1,72 @@
+"""Torch's private names for tracing a graph: Dynamo, AOTAutograd, and their stand-in tensors."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.aot_compile_types import SerializableCallable
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental import _config as shape_config
+
+__all__ = [
+    "FakeTensor",
+    "FunctionalTensor",
+    "SerializableCallable",
+    "TracingContext",
+    "aot_autograd",
+    "backend_being_traced_for",
+    "detect_fake_mode",
+    "forget_key_orders",
+    "functorch_config",
+    "min_cut_rematerialization_partition",
+    "shape_config",
+    "tracing",
+    "unsavable_guard_types",
+    "without_autocast",
+]
+
+without_autocast = torch._C._DisableAutocast
+
+# Where Dynamo's debugging wrapper, `torch.compile` and DDP's optimizer keep the backend.
+_INNER_BACKEND = (
+    *("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"),
+    *("compiler_fn", "__self__", "backend_compile_fn"),
+)
+
+
+def unsavable_guard_types() -> set[str]:
+    return set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+
+
+def forget_key_orders(is_dropped: Callable[[str], Any]) -> None:
+    """For a `guard_filter_fn`: of the dictionaries whose order is guarded, drops some by name.
+
+    Torch saves that list unfiltered, and before 2.16 cannot load its own pytree registry from it.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if isinstance(manager := frame.f_locals.get("self"), CheckFunctionManager):
+            sources = manager.output_graph.guard_on_key_order
+            sources -= {source for source in sources if is_dropped(source.name)}
+            return
+
+
+def backend_being_traced_for() -> Any:
+    """The function or object that will get the graph that Dynamo is now making."""
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "aot_compile_fullgraph":  # It calls the backend afterwards.
+            backend = frame.f_locals.get("backend")
+    while inner := next(filter(None, (getattr(backend, n, None) for n in _INNER_BACKEND)), None):
+        backend = inner
+    return backend

@@ -1,0 +1,32 @@
+"""Chooses which of Dynamo's guards go into a saved program."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from ...compat.tracing import forget_key_orders, unsavable_guard_types
+
+_PACKAGE = __name__.partition(".")[0]
+# What a guard's name holds if it reads the insides of torch, of Python or of this package.
+_LIBRARY = re.compile(
+    rf"__import__\('torch'\)|G\['(__builtins_dict|(__import_)?(torch|{_PACKAGE})('|_dot_))"
+)
+
+
+def savable_guards(guards: Sequence[Any]) -> list[bool]:
+    """A `guard_filter_fn` for `aot_compile` that drops only what torch cannot save.
+
+    Those are the guards on an object's identity, and on the insides of torch and subgraph_lower.
+    The loaded program still checks tensors, Python values, globals and the grad mode.
+    """
+    forget_key_orders(_LIBRARY.search)
+    unsavable = unsavable_guard_types()
+    return [
+        unsavable.isdisjoint((guard.guard_type, *guard.derived_guard_types))
+        and not _LIBRARY.search(guard.name)
+        and not isinstance(guard.value, types.ModuleType)
+        for guard in guards
+    ]
