@@ -27,6 +27,8 @@ def python_scan(step, init, xs=None, *, dim=0, reverse=False, length=None):
 class FrontEnd:
     """All that happens before lowering."""
 
+    __module__ = subgraph_lower.backend.__module__  # so that `enable()` takes it for ours
+
     def __init__(self):
         self.graphs = []
 

@@ -36,6 +36,8 @@ def rand(*shape, dtype=torch.float64):
 class Recorder:
     """Runs ATen graphs as they are, which tests the front end alone."""
 
+    __module__ = "subgraph_lower"  # so that `enable()` takes it for ours
+
     def __init__(self):
         self.graphs = []
 

@@ -1,8 +1,10 @@
 """Hugging Face's recurrent layers under `enable()`, and the examples that train through `scan`."""
 
+import functools
 import importlib
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,9 @@ import torch
 from loop_support import FrontEnd
 from scan_support import values_and_gradients
 
+import subgraph_lower
 from subgraph_lower import enable
+from subgraph_lower.integrations import transformers_layers
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -76,26 +80,61 @@ def test_a_replacement_agrees_with_its_original(path):
     assert not any("convolution" in graph.code for graph in backend.graphs)
 
 
-@pytest.mark.parametrize("kind", ["delta", "mamba2", "convolution"])
-def test_packed_documents_stay_apart(kind):
-    documents = {"seq_idx": torch.tensor([[0, 0, 1, 1, 1]] * 2)}
-    path, inputs, axis, packing = {
-        "delta": (
-            "qwen3_next.torch_chunk_gated_delta_rule",
-            delta_inputs(),
-            1,
-            {"cu_seqlens": torch.tensor([0, 2, 5])},
-        ),
-        "mamba2": ("mamba2.mamba2_chunk_scan", (*mamba2_inputs(), 4), 1, documents),
-        "convolution": ("mamba2.causal_conv1d_fn", (rand(2, 3, 5), rand(3, 4)), 2, documents),
+MARKS = {
+    "seq_idx": torch.tensor([[0, 0, 1, 1, 1]] * 2),
+    "cu_seq_lens_q": torch.tensor([0, 2, 5, 7, 10]),
+    "cu_seqlens": torch.tensor([0, 2, 5]),
+}
+
+
+@pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.parametrize("kind", ["delta", "kimi", "mamba2", "convolution"])
+@pytest.mark.sampled(6, always=["delta-seq_idx", "kimi-cu_seq_lens_q", "convolution-cu_seq_lens_q"])
+def test_packed_documents_stay_apart(kind, mark):
+    packing = {mark: MARKS[mark]}
+    path, inputs, axis = {
+        "delta": ("qwen3_next.torch_chunk_gated_delta_rule", delta_inputs(), 1),
+        "kimi": ("kimi_linear.chunk_kimi_delta_attention", delta_inputs(2, [4]), 1),
+        "mamba2": ("mamba2.mamba2_chunk_scan", (*mamba2_inputs(), 4), 1),
+        "convolution": ("mamba2.causal_conv1d_fn", (rand(2, 3, 5), rand(3, 4)), 2),
     }[kind]
-    layer, first = caller_of(path), lambda out: out[0] if kind == "delta" else out
+    layer, first = caller_of(path), lambda out: out[0] if kind in ("delta", "kimi") else out
     is_timed = lambda x: torch.is_tensor(x) and x.dim() > 2
     part = lambda *span: [x.narrow(axis, *span) if is_timed(x) else x for x in inputs]
     expected = torch.cat([first(layer(*part(*span))) for span in ((0, 2), (2, 3))], axis)
     with enable(), torch.no_grad():
         packed = torch.compile(layer, backend=FrontEnd(), fullgraph=True)(*inputs, **packing)
     torch.testing.assert_close(first(packed), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_layer_whose_scan_is_told_of_no_documents_is_still_refused():
+    layer = torch.compile(caller_of("mamba.causal_conv1d_fn"), backend=FrontEnd())
+    with enable(), pytest.raises(ValueError, match="packed"):
+        layer(rand(2, 3, 5), rand(3, 4), seq_idx=MARKS["seq_idx"])
+
+
+def test_another_backend_gets_the_original():
+    layer, args, graphs = caller_of("mamba2.causal_conv1d_fn"), (rand(2, 3, 5), rand(3, 4)), []
+    with enable(), torch.no_grad():
+        torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)(*args)
+        ours = subgraph_lower.lower(layer, *args)
+    assert "conv1d" in graphs[0].code and "conv" not in ours.graph.code
+
+
+@pytest.mark.parametrize("devices", [("cpu",), ("cuda",)])
+def test_a_librarys_own_kernel_is_left_alone(devices, monkeypatch):
+    module, library = model_file("mamba2"), types.ModuleType("causal_conv1d")
+    library.causal_conv1d_fn = lambda x, weight: x.cos()
+    monkeypatch.setitem(sys.modules, "causal_conv1d", library)
+    kernels = importlib.import_module("transformers.integrations.hub_kernels")
+    monkeypatch.setitem(kernels._PACKAGE_SUPPORTED_DEVICES, "causal_conv1d", devices)
+    decorate = kernels.use_kernel_func_from_hub_with_fallback("causal_conv1d_fn", "causal_conv1d")
+    plain = functools.wraps(transformers_layers._causal_convolution)(lambda *args: None)
+    monkeypatch.setattr(module, "causal_conv1d_fn", decorate(plain))
+    layer, x = caller_of("mamba2.causal_conv1d_fn"), rand(2, 3, 5)
+    with enable(), torch.no_grad():
+        result = torch.compile(layer, backend=FrontEnd(), fullgraph=True)(x, rand(3, 4))
+    assert result.equal(x.cos()) == (devices == ("cpu",))
 
 
 def test_a_function_with_another_signature_is_left_alone(monkeypatch):

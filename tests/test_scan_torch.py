@@ -74,3 +74,15 @@ def test_hugging_face_mamba_trains_on_one_graph():
             ]
             torch.testing.assert_close(*grads)
     assert backend.scans() == [2, 2]
+
+
+def test_another_backend_keeps_torchs_scan():
+    def codes():
+        torch._dynamo.reset()
+        graphs, fn = [], lambda x: associative_scan(torch.add, x, 0, combine_mode="generic")
+        torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(5))
+        return [[node.target for node in each.graph.nodes][1:] for each in graphs]
+
+    before = codes()
+    with enable():
+        assert codes() == before

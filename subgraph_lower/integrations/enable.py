@@ -10,9 +10,13 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from ..frontend.operators import flex_attention
 from ..frontend.operators.associative_scan.entry import associative_scan
+from ..frontend.operators.exported import is_exporting
 from . import transformers_layers
+from .backends import backend_is_ours
 
 __all__ = ["disable", "enable"]
 
@@ -24,6 +28,7 @@ def enable() -> contextlib.ExitStack:
     """Makes torch's `associative_scan` ours, and lets its `flex_attention` train on CPU.
 
     When they are compiled, the recurrent layers of Hugging Face's models then run through `scan`.
+    What other backends compile stays as it was.
     Modules that have already imported the scan by its name are updated too. Calling this again
     changes nothing. It lasts until `disable()`, or with `with enable():` until the block ends.
     """
@@ -76,6 +81,8 @@ def _routed_scan(
     combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
 ) -> Any:
     # A function of its own, so that `disable` can tell it from an import of ours.
+    if torch.compiler.is_dynamo_compiling() and not (is_exporting() or backend_is_ours()):
+        return _torch_scan(combine_fn, xs, dim, reverse, combine_mode)
     return associative_scan(combine_fn, xs, dim, reverse, combine_mode)
 
 

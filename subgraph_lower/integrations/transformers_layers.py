@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..frontend.operators.loops.scan import scan
+from .backends import backend_is_ours
 
 __all__ = ["is_model_file", "patches"]
+
+_BOUNDARIES = "cu_seqlens", "cu_seq_lens_q"
 
 
 def is_model_file(module_name: str) -> bool:
@@ -27,6 +30,8 @@ def is_model_file(module_name: str) -> bool:
 
 def patches(module: Any) -> Iterator[tuple[Any, str, Any]]:
     for name, replacement in _REPLACEMENTS.items():
+        if name == "causal_conv1d_fn" and "mamba_selective_scan" in vars(module):
+            replacement = _convolution_before_mamba
         original = vars(module).get(name)
         owner, attribute, bound = module, name, 0
         if isinstance(original, torch.nn.Module):  # The `kernels` package gives each its own class.
@@ -46,14 +51,33 @@ def _parameters(function: Callable[..., Any]) -> list[Any]:
 def _when_compiled(
     replacement: Callable[..., Any], original: Callable[..., Any], bound: int
 ) -> Any:
+    is_free = _free_of_kernels(original)
+
     def layer(*args: Any, **kwargs: Any) -> Any:
+        result = NotImplemented
         # Uncompiled, the original's chunks of matrix products are faster than a Python loop.
-        is_compiled = torch.compiler.is_dynamo_compiling()
-        result = replacement(*args[bound:], **kwargs) if is_compiled else NotImplemented
+        if torch.compiler.is_dynamo_compiling() and backend_is_ours():
+            first = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][0]  # noqa: RUF015
+            if is_free(first.device.type):
+                result = replacement(*args[bound:], **kwargs)
         return original(*args, **kwargs) if result is NotImplemented else result
 
     layer.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     return layer
+
+
+def _free_of_kernels(function: Any) -> Callable[[str], bool]:
+    """Says of a kind of device whether the function runs plain PyTorch code there.
+
+    transformers wraps that code, to call `fla` or `mamba_ssm` instead where they are installed.
+    """
+    cells = inspect.getclosurevars(function).nonlocals
+    if inspect.isfunction(cells.get("func")):  # the wrapper of the `kernels` package
+        return _free_of_kernels(cells["func"])
+    if "is_new_implementation" not in cells:
+        return lambda device: device == "cpu"
+    has_kernels, served = cells["is_new_implementation"], cells.get("supported_devices")
+    return lambda device: not has_kernels or (served is not None and device not in served)
 
 
 def _chunked_delta_rule(
@@ -71,11 +95,11 @@ def _chunked_delta_rule(
     """Tensors are `[batch, time, head, ...]`. Kimi's `g` has a decay for each row of the state."""
     batch, length, heads, width = value.shape
     decay = (g if g.dim() == 4 else g[..., None]).float().exp()
-    if (starts := kwargs.get("cu_seqlens")) is not None:
-        if initial_state is not None or output_final_state:
-            return NotImplemented  # Those would be one for each document.
-        is_start = (torch.arange(length, device=g.device)[:, None] == starts).any(1)
-        decay = decay.masked_fill(is_start[:, None, None], 0)
+    if _is_packed(kwargs):
+        documents = _documents(kwargs, batch, length)
+        if documents is None or initial_state is not None or output_final_state:
+            return NotImplemented  # There would be a state for each document.
+        decay = decay * _same_document(documents, 1)[..., None, None]
     q, k = [_for_each_head(x.float(), heads) for x in (query, key)]
     if use_qk_l2norm_in_kernel:
         q, k = [x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k)]
@@ -139,14 +163,16 @@ def _mamba2(
     **kwargs: Any,
 ) -> Any:
     """Tensors are `[batch, time, head or group, ...]`. Our state is the transpose of theirs."""
-    if kwargs.get("cu_seqlens") is not None or kwargs.get("z") is not None:
+    if kwargs.get("z") is not None:
         return NotImplemented
     x = hidden_states.float()
-    batch, _, heads, width = x.shape
+    batch, length, heads, width = x.shape
     dt = dt if dt_bias is None else dt + dt_bias.to(dt.dtype)
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit).float()
     decay = (A.float() * dt).exp()
-    if (documents := kwargs.get("seq_idx")) is not None:
+    if _is_packed(kwargs):
+        if (documents := _documents(kwargs, batch, length)) is None:
+            return NotImplemented
         decay = decay * _same_document(documents, 1)[..., None]
 
     def step(state: Tensor, now: Any) -> tuple[Tensor, Tensor]:
@@ -179,7 +205,7 @@ def _mamba(
     **kwargs: Any,
 ) -> Any:
     """Tensors are `[batch, channel, time]`. The original's associative scan is fused as it is."""
-    if use_associative_scan or kwargs.get("seq_idx") is not None:
+    if use_associative_scan or _is_packed(kwargs):
         return NotImplemented
     dt = dt if delta_bias is None else dt + delta_bias.to(dt.dtype)[..., None]
     dt, rates = F.softplus(dt) if delta_softplus else dt, A.float().T.contiguous()
@@ -206,16 +232,40 @@ def _causal_convolution(
     **kwargs: Any,
 ) -> Any:
     """A few shifted copies fuse with their neighbours, and keep channels last as they have them."""
-    if activation not in (None, "silu", "swish") or kwargs.get("cu_seqlens") is not None:
+    documents = _documents(kwargs, hidden_states.size(0), hidden_states.size(2))
+    if activation not in (None, "silu", "swish") or (_is_packed(kwargs) and documents is None):
         return NotImplemented
     x, taps = hidden_states.mT.to(weight.dtype), weight.T.contiguous()
     out = x * taps[-1] if bias is None else x * taps[-1] + bias
     for age in range(1, len(taps)):
         earlier = F.pad(x, (0, 0, age * dilation, 0))[:, : x.size(1)]
-        if (documents := kwargs.get("seq_idx")) is not None:
+        if documents is not None:
             earlier = torch.where(_same_document(documents, age * dilation)[..., None], earlier, 0)
         out = out + earlier * taps[-1 - age]
     return (out if activation is None else F.silu(out)).to(hidden_states.dtype).mT
+
+
+@functools.wraps(_causal_convolution)
+def _convolution_before_mamba(*args: Any, **kwargs: Any) -> Any:
+    """Such a layer tells its scan nothing of documents, and counts on this call to refuse them."""
+    return NotImplemented if _is_packed(kwargs) else _causal_convolution(*args, **kwargs)
+
+
+def _is_packed(options: Mapping[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in ("seq_idx", *_BOUNDARIES))
+
+
+def _documents(options: Mapping[str, Any], batch: int, length: int) -> Tensor | None:
+    """Each token's document, if one of the options says so for just these tokens."""
+    if (numbers := options.get("seq_idx")) is not None:
+        return numbers if numbers.shape == (batch, length) else None
+    for name in _BOUNDARIES:
+        if (starts := options.get(name)) is not None:
+            # They count along all rows, end to end, unless they end with the first.
+            tokens = torch.arange(batch * length, device=starts.device).view(batch, length, 1)
+            tokens = torch.where(starts[-1] == length, tokens % length, tokens)
+            return (tokens >= starts).sum(-1)
+    return None
 
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
