@@ -33,7 +33,7 @@ def test_the_saved_script_runs_the_saved_kernels(tmp_path, target):
     args, folder = make_args(), tmp_path / "a 'folder' é"
     with torch.no_grad():
         graph, want = lower(model, *args, target=target), model(*args)
-    assert graph.save(folder) == folder / "index.html"
+    assert graph.save(folder, inputs=True) == folder / "index.html"
     stages = [path.read_text() for path in sorted((folder / "ir").iterdir())]
     assert stages == [graph.ir(after=stage) + "\n" for stage in graph.stages]
     (file,) = (folder / "kernels").iterdir()
@@ -44,9 +44,21 @@ def test_the_saved_script_runs_the_saved_kernels(tmp_path, target):
     assert not torch.allclose(run(), want)
 
 
+def test_inputs_and_weights_are_saved_only_on_request(tmp_path):
+    layer, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    secrets = [each.detach().numpy().tobytes() for each in (x, layer.weight)]
+    graph = lower(layer, x)
+    graph(x).sum().backward()
+    for inputs in (True, False):
+        graph.save(tmp_path, **({"inputs": True} if inputs else {}))
+        written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        assert [each in written for each in secrets] == [inputs, inputs]
+    assert runpy.run_path(str(tmp_path / "run.py"))["outputs"][0].shape == (4, 8)
+
+
 def test_the_bound_on_saved_inputs_counts_their_gaps(tmp_path, monkeypatch):
     monkeypatch.setattr("subgraph_lower.report.replay._MOST_INPUT_BYTES", 100_000)
-    lower(torch.sin, torch.randn(1000, 1000)[:, 0]).save(tmp_path)
+    lower(torch.sin, torch.randn(1000, 1000)[:, 0]).save(tmp_path, inputs=True)
     assert (tmp_path / "state.pickle").stat().st_size < 100_000
 
 

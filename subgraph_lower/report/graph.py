@@ -92,11 +92,14 @@ class LoweredGraph:
 
         return profile(self._runner, runs)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes every stage, the kernels, a script that runs them, and a page. Gives its path."""
+    def save(self, folder: str | os.PathLike[str], *, inputs: bool = False) -> Path:
+        """Writes every stage, the kernels, a script that runs them, and a page. Gives its path.
+
+        The script makes up its inputs. With `inputs`, the real ones are saved, weights included.
+        """
         from .save import save
 
-        return save(self._runner, Path(folder))
+        return save(self._runner, Path(folder), inputs)
 
     def _repr_html_(self) -> str:
         from .page import embedded_page

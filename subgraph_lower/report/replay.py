@@ -58,11 +58,12 @@ def kernel_file(source: KernelSource) -> Path:
     return Path("kernels", source.name + (".cpp" if source.target == "cpp" else ".py"))
 
 
-def state_of(runner: Runner) -> bytes:
+def state_of(runner: Runner, with_inputs: bool) -> bytes:
     compiled = runner.compiled
     steps = {step.name: step for step, _ in launches(compiled)}
     host = compiled.host.entry, dict(compiled.host.objects)
-    state = _State(steps, dict(compiled.sources), compiled.options, *host, _inputs(runner))
+    inputs = _real_inputs(runner) if with_inputs and runner.first_inputs else _layouts(runner)
+    state = _State(steps, dict(compiled.sources), compiled.options, *host, inputs)
     _Pickler(file := io.BytesIO(), compiled).dump(state)
     return file.getvalue()
 
@@ -83,11 +84,13 @@ def replay(folder: Path) -> Any:
         return host(list(map(made_up, state.inputs)))
 
 
-def _inputs(runner: Runner) -> list[Any]:
+def _layouts(runner: Runner) -> list[Any]:
+    return [layout_of(node.meta.get("val")) for node in runner.placeholders]
+
+
+def _real_inputs(runner: Runner) -> list[Any]:
     """The smallest of the real inputs, which hold the indices and masks, and layouts for others."""
-    if runner.first_inputs is None:
-        return [layout_of(node.meta.get("val")) for node in runner.placeholders]
-    inputs: list[Any] = list(runner.first_inputs)
+    inputs: list[Any] = list(runner.first_inputs or ())
     # A copy keeps the gaps between elements, so those count too.
     plain = ((number, each) for number, each in enumerate(inputs) if is_plain(each))
     room = _MOST_INPUT_BYTES

@@ -25,11 +25,11 @@ from .text import graph_lines
 _log = logging.getLogger("subgraph_lower")
 
 
-def save(runner: Runner, folder: Path) -> Path:
+def save(runner: Runner, folder: Path, with_inputs: bool = False) -> Path:
     """Returns the page's path. Files that are in the way are replaced, and others are left."""
-    _save_files(runner, folder)
+    _save_files(runner, folder, with_inputs)
     if runner.backward:
-        _save_files(runner.backward, folder / "backward")
+        _save_files(runner.backward, folder / "backward", with_inputs)
     return _write(folder / "index.html", page(runner))
 
 
@@ -69,7 +69,7 @@ def new_folder(parent: Path, module: fx.GraphModule) -> Path:
     return folder
 
 
-def _save_files(runner: Runner, folder: Path) -> None:
+def _save_files(runner: Runner, folder: Path, with_inputs: bool) -> None:
     compiled = runner.compiled
     _save_graph(compiled.module, compiled.options, compiled.program.name, folder)
     _write(folder / "explain.txt", explain(runner))
@@ -82,8 +82,9 @@ def _save_files(runner: Runner, folder: Path) -> None:
         _write(folder / replay.kernel_file(source), source.text)
     _write(folder / replay.HOST_FILE, compiled.host.text)
     try:
-        state = replay.state_of(runner)
+        state = replay.state_of(runner, with_inputs)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+        (folder / replay.STATE_FILE).unlink(missing_ok=True)  # an earlier one may hold inputs
         _log.warning(
             "%s has no run.py, since the graph holds what cannot be saved: %s", folder, error
         )
