@@ -173,7 +173,7 @@ class Blocker:
 
     def _tasks(self, axes: Sequence[Axis]) -> int:
         """A symbolic size may well be smaller on later calls, so little is counted on."""
-        trips = [(math.ceil(self.estimate(n) / self.tiles.get(v, 1)), n) for v, n in axes]
+        trips = [(math.ceil(self.estimate(n) / self.tiles.get(v, 1)) or 1, n) for v, n in axes]
         return math.prod(count if size.is_Integer else min(count, 8) for count, size in trips)
 
     def _needs_large_partials(self, axis: Axis) -> bool:
