@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import random
+import subprocess
 
 # Idle threads would spin on the cores that other workers need. Read as the libraries load.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -16,16 +17,45 @@ os.environ["SUBGRAPH_LOWER_VERIFY"] = "1"  # the verifier runs after every pass
 os.environ["SUBGRAPH_LOWER_CACHE_GRAPHS"] = "0"
 
 
+def _commit():
+    command = "git", "-C", os.path.dirname(__file__), "rev-parse", "--short", "HEAD"
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    except OSError:
+        return ""
+
+
+# Through the environment, parallel workers get the same one.
+SEED = os.environ.setdefault("SAMPLE_SEED", os.environ.get("SAMPLE_SEED") or _commit() or "0")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test that is `sampled(count)`, that many cases stay quick, and always the same ones."""
+    """Of a test that is `sampled(count, always=[...])`, that many cases stay quick.
+
+    For each word in `always`, one of them has it in its id. The commit chooses the rest.
+    """
     cases = collections.defaultdict(list)
     for item in items:
-        if (mark := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
-            cases[item.parent, item.originalname, mark.args[0]].append(item)
-    for (_, name, count), group in cases.items():
-        for item in random.Random(name).sample(group, len(group))[count:]:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            cases[item.parent, item.originalname].append(item)
+    for (_, name), group in cases.items():
+        mark = group[0].get_closest_marker("sampled")
+        random.Random(f"{SEED} {name}").shuffle(group)
+        pinned = []
+        for word in mark.kwargs.get("always", ()):
+            pinned += [item for item in group if f"-{word}-" in f"-{item.callspec.id}-"][:1]
+        ordered = list(dict.fromkeys(pinned + group))
+        for item in ordered[max(mark.args[0], len(set(pinned))) :]:
             item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and item.get_closest_marker("sampled"):
+        report.sections.append(("sampled", f"SAMPLE_SEED={SEED} chooses this case again"))
+    return report
 
 
 def pytest_collection_finish():

@@ -58,7 +58,6 @@ def test_results_are_the_same_from_run_to_run():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-@pytest.mark.sampled(1)
 def test_dtypes_and_strides(dtype):
     mask = create_block_mask(causal, None, None, 70, 70, "cpu", 32)
 

@@ -89,8 +89,10 @@ def test_operands_that_disagree_on_the_inner_axis_are_tiled(threads):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])
-@pytest.mark.sampled(8)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool], ids=str
+)
+@pytest.mark.sampled(8, always=["torch.float32", "torch.bfloat16"])
 def test_a_transposed_operand_is_transposed_in_registers(threads, dynamic, dtype):
     a, b = (randn(shape).relu().to(dtype) for shape in [(2, 301, 43), (2, 43, 301)])
     graph = check(lambda a, b: (a * b.mT, b * a.mT), a, b, dynamic=dynamic)

@@ -50,8 +50,8 @@ def check_products(dtype, count, shapes=()):
         assert error < TOLERANCE[dtype], (a.shape, b.shape, a.stride(), b.stride(), bias.shape)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.sampled(3, always=["torch.float32", "torch.bfloat16"])
 def test_any_sizes_strides_and_bias(dtype):
     check_products(dtype, 8, LONG if dtype == torch.float32 else ())
 

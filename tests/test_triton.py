@@ -60,7 +60,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(16, always=["layer norm", "weight gradient"])
 def test_matches_eager(name):
     function, args, words = PROGRAMS[name]
     is_scan = "scan" in name

@@ -71,7 +71,6 @@ def test_one_module_serves_any_lengths_and_batches():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-@pytest.mark.sampled(1)
 def test_dtypes_strides_and_blocks_of_several_tiles(dtype, monkeypatch):
     def fn(attend, packed, v, bias, gain):
         q, k = packed.permute(2, 0, 3, 1, 4)
