@@ -26,6 +26,7 @@ from .frontend.fallbacks import Fallback
 from .frontend.operators.associative_scan.entry import associative_scan
 from .frontend.operators.flex_attention import flex_attention
 from .frontend.operators.loops.scan import scan
+from .frontend.operators.loops.until import while_loop
 from .frontend.saving.guards import savable_guards
 from .frontend.standalone import InputDescriptor, lower_pointwise_subgraph
 from .integrations.enable import disable, enable
@@ -68,6 +69,7 @@ __all__ = [
     "savable_guards",
     "scan",
     "testing",
+    "while_loop",
 ]
 
 

@@ -15,6 +15,7 @@ from torch import fx
 from .. import counters
 from ..errors import InternalError, SubgraphLowerError
 from ..ir import Call
+from ..lowering.reasons import IN_PYTHON
 from ..options import Options
 from ..pipeline import CompiledGraph, compile_graph
 from . import inspector
@@ -26,6 +27,7 @@ from .rewrites.stages import rewrite
 Compile = Callable[[fx.GraphModule, str], Any]
 
 _log = logging.getLogger("subgraph_lower")
+_slow_loops: set[str] = set()  # the lines of those that have had their warning
 
 
 @contextlib.contextmanager
@@ -71,7 +73,10 @@ def _count(compiled: CompiledGraph, seconds: float) -> None:
     summary = "lowered the %s graph in %.3f s: kernels=%d, fallbacks=%d"
     _log.info(summary, compiled.program.name, seconds, kernels, len(fallbacks))
     for fallback in fallbacks:
-        _log.log(logging.DEBUG if fallback.expected else logging.INFO, "not fused: %s", fallback)
+        is_news = fallback.reason.startswith(IN_PYTHON) and fallback.source not in _slow_loops
+        _slow_loops.update([fallback.source] * is_news)
+        level = logging.DEBUG if fallback.expected else logging.INFO
+        _log.log(logging.WARNING if is_news else level, "not fused: %s", fallback)
 
 
 def or_raise_later(compile: Compile, graph: fx.GraphModule, kind: str) -> Any:

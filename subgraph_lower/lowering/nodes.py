@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _FRAME = re.compile(
     r'^\s*File "(.*)", line (\d+), in (.*)\n(?:(?!\s*File ")\s*(.*))?', re.MULTILINE
 )
-_LIBRARIES = tuple(
+LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 _UNMARKED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor}
@@ -56,8 +56,8 @@ def origin_of(node: fx.Node) -> Origin:
 def _user_frame(trace: str) -> tuple[str, int, str, str]:
     """The innermost frame outside torch and this package, or failing that inside torch."""
     frames = [(file, int(n), code.strip(), name) for file, n, name, code in _FRAME.findall(trace)]
-    users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-    others = [frame for frame in frames if not frame[0].startswith(_LIBRARIES[1])]
+    users = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
+    others = [frame for frame in frames if not frame[0].startswith(LIBRARIES[1])]
     return (users or others or [("", 0, "", "")])[-1]
 
 

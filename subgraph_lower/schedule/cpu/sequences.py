@@ -21,6 +21,7 @@ _SHORT_RUN_BYTES = 1024  # the processor does not foresee the row after one this
 _LINE_BYTES, _LINE_CYCLES = 64, 12
 _UNNOTICED_WORK = 1 << 24  # a loop of less need not look out for Ctrl-C
 _LEAST_TRIP_WORK = _LEAST_CYCLES * WORK_PER_CYCLE
+_UNEVEN_ROWS = 0.2  # the slowest of n rows is taken to make n ** this times the trips of one
 _LONGEST_WHILE = 16  # trips that a `while_loop` is taken to make
 
 
@@ -128,6 +129,8 @@ class _SliceCosts:
             for buffer, _ in nest.carries
         )
         total *= 1 + 0.3 * (2 * state > machine.l1_bytes) + (4 * state > machine.l2_bytes)
+        if any(level.is_by_rows for level in self.analysis.nest.all_levels):
+            total /= max(tasks, 1) ** _UNEVEN_ROWS
         return min(tasks * total, math.ceil(tasks / threads) * total + _THREAD_CYCLES)
 
     def _leaf_cycles(

@@ -1,4 +1,4 @@
-"""Checks the arguments of `scan`, and what its step returns.
+"""Checks the arguments of `scan` and `while_loop`, and what their functions return.
 
 Dynamo traces all of this, so it is plain Python over shapes and dtypes.
 """
@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from ..associative_scan.leaves import named_leaves, shape_text
-
-__all__ = ["check_arguments", "check_result"]
 
 
 def check_arguments(step: Any, init: Any, xs: Any, dim: Any, reverse: Any, length: Any) -> Any:
@@ -51,45 +49,77 @@ def check_result(init: Any, result: Any, dim: int) -> list[Tensor]:
     for name, y in _named_tensors(result[1], "y"):
         if not -y.dim() - 1 <= dim <= y.dim():
             raise _error(f"{name} of shape {shape_text(y.shape)} cannot be stacked along dim {dim}")
+    return check_carry(init, result[0], "scan")
+
+
+def check_carry(init: Any, carry: Any, who: str) -> list[Tensor]:
     carries = []
-    for (name, old), (_, new) in zip(_named(init, init, "init"), _named(init, result[0], "init")):
+    pairs = zip(_named(init, init, "init", who), _named(init, carry, "init", who))
+    for (name, old), (_, new) in pairs:
         if old is None and new is None:
             continue
         if old is None or not isinstance(new, Tensor):
             kind = "None" if old is None else "a tensor"
-            raise _error(f"{name} is {kind}, but step returned {type(new).__name__} for it")
+            raise _error(f"{name} is {kind}, but step returned {type(new).__name__} for it", who)
         both_float = old.is_floating_point() and new.is_floating_point()
         if both_float and torch.is_autocast_enabled(old.device.type):
             new = new.to(old.dtype)
         if new.dtype != old.dtype:
-            raise _changed(name, "dtype", str(old.dtype), str(new.dtype))
+            raise _changed(name, "dtype", str(old.dtype), str(new.dtype), who)
         if new.shape != old.shape:
-            raise _changed(name, "shape", shape_text(old.shape), shape_text(new.shape))
+            raise _changed(name, "shape", shape_text(old.shape), shape_text(new.shape), who)
         if new.device != old.device:
-            raise _changed(name, "device", str(old.device), str(new.device))
+            raise _changed(name, "device", str(old.device), str(new.device), who)
         carries.append(new)
     return carries
 
 
-def _named(template: Any, tree: Any, name: str) -> list[tuple[str, Any]]:
-    return named_leaves(template, tree, name, "step", _error)
+def check_while_arguments(cond: Any, step: Any, init: Any) -> None:
+    for name, function in ("cond", cond), ("step", step):
+        if not callable(function):
+            raise _error(f"{name} must be callable, not {type(function).__name__}", "while_loop")
+    if not _named_tensors(init, "init", "while_loop"):
+        raise _error("init holds no tensor", "while_loop")
 
 
-def _named_tensors(tree: Any, root: str) -> list[tuple[str, Tensor]]:
-    named = [(name, leaf) for name, leaf in _named(tree, tree, root) if leaf is not None]
+def check_condition(holds: Any, init: Any, like: Tensor | None = None) -> Tensor:
+    """Returns it, with no axes if it is one value. Later ones must be `like` the first."""
+    who = "while_loop"
+    if not isinstance(holds, Tensor) or holds.dtype != torch.bool:
+        kind = str(holds.dtype) if isinstance(holds, Tensor) else type(holds).__name__
+        raise _error(f"cond must return a bool tensor, not {kind}", who)
+    holds = holds.reshape(()) if holds.numel() == 1 else holds
+    if like is not None and holds.shape != like.shape:
+        shapes = f"{shape_text(like.shape)} and then {shape_text(holds.shape)}"
+        raise _error(f"cond returned the shapes {shapes}", who)
+    for name, x in _named_tensors(init, "init", who):
+        if x.dim() and x.shape[: holds.dim()] != holds.shape:
+            raise _error(
+                f"cond returned shape {shape_text(holds.shape)}, but {name} has shape "
+                f"{shape_text(x.shape)}. A carry begins with the rows' shape, or has no axes",
+                who,
+            )
+    return holds
+
+
+def _named(template: Any, tree: Any, name: str, who: str) -> list[tuple[str, Any]]:
+    return named_leaves(template, tree, name, "step", lambda message: _error(message, who))
+
+
+def _named_tensors(tree: Any, root: str, who: str = "scan") -> list[tuple[str, Tensor]]:
+    named = [(name, leaf) for name, leaf in _named(tree, tree, root, who) if leaf is not None]
     for name, leaf in named:
         if not isinstance(leaf, Tensor):
-            raise _error(f"{name} must be a tensor or None, not {type(leaf).__name__}")
+            raise _error(f"{name} must be a tensor or None, not {type(leaf).__name__}", who)
         if leaf.layout != torch.strided or leaf.is_nested:
-            raise _error(f"{name} must be a dense tensor")
+            raise _error(f"{name} must be a dense tensor", who)
     return named
 
 
-def _changed(name: str, what: str, old: str, new: str) -> ValueError:
-    return _error(
-        f"{name} has {what} {old}, but step returned {what} {new} for it. A carry keeps its {what}"
-    )
+def _changed(name: str, what: str, old: str, new: str, who: str) -> ValueError:
+    change = f"{name} has {what} {old}, but step returned {what} {new} for it"
+    return _error(f"{change}. A carry keeps its {what}", who)
 
 
-def _error(message: str) -> ValueError:
-    return ValueError(f"scan: {message}.")
+def _error(message: str, who: str = "scan") -> ValueError:
+    return ValueError(f"{who}: {message}.")

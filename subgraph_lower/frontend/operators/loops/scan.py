@@ -18,6 +18,7 @@ from ..lifting import is_traced_for_us, lift, runner
 from . import checks, functorch
 from .autograd import run_traced
 from .graph import split_by
+from .lost import warn_if_lost
 from .region import StepRegion, all_steps, first_step
 from .step import ChangedCaptures, MustUnroll, MutatingStep, Step, TracedLoop
 from .transforms import Order, transformed
@@ -52,11 +53,11 @@ def scan(
         The last carry, and every `y` stacked. All are new, contiguous tensors.
     """
     length = checks.check_arguments(step, init, xs, dim, reverse, length)
-    carries, rows = _tensors(init), [x.movedim(dim, 0) for x in _tensors(xs)]
+    carries, rows = tensors_of(init), [x.movedim(dim, 0) for x in tensors_of(xs)]
 
     def flat_step(args: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         count = len(carries)
-        result = step(_filled(init, args[:count]), _filled(xs, args[count:]))
+        result = step(filled(init, args[:count]), filled(xs, args[count:]))
         return checks.check_result(init, result, dim), result[1]
 
     def region(untraced: bool = False) -> tuple[Any, Any]:
@@ -65,19 +66,19 @@ def scan(
             results, y = run(flat_step, carries, rows, length, reverse, dim)
         else:
             nexts, y = flat_step(first_step(carries, rows, length, reverse, dim))
-            results = all_steps(nexts + _tensors(y), len(carries), length, dim)
-        return _filled(init, results[: len(carries)]), _filled(y, results[len(carries) :])
+            results = all_steps(nexts + tensors_of(y), len(carries), length, dim)
+        return filled(init, results[: len(carries)]), filled(y, results[len(carries) :])
 
     if exported.is_exporting() or not torch.compiler.is_dynamo_compiling():
         return region(untraced=True)
     return lift(_as_loop, region)  # type: ignore[no-any-return]
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_of(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if leaf is not None]
 
 
-def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
+def filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
     """`tree` with these in place of its tensors."""
     leaves, spec = pytree.tree_flatten(tree)
     rest = list(tensors)
@@ -85,6 +86,7 @@ def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 def _as_loop(traced: Any) -> Callable[..., Any]:
+    warn_if_lost(traced, "scan")
     return runner(traced, _run_region)
 
 
@@ -168,21 +170,21 @@ def _python_loop(
     slices = list(zip(*[x.unbind() for x in rows])) if rows else [()] * length
     if not slices:  # One step on made-up slices tells the shapes of the outputs.
         y = step([*carries, *[x.new_zeros(x.shape[1:]) for x in rows]])[1]
-        stacks = [each.unsqueeze(dim).narrow(dim, 0, 0) for each in _tensors(y)]
+        stacks = [each.unsqueeze(dim).narrow(dim, 0, 0) for each in tensors_of(y)]
     else:
         outputs = []
         for now in reversed(slices) if reverse else slices:
             inputs = [*carries, *now]
-            versions = _versions(inputs)
+            versions = versions_of(inputs)
             carries, y = step(inputs)
-            if versions != _versions(inputs):
+            if versions != versions_of(inputs):
                 raise MutatingStep()
-            outputs.append(_tensors(y))
+            outputs.append(tensors_of(y))
         stacks = [torch.stack(x[::-1] if reverse else x, dim).contiguous() for x in zip(*outputs)]
     return [x.clone(memory_format=torch.contiguous_format) for x in carries] + stacks, y
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     if torch.compiler.is_dynamo_compiling():
         return []
     return [x._version for x in tensors if not x.is_inference()]

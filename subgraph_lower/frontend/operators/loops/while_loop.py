@@ -66,7 +66,7 @@ def _length(trips: Tensor) -> Any:
     return length
 
 
-def _repeat(
+def repeat(
     test: Callable[..., Tensor], body: Step, carries: Sequence[Tensor], captures: Sequence[Any]
 ) -> list[Tensor]:
     """torch's operator refuses aliases, and carries whose strides change."""
@@ -83,7 +83,7 @@ def _counted(loop: TracedLoop, test: Step, operands: Sequence[Any]) -> list[Tens
     carries, _, captures = loop.split(operands)
     start = torch.zeros((), dtype=torch.int64, device=carries[0].device)
     body = lambda trips, *args: [trips + 1, *loop.graph.run(args)]
-    return _repeat(lambda _, *args: test(*args)[0], body, [start, *carries], captures)
+    return repeat(lambda _, *args: test(*args)[0], body, [start, *carries], captures)
 
 
 class _While(torch.autograd.Function):
@@ -155,13 +155,13 @@ def _rewind_by_windows(
         if held:
             is_due = lambda done, *args: done < args[len(held) + count]
             carries = [torch.zeros_like(end), *windows, *firsts]
-            windows = _repeat(is_due, advance, carries, [end, *captures])[1 : 1 + len(held)]
+            windows = repeat(is_due, advance, carries, [end, *captures])[1 : 1 + len(held)]
         start = (end - 1) // _WINDOW * _WINDOW
         is_due = lambda left, *args: left > args[len(wanted)]
-        return _repeat(is_due, retreat, [end, *totals], [start, trips, *windows, *captures])
+        return repeat(is_due, retreat, [end, *totals], [start, trips, *windows, *captures])
 
     starts = loop.first_cotangents(operands, grads, carried, summed)
     firsts, _, captures = loop.split(operands)
     copies = [x.clone() for x in (trips, *firsts)]  # which alias no capture
-    results = _repeat(lambda end, *_: end > 0, window, [trips, *starts], [*copies, *captures])
+    results = repeat(lambda end, *_: end > 0, window, [trips, *starts], [*copies, *captures])
     return {i: x.to(operands[i].dtype) for i, x in zip(wanted, results[1:])}
