@@ -1,6 +1,6 @@
 """Functions that are saved by one process and loaded by another.
 
-Running this file writes `stored/format_1.bin`. Never do so once the format has been released.
+Release 0.1.0 saved those in `stored`, which must never be written again.
 """
 
 from pathlib import Path
@@ -38,6 +38,12 @@ def library_calls(x, w):
     return torch.linalg.solve(torch.diag(w.exp()), resized[:4, :4]).sum() + x[: len(x) // 2]
 
 
+def mixture(x, w):
+    """Its saved forms name many parts of the runtime, and modules that have moved since."""
+    y = attention(x, w)[0, 0] + loop(x, w)
+    return F.layer_norm(y, (4,)).softmax(0) + torch.special.i0(y.sigmoid()).cumsum(0)
+
+
 def arguments(rows=6, trains=True):
     return torch.randn(rows, 4, requires_grad=trains), torch.randn(4, requires_grad=trains)
 
@@ -64,12 +70,3 @@ def save(function, args, path, dynamic=None, **options):
 def load(path):
     with open(path, "rb") as file:
         return torch.compiler.load_compiled_function(file, f_globals=globals())
-
-
-if __name__ == "__main__":
-    from saved_programs import recurrence
-
-    recurrence.__code__ = recurrence.__code__.replace(co_filename="saved_programs.py")
-    x, w = arguments()
-    torch._dynamo.mark_dynamic(x, 0)
-    save(recurrence, (x, w), STORED, machine="x86-64")

@@ -154,6 +154,20 @@ def test_a_program_in_format_1_still_loads(without_a_compiler):
         assert_like_eager(load(STORED), programs.recurrence, *arguments(rows))
 
 
+@needs_x86
+@pytest.mark.parametrize("target", ["cpp", "triton"])
+def test_loops_and_attention_in_format_1_still_train(target, without_a_compiler):
+    path = STORED.with_name(f"format_1_{target}.bin")
+    header = json.loads(our_part(path).split(b"\n")[1])
+    if any(header[part] != ours for part, ours in container._system().items()):
+        pytest.skip(f"it was saved with torch {header['torch']} and Python {header['Python']}")
+    if target == "triton":
+        pytest.importorskip("triton")
+    without_a_compiler()
+    assert_like_eager(load(path), programs.mixture, *arguments(9))
+    assert "graphs" not in counters.snapshot()
+
+
 def test_our_part_is_plain_data(tmp_path):
     save(programs.recurrence, arguments(), tmp_path / "program")
     payload = our_part(tmp_path / "program").split(b"\n", 2)[2]

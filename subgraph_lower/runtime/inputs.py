@@ -14,11 +14,11 @@ import torch
 from torch.autograd import forward_ad
 
 from .. import counters, drivers
+from ..compat import speed
 from ..ir.buffer import span_of
 
 Host = Callable[[list[Any]], Any]
 
-_guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
 _functorch: Any = torch._C._functorch
 _log = logging.getLogger("subgraph_lower")
 
@@ -36,7 +36,7 @@ class LastInputs:
         """Any after the first `fixed` may have other sizes and strides next time."""
         same = tensors[:fixed]
         free = [[None] * tensor.dim() for tensor in tensors[len(same) :]]
-        self.match = _guards.TensorGuards(
+        self.match = speed.TensorGuards(
             *tensors,
             dynamic_dims_sizes=[*(list(tensor.shape) for tensor in same), *free],
             dynamic_dims_strides=[*(list(tensor.stride()) for tensor in same), *free],
