@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import fx
@@ -57,8 +58,15 @@ def lower(
     It must trace as one graph; for code with graph breaks, use `capture`. `target` and `options`
     are those of `torch.compile(options=...)`. With `dynamic`, sizes stay symbolic.
     """
-    traced = TracedFunction(function, args, dynamic, parse_options({"target": target, **options}))
-    return LoweredGraph(traced.runner, traced.run)
+    given = function, args, dynamic, parse_options({"target": target, **options})
+    traced = TracedFunction(*given)
+
+    def save_library(folder: Path, name: str) -> Path:
+        from . import libraries  # on demand, to keep the first call short
+
+        return libraries.save_library(*given, folder, name)
+
+    return LoweredGraph(traced.runner, traced.run, save_library)
 
 
 @contextlib.contextmanager

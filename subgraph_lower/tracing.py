@@ -50,12 +50,12 @@ class TracedFunction:
         if not callable(function):
             raise TypeError(f"expected a function or a module, not {type(function).__name__}")
         self._options = options
-        self.parameters = _positional_parameters(function)
+        self.parameters = positional_parameters(function)
         self._runners: list[Runner] = []
         self._versions: Any = None
         self._is_traced = False
         self._compiled = torch.compile(
-            _private_caller(function), backend=self._backend, fullgraph=True, dynamic=dynamic
+            private_caller(function), backend=self._backend, fullgraph=True, dynamic=dynamic
         )
         try:
             self._call(args)
@@ -128,7 +128,7 @@ def _stop(runner: Runner, inputs: list[Any]) -> Any:
     raise _Stop
 
 
-def _positional_parameters(function: Callable[..., Any]) -> list[str]:
+def positional_parameters(function: Callable[..., Any]) -> list[str]:
     called = function.forward if isinstance(function, torch.nn.Module) else function
     try:
         parameters = inspect.signature(called).parameters.values()
@@ -137,7 +137,7 @@ def _positional_parameters(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
 
 
-def _private_caller(function: Callable[..., Any]) -> Callable[..., Any]:
+def private_caller(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps graphs, and counts recompilations, by code object. This one is new."""
 
     def lowered(*args: Any) -> Any:

@@ -8,24 +8,31 @@ import json
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from ..api import capture
+from ..api import capture, lower
+from ..codegen.library.interface import require_name
+from ..errors import SubgraphLowerError
 from ..frontend.backend import backend
+from ..machine import MACHINES
 from ..report.save import new_folder
 from ..report.text import byte_size, counted, table
 from ..runtime import cache
 from . import catalogue
 from .doctor import doctor
 
+_CPUS = [name for name, machine in MACHINES.items() if not machine.is_gpu]
+_SCRIPT_MODULE = "subgraph_lower_script"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if arguments.command is _run and not arguments.script.is_file():
+    if arguments.command in (_run, _library) and not arguments.script.is_file():
         parser.error(f"there is no script {arguments.script}")
     try:
         return int(arguments.command(arguments))
@@ -50,6 +57,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("script", type=Path)
     run.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    library = add("library", _library, "save a function as a library for C, with its weights")
+    library.add_argument("script", type=Path)
+    library.add_argument(
+        "maker", help="a function in the script that returns (function or module, *arguments)"
+    )
+    library.add_argument("folder", type=Path)
+    library.add_argument("--name", help="of the library and its function; by default the script's")
+    library.add_argument("--machine", choices=["host", *_CPUS], default="host")
+    library.add_argument("--dynamic", action="store_true", help="make all sizes arguments")
     add("doctor", lambda _: doctor(), "check the compiler, the CPU, torch, Triton and the cache")
     entries = add("cache", _cache, "show the size of the kernel cache, or clear it")
     entries.add_argument("action", choices=["size", "clear"], nargs="?", default="size")
@@ -67,10 +83,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with capture() as graphs, contextlib.ExitStack() as stack:
         if arguments.force:
             stack.enter_context(torch.compiler.set_stance(force_backend=backend))
-        stack.callback(setattr, sys, "argv", sys.argv)
-        stack.callback(setattr, sys, "path", sys.path)
-        sys.argv = [script, *arguments.args]
-        sys.path = [os.path.dirname(os.path.abspath(script)), *sys.path]
+        stack.enter_context(_as_if_started(script, arguments.args))
         folder = arguments.save and arguments.save.absolute()  # the script may change directory
         try:
             runpy.run_path(script, run_name="__main__")
@@ -83,6 +96,51 @@ def _run(arguments: argparse.Namespace) -> int:
                 if folder:
                     print(f"\n  saved as {graph.save(new_folder(folder, graph.graph))}")
     return 0
+
+
+def _library(arguments: argparse.Namespace) -> int:
+    script, folder = str(arguments.script), arguments.folder.absolute()
+    name = arguments.name or arguments.script.stem
+    try:
+        require_name(name)
+    except ValueError as error:
+        return _failure(f"{error}. Choose one with --name.")
+    with _as_if_started(script, ()):
+        maker = getattr(_imported(script), arguments.maker, None)
+        if not callable(maker):
+            return _failure(f"{script} defines no function {arguments.maker}")
+        made = maker()
+        if not (isinstance(made, (tuple, list)) and made and callable(made[0])):
+            return _failure(f"{arguments.maker}() must return (function or module, *arguments)")
+        try:
+            graph = lower(*made, dynamic=arguments.dynamic, machine=arguments.machine)
+            print(f"saved {graph.save_library(folder, name)}")
+        except (SubgraphLowerError, OSError) as error:
+            return _failure(str(error))
+    return 0
+
+
+def _imported(script: str) -> types.ModuleType:
+    """Dynamo finds a function's globals through its module, so that has to stay."""
+    module = sys.modules[_SCRIPT_MODULE] = types.ModuleType(_SCRIPT_MODULE)
+    module.__file__ = script
+    exec(compile(Path(script).read_bytes(), script, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _failure(message: str) -> int:
+    print(message, file=sys.stderr)
+    return 1
+
+
+@contextlib.contextmanager
+def _as_if_started(script: str, args: Sequence[str]) -> Iterator[None]:
+    before = sys.argv, sys.path
+    sys.argv, sys.path = [script, *args], [os.path.dirname(os.path.abspath(script)), *sys.path]
+    try:
+        yield
+    finally:
+        sys.argv, sys.path = before
 
 
 def _cache(arguments: argparse.Namespace) -> int:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+import re
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,8 +32,11 @@ __all__ = [
     "detect_fake_mode",
     "forget_key_orders",
     "functorch_config",
+    "mark_sizes_like",
     "min_cut_rematerialization_partition",
+    "refusing_side_effects",
     "shape_config",
+    "side_effects_in",
     "tracing",
     "unsavable_guard_types",
     "without_autocast",
@@ -70,3 +76,27 @@ def backend_being_traced_for() -> Any:
     while inner := next(filter(None, (getattr(backend, n, None) for n in _INNER_BACKEND)), None):
         backend = inner
     return backend
+
+
+def refusing_side_effects() -> AbstractContextManager[Any]:
+    """For a block, Dynamo refuses a function that changes Python objects which outlive it."""
+    patched: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        side_effect_replay_policy="error", suppress_errors=False
+    )
+    return patched
+
+
+def side_effects_in(error: Exception) -> str | None:
+    """What was changed, if that is why Dynamo refused."""
+    found = re.search(r"certain side effects happened.*?: \[(.*)\]", str(error))
+    return found[1] if found else None
+
+
+def mark_sizes_like(tensor: torch.Tensor, model: torch.Tensor, all_dynamic: bool) -> None:
+    """Passes on what `mark_dynamic` and `mark_static` have said of another tensor's sizes."""
+    marks = {k: copy.copy(v) for k, v in vars(model).items() if re.search("dynamo|specialize", k)}
+    marks.pop("_dynamo_static_input_type", None)  # which makes a weight of it
+    vars(tensor).update(marks)
+    for dim in range(tensor.dim()) if all_dynamic else ():
+        if dim not in marks.get("_dynamo_static_indices", ()):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)

@@ -91,6 +91,11 @@ def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in sizes else 1 + sum((n - 1) * stride for n, stride in zip(sizes, strides))
 
 
+def has_strides(view: View, strides: Sequence[Expr]) -> bool:
+    """That of an axis of size one means nothing."""
+    return all(n == 1 or expand(a - b) == 0 for n, a, b in zip(view.sizes, view.strides, strides))
+
+
 def contiguous_strides(sizes: Sequence[Expr]) -> tuple[Expr, ...]:
     strides, step = [], ONE
     for size in reversed(sizes):

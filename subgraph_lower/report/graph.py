@@ -32,10 +32,14 @@ class LoweredGraph:
     """
 
     def __init__(
-        self, runner: Runner, run: Callable[[Engine, Sequence[Any]], Any] | None = None
+        self,
+        runner: Runner,
+        run: Callable[[Engine, Sequence[Any]], Any] | None = None,
+        save_library: Callable[[Path, str], Path] | None = None,
     ) -> None:
         self._runner, self._compiled = runner, runner.compiled
         self._run = run or self._run_flat
+        self._save_library = save_library
 
     @property
     def graph(self) -> fx.GraphModule:
@@ -100,6 +104,15 @@ class LoweredGraph:
         from .save import save
 
         return save(self._runner, Path(folder), inputs)
+
+    def save_library(self, folder: str | os.PathLike[str], name: str) -> Path:
+        """Writes the function as a library for C, with its weights as they are now.
+
+        The folder gets `<name>.h`, whose path this gives, C++ source, a CMake file and an example.
+        """
+        if self._save_library is None:
+            raise ValueError("only a graph that lower() returns can be saved as a library")
+        return self._save_library(Path(folder), name)
 
     def _repr_html_(self) -> str:
         from .page import embedded_page

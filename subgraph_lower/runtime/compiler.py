@@ -21,7 +21,7 @@ from subgraph_lower.errors import BuildError, InternalError, SubgraphLowerError
 from subgraph_lower.machine import Machine
 from subgraph_lower.runtime import cache
 
-__all__ = ["TRIVIAL_SOURCE", "Compiler", "Rejected", "assembly", "describe", "find"]
+__all__ = ["TRIVIAL_SOURCE", "Compiler", "Rejected", "assembly", "code_flags", "describe", "find"]
 
 TRIVIAL_SOURCE = 'extern "C" int probe() { return 0; }\n'
 _OPENMP_BRIDGE = Path(__file__).parent / "include" / "clang_openmp.h"
@@ -38,11 +38,9 @@ _CODE_FLAGS = (
     "-fno-strict-aliasing",
     "-fno-exceptions",
     "-fno-rtti",
-    "-fno-semantic-interposition",
-    "-fPIC",
-    "-pipe",
     "-Wno-psabi",
 )
+_LOADING_FLAGS = "-fno-semantic-interposition", "-fPIC", "-pipe"
 _OUT_OF_RESOURCES = re.compile(
     "Killed|Terminated|No space left|quota exceeded|out of memory|memory exhausted"
 )
@@ -149,6 +147,13 @@ class Compiler:
         raise Rejected(detail)
 
 
+def code_flags(machine: Machine) -> list[str]:
+    """Those that decide what a kernel computes, and with which instructions."""
+    # Without the preference, clang splits each vector in two.
+    wide = ["-mprefer-vector-width=512"] if "avx512f" in machine.features else []
+    return [*_CODE_FLAGS, *wide, *machine.flags]
+
+
 def find(machine: Machine | None = None) -> Compiler:
     """The compiler that `CXX` names, or else a usual one, set up for `machine` or the host."""
     machine = machine or host_machine.cpu()
@@ -156,9 +161,7 @@ def find(machine: Machine | None = None) -> Compiler:
     is_clang = any("clang" in Path(word).resolve().name for word in command)
     given = host_machine.split_variable("SUBGRAPH_LOWER_CXXFLAGS")
     extra = [flag for flag in given if not host_machine.chooses_machine(flag)]
-    # Without the preference, clang splits each vector in two.
-    wide = ["-mprefer-vector-width=512"] if "avx512f" in machine.features else []
-    flags = [*_CODE_FLAGS, *wide, *machine.flags]
+    flags = [*_LOADING_FLAGS, *code_flags(machine)]
     if host_machine.is_macos():
         return _for_macos(command, flags, extra)
     # The default libraries are slow to link and include the compiler's own OpenMP runtime, whose

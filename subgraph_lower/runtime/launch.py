@@ -19,7 +19,7 @@ from .interrupts import raise_fault
 
 Launcher = Callable[..., None]
 
-_FAULTS = 1 << 8  # `run_kernels` returns the failed kernel's number times this, plus its flags
+_FAULTS = 1 << 16  # `run_kernels` returns the failed kernel's number times this, plus its flags
 
 
 class _Native(NamedTuple):

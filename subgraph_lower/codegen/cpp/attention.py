@@ -34,10 +34,19 @@ _ROW = f"i64 {BATCH}, i64 {HEAD}, i64 {QUERY}"
 _SCORE, _GRADIENT = 0, 2  # their places among a mod's parameters
 
 
-def attention_function(step: Attention) -> tuple[str, list[str], list[Line]]:
+def attention_function(step: Attention, linkage: str) -> tuple[str, list[str], list[Line]]:
     """The entry point's name, the headers that it needs, and its definition."""
     name = "attention_backward" if step.gradients else "attention_forward"
-    return name, ["attention.h", *headers_for(step.mods)], _AttentionPrinter(step).print(name)
+    lines = _AttentionPrinter(step).print(f"{linkage} int {name}")
+    return name, ["attention.h", *headers_for(step.mods)], lines
+
+
+def attention_demand(step: Attention) -> str:
+    """What the forward pass takes from the heap, as an `sl::Demand`."""
+    printer = _AttentionPrinter(step)
+    kinds = f"sl::attention::{printer._operands()}, {printer.dims}, {printer.storage}"
+    sizes = printer._list([product(step.query.sizes[1:3]), step.key.sizes[2]])
+    return f"sl::attention::forward_demand<{kinds}>(threads, {sizes})"
 
 
 class _ModPrinter(BodyPrinter):
@@ -73,9 +82,9 @@ class _AttentionPrinter:
         *starts, self.captured_size = ends
         self.captured_starts = dict(zip(captured, starts))
 
-    def print(self, name: str) -> list[Line]:
+    def print(self, head: str) -> list[Line]:
         step, out = self.step, self.out
-        with out.block(f'extern "C" int {name}(const i64* args) {{', "}"):
+        with out.block(f"{head}(const i64* args) {{", "}"):
             out.line("namespace at = sl::attention;")
             out.line(f"constexpr int N = sl::kPanel<{storage_type(self.dtype)}>;")
             for slot, buffer in enumerate(self.buffers, 1):
@@ -98,7 +107,7 @@ class _AttentionPrinter:
         sizes = self._list([batches, heads, key_batches, key_heads, queries, keys])
         numbers = step.scale, step.log_unit, step.empty_weight
         fields = [
-            f"args[0], {sizes}",
+            f"sl::Heap(args), args[0], {sizes}",
             ", ".join(literal(number, torch.float64) for number in numbers),
             *map(self._tensor, (step.query, step.key, step.value)),
             self._blocks(),

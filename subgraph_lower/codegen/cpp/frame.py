@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from ...index import Expr, Ranges, Variable, product, ranges_of
+from ...index import Expr, Ranges, Variable, bounds, product, ranges_of
 from ...ir import Level, Mark, Storage
 from ..source import Writer
 from .spelling import ScalarSpeller
@@ -24,6 +25,12 @@ def progress(level: Level) -> Expr:
     return level.variable - level.start
 
 
+class HeapArray(NamedTuple):
+    kind: str
+    length: Expr
+    is_per_thread: bool
+
+
 class Frame:
     def __init__(self, out: Writer) -> None:
         self.out = out
@@ -32,6 +39,7 @@ class Frame:
         self.spell = ScalarSpeller(lambda: self.ranges)
         self.spell.names = self.names
         self._on_heap: list[tuple[str, str, Expr]] = []
+        self.heap: list[HeapArray] = []
         self._serial = itertools.count()
 
     @contextlib.contextmanager
@@ -126,14 +134,16 @@ class Frame:
         if is_shared:
             self.out.line(f"{kind}* const {name} = {owner};")
 
-    def allocate_heap(self) -> None:
+    def allocate_heap(self, is_per_thread: bool) -> None:
         """One block for the arrays so far. Several would go back to the system after each call."""
         arrays, self._on_heap = self._on_heap, []
         if not arrays:
             return
+        for _, kind, count in arrays:
+            self.heap.append(HeapArray(kind, bounds(count, self.ranges)[1] or count, is_per_thread))
         out, owner = self.out, self.out.fresh("scratch")
         sizes = ", ".join(f"sl::bytes_for<{kind}>({self.spell(n)})" for _, kind, n in arrays)
-        out.line(f"const sl::Arena<{len(arrays)}> {owner}({{{sizes}}});")
+        out.line(f"const sl::Arena<{len(arrays)}> {owner}(heap, {{{sizes}}});")
         out.line(f"if (!{owner}.memory.data) return sl::kOutOfMemory;")
         for number, (name, kind, _) in enumerate(arrays):
             out.line(f"{kind}* const {name} = {owner}.part<{kind}>({number});")

@@ -6,19 +6,28 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ...ir import Buffer, Level, Loop, Mark, Nest, arguments_of
+from ...ir import Buffer, Level, Loop, Mark, Nest, Storage, arguments_of
 from ...ir.body_text import Line
 from ...ir.dtypes import value_dtype
-from .frame import Frame
+from .frame import Frame, HeapArray
 from .leaf import LeafPrinter
 from .spelling import cpp_writer, storage_type, value_type
 
 _PATIENCE = "i64 patience = sl::Alarm::kPatience;"
 
 
-def nest_function(nest: Nest, name: str) -> list[Line]:
-    """`int name(buffers..., sizes..., threads)`, which returns the faults."""
-    return _NestPrinter(nest).print(name)
+def nest_function(nest: Nest, name: str) -> tuple[list[Line], list[HeapArray]]:
+    """`int name(buffers..., sizes..., threads)`, which returns the faults, and its large arrays.
+
+    If it has any of those, it also takes the heap.
+    """
+    printer = _NestPrinter(nest)
+    return printer.print(name), printer.frame.heap
+
+
+def uses_heap(nest: Nest) -> bool:
+    states = (place for leaf in nest.leaves for _, place in leaf.loop.placement.storage)
+    return Storage.HEAP in (*nest.all_storage.values(), *states)
 
 
 class _NestPrinter:
@@ -34,6 +43,7 @@ class _NestPrinter:
             f"{'const ' * (b not in root.writes)}{storage_type(b.dtype)}* {self.names[b]}"
             for b in buffers
         ] + [f"i64 {size}" for size in (*sizes, "threads")]
+        params += ["sl::Heap heap"] * uses_heap(root)
         printers = [LeafPrinter(leaf, self.frame, self.names) for leaf in root.leaves]
         with out.block(f"SL_OUTLINE int {name}({', '.join(params)}) {{", "}"):
             out.line("int faults = 0;")
@@ -64,7 +74,7 @@ class _NestPrinter:
             if lanes:
                 kind = f"Vec<{value_type(value_dtype(buffer.dtype))}, {lanes.lanes}>"
             self.frame.array(self.names[buffer], kind, buffer.span, storage, is_shared)
-        self.frame.allocate_heap()
+        self.frame.allocate_heap(is_per_thread=first > 0)
 
     def _finish_streaming(self, printers: Sequence[LeafPrinter]) -> None:
         self.out.origin = None

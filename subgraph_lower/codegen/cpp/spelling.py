@@ -23,7 +23,7 @@ from ...index import (
 from ...ir.dtypes import NAMES, Number, convert, value_dtype
 from ..source import Writer
 
-_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t
+KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t
     char32_t class compl const const_cast constexpr continue decltype default delete do double
     dynamic_cast else enum explicit export extern false float for friend goto if inline int long
     mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public
@@ -31,11 +31,11 @@ _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case 
     switch template this thread_local throw true try typedef typeid typename union unsigned using
     virtual void volatile wchar_t while xor xor_eq"""
 _OUR_NAMES = """sl Vec args threads faults n e task tasks last chunk chunks part distance
-    alarm alarm_memory patience"""
+    alarm alarm_memory patience heap"""
 
 
 def cpp_writer() -> Writer:
-    return Writer("//", "  ", [*_KEYWORDS.split(), *_OUR_NAMES.split(), *NAMES.values()])
+    return Writer("//", "  ", [*KEYWORDS.split(), *_OUR_NAMES.split(), *NAMES.values()])
 
 
 def storage_type(dtype: torch.dtype) -> str:

@@ -8,19 +8,23 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...index import substitute
 from ...ir import KernelStep, arguments_of, structure_of, unique
 from ...ir.body_text import Line, as_text
+from ...ir.level import THREAD_COUNT
 from ...ir.tree import WORK_PER_THREAD, Nest
 from ..source import KernelSource, Writer
-from .attention import attention_function
+from .attention import attention_demand, attention_function
 from .body import headers_for
-from .nest import nest_function
-from .spelling import cpp_writer, storage_type
+from .frame import HeapArray
+from .nest import nest_function, uses_heap
+from .spelling import ScalarSpeller, cpp_writer, storage_type
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 _LINES_PER_UNIT = 250  # fewer compile in less time than another compiler takes to start
 
 Definition = tuple[Line, ...]
+_Function = tuple[str, list[Line], list[HeapArray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,48 +36,57 @@ class CppSource(KernelSource):
 
     entry: str
     headers: tuple[str, ...]
-    definitions: tuple[Definition, ...]
+    definitions: tuple[Definition, ...]  # the entry's is the last
+    demands: tuple[str, ...] = ()  # what each part takes from the heap, as an `sl::Demand`
 
     @staticmethod
     def of(
-        name: str, entry: str, headers: Iterable[str], definitions: Iterable[Definition]
+        name: str,
+        entry: str,
+        headers: Iterable[str],
+        definitions: Iterable[Definition],
+        demands: Iterable[str],
     ) -> CppSource:
         headers, definitions = unique(headers), unique(definitions)
-        return CppSource(name, "cpp", _file(headers, definitions), entry, headers, definitions)
+        lines = _file(headers, definitions)
+        return CppSource(name, "cpp", lines, entry, headers, definitions, unique(demands))
 
 
-def emit_cpp(steps: Sequence[Any]) -> dict[str, CppSource]:
+def emit_cpp(steps: Sequence[Any], linkage: str = 'extern "C"') -> dict[str, CppSource]:
     """The source of each kernel or attention step, by name."""
-    functions: dict[Hashable, tuple[str, Definition]] = {}
+    functions: dict[Hashable, _Function] = {}
     sources: dict[str, CppSource] = {}
     for step in steps:
         if isinstance(step, KernelStep):
-            sources[step.name] = _kernel_source(step, functions)
+            sources[step.name] = _kernel_source(step, functions, linkage)
         else:
-            entry, headers, lines = attention_function(step)
-            sources[step.name] = CppSource.of(step.name, entry, headers, [tuple(lines)])
+            entry, headers, lines = attention_function(step, linkage)
+            demands = [] if step.gradients else [attention_demand(step)]
+            sources[step.name] = CppSource.of(step.name, entry, headers, [tuple(lines)], demands)
     return sources
 
 
 def _kernel_source(
-    kernel: KernelStep, functions: dict[Hashable, tuple[str, Definition]]
+    kernel: KernelStep, functions: dict[Hashable, _Function], linkage: str
 ) -> CppSource:
     buffers, sizes = arguments_of(kernel)
     slots = {argument: f"args[{n}]" for n, argument in enumerate(buffers + sizes, 1)}
-    out, definitions = cpp_writer(), list[Definition]()
+    out, definitions, demands = cpp_writer(), list[Definition](), list[str]()
 
     def call(nest: Nest, threads: str) -> str:
         key = structure_of(nest)
         if key not in functions:
             name = f"{kernel.name}_nest{len(definitions)}"
-            functions[key] = name, tuple(nest_function(nest, name))
-        name, definition = functions[key]
-        definitions.append(definition)
+            functions[key] = name, *nest_function(nest, name)
+        name, lines, arrays = functions[key]
+        definitions.append(tuple(lines))
+        demands.extend([_demand(arrays, is_in_team=threads == "1")] if arrays else [])
         its_buffers, its_sizes = arguments_of(nest)
         args = [f"({storage_type(buffer.dtype)}*){slots[buffer]}" for buffer in its_buffers]
-        return f"{name}({', '.join([*args, *(slots[size] for size in its_sizes), threads])})"
+        args += [*(slots[size] for size in its_sizes), threads]
+        return f"{name}({', '.join(args + ['sl::Heap(args)'] * uses_heap(nest))})"
 
-    with out.block(f'extern "C" int {kernel.name}(const i64* args) {{', "}"):
+    with out.block(f"{linkage} int {kernel.name}(const i64* args) {{", "}"):
         out.line("int faults = 0;")
         # Stopping at a fault keeps later nests from updating the user's tensors.
         for child in kernel.tree.children:
@@ -85,7 +98,20 @@ def _kernel_source(
                 out.line(f"if (!faults) faults = {call(child, 'args[0]')};")
         out.line("return faults;")
     headers = headers_for(leaf.loop.body for leaf in kernel.tree.leaves)
-    return CppSource.of(kernel.name, kernel.name, headers, [*definitions, tuple(out.lines)])
+    return CppSource.of(
+        kernel.name, kernel.name, headers, [*definitions, tuple(out.lines)], demands
+    )
+
+
+def _demand(arrays: Sequence[HeapArray], is_in_team: bool) -> str:
+    """A nest of a team runs on one thread, which may be any."""
+
+    def total(chosen: Iterable[HeapArray]) -> str:
+        known, spell = {THREAD_COUNT: 1} if is_in_team else {}, ScalarSpeller()
+        sizes = (f"sl::bytes_for<{x.kind}>({spell(substitute(x.length, known))})" for x in chosen)
+        return " + ".join(sizes) or "0"
+
+    return f"{{{total(arrays)}, {total(x for x in arrays if x.is_per_thread or is_in_team)}}}"
 
 
 def _side_by_side(out: Writer, calls: Sequence[tuple[int, str]]) -> None:

@@ -3,6 +3,17 @@
 
 #include "memory.h"
 
+#ifdef SL_LIBRARY  // There is no Python to listen for.
+namespace sl {
+template <class Work> SL_INLINE int parallel(i64 chunks, Work work);  // in kernel.h
+struct Alarm {
+  static constexpr i64 kPatience = 0;
+  SL_INLINE bool allows(i64, i64&, int&) { return true; }
+  template <class Work> int parallel(i64 chunks, Work work) { return sl::parallel(chunks, work); }
+};
+}  // namespace sl
+#else
+
 extern "C" long clock();
 extern "C" int sched_yield();
 extern "C" int omp_get_num_threads();
@@ -91,3 +102,4 @@ class Alarm {
 };
 
 }  // namespace sl
+#endif

@@ -27,7 +27,7 @@ struct CapturedSums {
 
   // Writes the sums from `first` on into a gradient of `count` contiguous elements.
   template <class S> void write(S* to, i64 first, i64 count) const {
-#pragma omp parallel for num_threads(threads) if (count * copies > 1 << 16)
+    SL_OPENMP(omp parallel for num_threads(threads) if (count * copies > 1 << 16))
     for (i64 at = 0; at < count; at += kLanes) {
       const int n = min(kLanes, count - at);
       Vec<f64, kLanes> sum = 0.0;
@@ -325,8 +325,8 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods&
       captured_size ? max(1, min(min(threads, tasks), kCapturedBudget / captured_size))
                     : tasks;
 
-  const Scratch<f64> captured_memory(teams * captured_size);
-  const Scratch<Sums> shared_memory(shares > 1 ? tasks * panels : 0);
+  const Scratch<f64> captured_memory(p.heap, teams * captured_size);
+  const Scratch<Sums> shared_memory(p.heap, shares > 1 ? tasks * panels : 0);
   const CapturedSums captured{captured_memory.data, captured_size, teams, p.threads};
   Sums* const shared_sums = shared_memory.data;
   if (!captured.data || !shared_sums) return kOutOfMemory;
@@ -334,12 +334,12 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods&
   const bool looks_ahead = teams == tasks && NextHead::pays(p, tiling, kKeyDim + kValueDim);
   int error = 0;
   i64 next = 0, next_panel = 0;
-#pragma omp parallel num_threads(threads) if (teams > 1)
+  SL_OPENMP(omp parallel num_threads(threads) if (teams > 1))
   {
-    const Scratch<Worker> memory(1);
-    const Scratch<Sums> own_memory(shares > 1 ? 0 : panels);
+    const Scratch<Worker> memory(p.heap, 1);
+    const Scratch<Sums> own_memory(p.heap, shares > 1 ? 0 : panels);
     Worker* const worker = memory.data;
-    BlockRow blocks(p.blocks, p.keys);
+    BlockRow blocks(p.heap, p.blocks, p.keys);
     int faults = worker && own_memory.data && blocks.allocated() ? 0 : kOutOfMemory;
     if (!faults) worker->clear();
 
@@ -373,8 +373,8 @@ int backward(const Problem<S>& p, const BackwardTensors<S, L>& t, const AllMods&
       __builtin_memset(captured_sums, 0, captured_size * sizeof(f64));
       for (i64 task = team; task < tasks; task += teams) run_share(task, captured_sums);
     }
-    __atomic_fetch_or(&error, faults, __ATOMIC_RELAXED);
-#pragma omp barrier
+    report(error, faults);
+    SL_OPENMP(omp barrier)
     for (i64 at;
          shares > 1 && !error && (at = take_next(next_panel)) < tiling.key_head_count() * panels;) {
       Sums* const sums = shared_sums + at / panels * shares * panels + at % panels;

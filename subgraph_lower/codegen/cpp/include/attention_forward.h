@@ -6,8 +6,12 @@
 
 namespace sl::attention {
 
+#ifdef SL_LIBRARY
+template <class T> SL_INLINE T natural_log(T x) { return log(x); }
+#else  // libm's takes no time to compile.
 SL_INLINE f32 natural_log(f32 x) { return __builtin_logf(x); }
 SL_INLINE f64 natural_log(f64 x) { return __builtin_log(x); }
+#endif
 
 template <class S> struct ForwardResults {
   Tensor<S> out;
@@ -173,6 +177,16 @@ inline i64 key_parts(i64 tiles, i64 keys, i64 threads) {
   return max(1, min(ceil_div(4 * threads, tiles), keys / 256));
 }
 
+// No less than `forward` takes from the heap. Keys come in parts only for under 4 tiles a thread.
+template <template <class, int, int> class Operands, int kKeyDim, int kValueDim, class S>
+Demand forward_demand(i64 threads, i64 rows, i64 keys) {
+  using Worker = ForwardWorker<S, kValueDim, Operands<S, kKeyDim, kValueDim>>;
+  const i64 own = bytes_for<Worker>(1) + bytes_for<char>(keys);
+  const i64 tasks = threads > 1 ? 8 * threads : 0;
+  const i64 partials = bytes_for<typename Worker::Row>(tasks * min(rows, kMaxTileRows));
+  return {partials + bytes_for<i64>(tasks) + own, own};
+}
+
 template <template <class, int, int> class Operands, int kKeyDim, int kValueDim, class S,
           class AllMods>
 int forward(const Problem<S>& p, const ForwardResults<S>& results, const AllMods& mods) {
@@ -183,21 +197,22 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const AllMods
                       p.threads == 1 ? 1 : 4 * p.threads);
   const i64 parts = key_parts(tiling.count(), p.keys, p.threads), tasks = tiling.count() * parts;
   const i64 part_keys = round_up(ceil_div(p.keys, parts), Worker::N), part_rows = tiling.max_rows();
-  const Scratch<typename Worker::Row> partial_memory(parts > 1 ? tasks * part_rows : 0);
-  const Scratch<i64> done_memory(tiling.count());
+  const Scratch<typename Worker::Row> partial_memory(p.heap, parts > 1 ? tasks * part_rows : 0);
+  const Scratch<i64> done_memory(p.heap, parts > 1 ? tiling.count() : 0);
   auto* const partials = partial_memory.data;
   i64* const parts_done = done_memory.data;
   if (!partials || !parts_done) return kOutOfMemory;
-  __builtin_memset(parts_done, 0, tiling.count() * sizeof(i64));
+  if (parts > 1) __builtin_memset(parts_done, 0, tiling.count() * sizeof(i64));
 
   const bool looks_ahead = parts == 1 && NextHead::pays(p, tiling, kKeyDim + kValueDim);
   int error = 0;
   i64 next = 0;
-#pragma omp parallel num_threads(p.threads) if (tasks > 1 && p.worth_threads(kKeyDim + kValueDim))
+  SL_OPENMP(omp parallel num_threads(p.threads)
+                if (tasks > 1 && p.worth_threads(kKeyDim + kValueDim)))
   {
-    const Scratch<Worker> memory(1);
+    const Scratch<Worker> memory(p.heap, 1);
     Worker* const worker = memory.data;
-    BlockRow blocks(p.blocks, p.keys);
+    BlockRow blocks(p.heap, p.blocks, p.keys);
     int faults = worker && blocks.allocated() ? 0 : kOutOfMemory;
     Runs runs(next, looks_ahead ? ceil_div(tasks, 8 * p.threads) : 1);
     for (i64 task; !faults && (task = runs.take()) < tasks;) {
@@ -218,14 +233,14 @@ int forward(const Problem<S>& p, const ForwardResults<S>& results, const AllMods
       if (parts > 1) {
         // Whoever finishes a tile's last part merges all of them, always in the same order.
         __builtin_memcpy(partials + task * part_rows, rows, tile.rows * sizeof *rows);
-        if (__atomic_add_fetch(parts_done + number, 1, __ATOMIC_ACQ_REL) < parts) continue;
+        if (take_next(parts_done[number]) + 1 < parts) continue;
         rows = partials + number * parts * part_rows;
         for (i64 part = 1; part < parts; ++part)
           for (int r = 0; r < tile.rows; ++r) rows[r].absorb(rows[part * part_rows + r]);
       }
       for (int r = 0; r < tile.rows; ++r) rows[r].finish(p, results, tile, r);
     }
-    __atomic_fetch_or(&error, faults, __ATOMIC_RELAXED);
+    report(error, faults);
   }
   return error;
 }

@@ -29,10 +29,10 @@ class BlockRow {
  public:
   enum State : unsigned char { kEmpty, kPartial, kFull };
 
-  BlockRow(const BlockMask& mask, i64 keys)
+  BlockRow(Heap heap, const BlockMask& mask, i64 keys)
       : mask_(mask),
         count_(ceil_div(keys, mask.key_block)),
-        memory_(count_),
+        memory_(heap, count_),
         state_(memory_.data) {}
 
   bool allocated() const { return state_; }

@@ -8,8 +8,14 @@ namespace sl::attention {
 constexpr i64 kAll = i64(1) << 60;  // more than any size
 constexpr int kMaxTileRows = 256;
 
-// Hands out 0, 1, 2, ... to whichever thread asks first.
-SL_INLINE i64 take_next(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
+// Hands out 0, 1, 2, ... to whichever thread asks first, and joins the threads' faults.
+#ifdef _OPENMP
+SL_INLINE i64 take_next(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_ACQ_REL); }
+SL_INLINE void report(int& all, int faults) { __atomic_fetch_or(&all, faults, __ATOMIC_RELAXED); }
+#else  // On Arm an atomic operation is a call of the compiler's runtime.
+SL_INLINE i64 take_next(i64& counter) { return counter++; }
+SL_INLINE void report(int& all, int faults) { all |= faults; }
+#endif
 
 // The same in runs, so that a thread knows which task it will do next.
 class Runs {
@@ -41,6 +47,7 @@ struct BlockMask {
 };
 
 template <class S> struct Problem {
+  Heap heap;
   i64 threads;
   i64 batches, heads, key_batches, key_heads, queries, keys;
   f64 scale, log_unit, empty_weight;  // as in `Attention`

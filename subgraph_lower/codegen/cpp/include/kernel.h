@@ -1,8 +1,9 @@
-// What generated loop nests need beside vectors: threads, scratch memory and index arithmetic.
+// What generated loop nests need beside vectors: threads and index arithmetic.
 #pragma once
 
 #include "alarm.h"
 #include "memory.h"
+#include "scratch.h"
 
 using sl::bf16, sl::f16, sl::f32, sl::f64, sl::i16, sl::i32, sl::i64, sl::i8, sl::u8, sl::Vec;
 
@@ -98,39 +99,6 @@ template <int N, int D = 1, class Step> SL_INLINE void doubling(Step step) {
 }
 #define SL_STEP(distance) [&](auto distance) __attribute__((always_inline))
 
-// Memory that is too large for a thread's stack. `data` is null if there was none to be had.
-template <class T> struct Scratch {
-  void* block;
-  T* data;
-  explicit Scratch(i64 count) {
-    u64 bytes;
-    bool overflows = __builtin_mul_overflow(u64(count), sizeof(T), &bytes) || bytes >> 62;
-    block = overflows ? nullptr : __builtin_malloc(bytes + 64);
-    data = block ? reinterpret_cast<T*>((reinterpret_cast<u64>(block) + 63) & ~u64(63)) : nullptr;
-  }
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { __builtin_free(block); }
-};
-
-// Whole cache lines. What is too large to count becomes merely too large to allocate.
-template <class T> SL_INLINE i64 bytes_for(i64 count) {
-  constexpr u64 most = (u64(1) << 52) / sizeof(T);
-  return ((u64(count) < most ? count : most) * sizeof(T) + 63) / 64 * 64;
-}
-
-// N arrays in one block.
-template <int N> struct Arena {
-  i64 starts[N + 1];
-  Scratch<char> memory;
-  explicit Arena(const i64 (&bytes)[N]) : memory(add_up(bytes)) {}
-  template <class T> T* part(int k) const { return reinterpret_cast<T*>(memory.data + starts[k]); }
-  i64 add_up(const i64* bytes) {
-    starts[0] = 0;
-    for (int k = 0; k < N; ++k) starts[k + 1] = starts[k] + bytes[k];
-    return starts[N];
-  }
-};
-
 // The first task of a chunk.
 SL_INLINE i64 share(i64 tasks, i64 chunk, i64 chunks) {
   return tasks / chunks * chunk + min(chunk, tasks % chunks);
@@ -150,13 +118,14 @@ template <class Work> __attribute__((noinline)) int run_chunk(Work work, i64 chu
 template <class Work> SL_INLINE int parallel(i64 chunks, Work work) {
   if (chunks == 1) return run_chunk(work, 0);  // A forked child must not touch the thread pool.
   int faults = 0;
-#pragma omp parallel for schedule(static) reduction(| : faults)
+  SL_OPENMP(omp parallel for schedule(static) reduction(| : faults))
   for (i64 chunk = 0; chunk < chunks; ++chunk) faults |= run_chunk(work, chunk);
   return faults;
 }
 
 }  // namespace sl
 
+#ifndef SL_LIBRARY
 // Runs kernels in turn, until one fails. It is given their count, each one's address and number of
 // arguments, the number of threads, and then all the arguments.
 extern "C" int run_kernels(const i64* plan) {
@@ -166,7 +135,8 @@ extern "C" int run_kernels(const i64* plan) {
     args[0] = threads;
     __builtin_memcpy(args + 1, given, plan[1] * sizeof(i64));
     const auto kernel = reinterpret_cast<int (*)(const i64*)>(plan[0]);
-    if (int faults = kernel(args)) return number << 8 | faults;
+    if (int faults = kernel(args)) return number << 16 | faults;
   }
   return 0;
 }
+#endif

@@ -4,14 +4,18 @@
 // target builtins, it is spelled the same for every version of GCC and clang.
 #pragma once
 
+#ifndef SL_WIDEST_BYTES  // A library's loops are laid out for one width, whatever builds them.
+#define SL_WIDEST_BYTES 64
+#endif
+
 #if defined(SL_PORTABLE_BYTES)  // Tests use this to run any register width on any machine.
 #define SL_BYTES SL_PORTABLE_BYTES
 #elif defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && \
-    defined(__AVX512VL__)
+    defined(__AVX512VL__) && SL_WIDEST_BYTES >= 64
 #define SL_AVX512 1
 #define SL_AVX 1
 #define SL_BYTES 64
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__) && SL_WIDEST_BYTES >= 32
 #define SL_AVX2 1
 #define SL_AVX 1
 #define SL_BYTES 32
@@ -30,6 +34,11 @@
 #define SL_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define SL_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define SL_UNROLL _Pragma("GCC unroll 64")
+#ifdef _OPENMP
+#define SL_OPENMP(...) _Pragma(#__VA_ARGS__)
+#else
+#define SL_OPENMP(...)
+#endif
 
 // Operand constraints. Offered a memory operand, clang always takes it.
 #if SL_AVX512

@@ -63,14 +63,4 @@ template <class R> SL_INLINE R product_error(R a, R b, R product) {
   return a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low;
 }
 
-// Replaces the chosen lanes of result by a scalar function of those of the arguments.
-template <class R, class Function, class... Arguments>
-SL_INLINE R patch_lanes(R result, u32 lanes, Function function, Arguments... arguments) {
-  for (; lanes; lanes &= lanes - 1) {
-    int i = __builtin_ctz(lanes);
-    result[i] = function(arguments[i]...);
-  }
-  return result;
-}
-
 }  // namespace sl::native

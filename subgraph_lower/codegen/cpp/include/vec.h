@@ -128,9 +128,13 @@ SL_BOTH_FORMS_1(ceil)
 SL_BOTH_FORMS_1(trunc)
 SL_BOTH_FORMS_1(round)
 
+#ifdef SL_LIBRARY  // Without -fno-math-errno, the builtins call libm for a negative number.
+SL_BOTH_FORMS_1(sqrt)
+#else
 SL_VEC_FORM_1(sqrt)
 SL_INLINE f32 sqrt(f32 a) { return __builtin_sqrtf(a); }
 SL_INLINE f64 sqrt(f64 a) { return __builtin_sqrt(a); }
+#endif
 
 SL_VEC_FORM_2(copysign)
 SL_INLINE f32 copysign(f32 a, f32 b) { return __builtin_copysignf(a, b); }

@@ -48,6 +48,18 @@ template <class R> SL_INLINE R erf(R x) {
   }
 }
 
+// Long division, in which no subtraction rounds.
+template <class T> SL_OUTLINE T long_fmod(T x, T y) {
+  T rest = x < 0 ? -x : x;
+  const T divisor = y < 0 ? -y : y;
+  if (rest < divisor) return x;
+  if (!(rest < T(kInfinity) && divisor > 0)) return T(kNan);
+  T step = divisor;
+  while (2 * step <= rest) step *= 2;
+  for (; step >= divisor; step /= 2) rest -= rest >= step ? step : 0;
+  return x < 0 ? -rest : rest;
+}
+
 // Exact. While the quotient is small, it is at most one too large and the fma does not round.
 template <class R> SL_OUTLINE R fmod(R x, R y) {
   R a = abs(x), b = abs(y), quotient = trunc(a / b), product = quotient * b;
@@ -58,8 +70,11 @@ template <class R> SL_OUTLINE R fmod(R x, R y) {
     easy &= (quotient < SL_EITHER(0x1p23, 0x1p26)) & (b > 0x1p-90f) & (a < 0x1p120f);
   }
   if (SL_LIKELY(all(easy))) return result;
-  auto libm = [](f64 a, f64 b) { return __builtin_fmod(a, b); };
-  return patch_lanes(result, mask_bits(~easy), libm, x, y);
+  for (u32 lanes = mask_bits(~easy); lanes; lanes &= lanes - 1) {
+    const int i = __builtin_ctz(lanes);
+    result[i] = long_fmod<Lane<R>>(x[i], y[i]);
+  }
+  return result;
 }
 
 template <class R> SL_INLINE R hypot(R x, R y) {

@@ -1,0 +1,56 @@
+"""Writes a library's files into a folder, and replaces none that it did not write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..codegen.library import project
+from ..codegen.library.interface import require_name
+from ..errors import SubgraphLowerError
+from ..ir import Call
+from ..options import Options
+from ..runtime.compiler import code_flags
+from .closing import close
+from .tracing import trace
+
+
+def save_library(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    dynamic: bool,
+    options: Options,
+    folder: Path,
+    name: str,
+) -> Path:
+    require_name(name)
+    if options.target == "triton":
+        raise SubgraphLowerError("A library is C++ for a CPU. Lower it without target='triton'.")
+    traced = trace(function, args, dynamic, options)
+    calls = (step for step in traced.compiled.program.all_steps() if isinstance(step, Call))
+    if any("scaled_dot_product" in call.origin.operator for call in calls):
+        # Written out, it becomes loops where it is small, and our tiles elsewhere.
+        with sdpa_kernel(SDPBackend.MATH):
+            traced = trace(function, args, dynamic, options)
+    program, interface = close(traced, name)
+    texts, weights = project.files(program, interface, code_flags(interface.machine))
+
+    for path in (folder / each for each in texts):
+        if path.exists() and not _is_ours(path):
+            raise FileExistsError(f"subgraph_lower did not write {path}, so it will not replace it")
+    for file, text in texts.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(text, encoding="utf-8", errors="backslashreplace")
+    if weights is None:
+        (folder / project.weights_file(name)).unlink(missing_ok=True)
+    else:
+        (folder / project.weights_file(name)).write_bytes(weights)
+    return folder / f"{name}.h"
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return project.MARK.encode() in file.readline(200)
