@@ -13,14 +13,14 @@ from subgraph_lower.testing.simulator import grid  # noqa: E402
 from subgraph_lower.testing.simulator.launcher import extent, marked_unwritten  # noqa: E402
 
 
-def compiled(kernel, *tensors, warps=4, stages=1, **constants):
+def compiled(kernel, *tensors, chip="sm_80", warps=4, stages=1, **constants):
     """Every pointer is promised to be aligned."""
     kinds = [pointer_type(x.dtype) for x in tensors] + ["constexpr"] * len(constants)
     hints = {(n,): [["tt.divisibility", 16]] for n in range(len(tensors))}
     source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), constants, hints)
     return triton.compile(
         source,
-        target_of("sm_80"),
+        target_of(chip),
         {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False},
     )
 
@@ -188,6 +188,27 @@ def test_pipelined_products_on_tensor_cores(dtype):
     assert all(word in binary.asm["ptx"] for word in ("mma.sync", "cp.async", "ldmatrix"))
     run(binary, a, b, c, programs=5)
     assert c.equal(torch.stack([a[:, :k].double() @ b[:k].double() for k in range(32, 161, 32)]))
+
+
+@triton.jit
+def wide_product(a, b, c, DEPTH: tl.constexpr, TURNS: tl.constexpr):
+    rows, columns, k = tl.arange(0, 128)[:, None], tl.arange(0, 32)[None, :], tl.arange(0, DEPTH)
+    left = a + (k[None, :] * 128 + rows if TURNS else rows * DEPTH + k[None, :])
+    right = b + (k[:, None] * 32 + columns if TURNS else columns * DEPTH + k[:, None])
+    tl.store(c + rows * 32 + columns, tl.dot(tl.load(left), tl.load(right)))
+
+
+@pytest.mark.parametrize("turns", [False, True])
+@pytest.mark.parametrize(
+    "dtype, depth, warps", [(torch.half, 16, 4), (torch.bfloat16, 64, 8), (torch.float32, 16, 4)]
+)
+def test_hoppers_products_from_swizzled_shared_memory(dtype, depth, warps, turns):
+    a, b = (torch.randint(-4, 5, (n, depth)).to(dtype) for n in (128, 32))
+    tensors = *(x.T.contiguous() if turns else x for x in (a, b)), torch.zeros(128, 32)
+    binary = compiled(wide_product, *tensors, chip="sm_90", warps=warps, DEPTH=depth, TURNS=turns)
+    assert "wgmma" in binary.asm["ptx"]
+    run(binary, *tensors)
+    assert tensors[2].equal(a.float() @ b.float().T)
 
 
 @pytest.mark.parametrize(

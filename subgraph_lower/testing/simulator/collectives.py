@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from . import floats
-from .ptx import Instruction, elements, literal
+from .ptx import Instruction, literal
 from .races import WARP, Array
 from .threads import DTYPES, Reader, Step, Threads, reader
 
@@ -57,12 +56,8 @@ def _source_lanes(mode: str, limits: int, given: Array | int) -> Array:
 def _reduce(instruction: Instruction) -> Step:
     """Each lane names the lanes that it reduces over, and is one of them."""
     (target, value, members), (_, name) = instruction.operands, instruction.modifiers
-    fold, read, read_members = (
-        _FOLDS[name],
-        reader(value, instruction.types[0]),
-        reader(members, "u32"),
-    )
-    limits = np.iinfo(DTYPES[instruction.types[0]])
+    read, read_members = reader(value, instruction.types[0]), reader(members, "u32")
+    fold, limits = _FOLDS[name], np.iinfo(DTYPES[instruction.types[0]])
     neutral = {"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0)
 
     def run(threads: Threads) -> None:
@@ -83,48 +78,8 @@ def _vote(instruction: Instruction) -> Step:
     return lambda threads: threads.write(target, count(_by_warp(threads, read), 1).repeat(WARP))
 
 
-def _multiply_matrices(instruction: Instruction) -> Step:
-    """D = A @ B + C, on tensor cores.
-
-    Each register is one tile of eight rows, or of B's columns. Four neighbouring lanes share a row,
-    and each holds as many consecutive elements as fit. A lane's pair in C takes two registers.
-    """
-    instruction.accept(
-        "sync aligned row col satfinite m16n8k4 m16n8k8 m16n8k16 m16n8k32 m8n8k4 m8n8k16"
-    )
-    (total, a_kind, b_kind, _), (d, a, b, c) = (
-        instruction.types,
-        map(elements, instruction.operands),
-    )
-    if total == "f16" or (a_kind == "f16" and "m8n8k4" in instruction.modifiers):
-        raise NotImplementedError  # These have other layouts.
-    high = len(c) // 2  # tiles from top to bottom
-    read_a, read_b, read_c = _tiles(a, a_kind), _tiles(b, b_kind), _tiles(c, total)
-
-    def run(threads: Threads) -> None:
-        warps = len(threads.ids) // WARP
-        left = read_a(threads).reshape(len(a) // high, high, warps, 8, -1).transpose(2, 1, 3, 0, 4)
-        right = read_b(threads).reshape(len(b), warps, 8, -1).transpose(1, 0, 3, 2)
-        product = left.reshape(warps, 8 * high, -1) @ right.reshape(warps, -1, 8)
-        tiles = product.reshape(warps, high, WARP, 2).transpose(1, 3, 0, 2).reshape(len(c), -1)
-        for target, value in zip(d, (tiles + read_c(threads)).astype(DTYPES[total])):
-            threads.write(target, value)
-
-    return run
-
-
-def _tiles(registers: Sequence[str], kind: str) -> Reader:
-    readers = [reader(each, "b64" if kind == "f64" else "b32") for each in registers]
-
-    def read(threads: Threads) -> Array:
-        bits = np.array([threads.each(read(threads)) for read in readers])
-        return floats.widen(bits.view(DTYPES[kind]), kind).astype(np.float64)
-
-    return read
-
-
 def transposed(tiles: Array) -> Array:
-    """Of 8 x 8 tiles of 16-bit elements, each held as 32 consecutive words."""
+    """Of 8 x 8 tiles of 16-bit each held as 32 consecutive words."""
     return tiles.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2).ravel().view(np.uint32)
 
 
@@ -139,7 +94,4 @@ def synchronise_warp(instruction: Instruction) -> Step:
     return lambda threads: threads.memory.clock.synchronise_warps(threads.of_active(threads.ids))
 
 
-DECODERS = {
-    **{"shfl": _shuffle, "redux": _reduce, "vote": _vote},
-    **{"mma": _multiply_matrices, "movmatrix": _transpose},
-}
+DECODERS = {"shfl": _shuffle, "redux": _reduce, "vote": _vote, "movmatrix": _transpose}

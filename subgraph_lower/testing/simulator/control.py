@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 import networkx as nx
 import numpy as np
 
-from . import arithmetic, collectives, transfers
+from . import arithmetic, collectives, tensor_cores, transfers
 from .memory import Violation
 from .ptx import Function, Instruction, elements
 from .races import Array
 from .threads import Reader, Step, Threads, guarded, reader
 
-_DECODERS = collectives.DECODERS | transfers.DECODERS
+_DECODERS = collectives.DECODERS | tensor_cores.DECODERS | transfers.DECODERS
 _EXIT = -1
 
 

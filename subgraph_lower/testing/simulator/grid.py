@@ -46,7 +46,7 @@ class Kernel:
             self._routines = {name: Routine(each) for name, each in module.functions.items()}
         code = [x for function in module.functions.values() for x in function.instructions]
         self._has_atomics = any(each.opcode in ("atom", "red") for each in code)
-        shared = [x for x in code if "shared" in x.modifiers and x.opcode != "cvta"]
+        shared = [x for x in code if "shared" in x.modifiers and x.opcode not in ("cvta", "fence")]
         self._narrowest_shared = min(map(transfers.width_of, shared), default=WIDEST)
         self._wave_threads = min(_REGISTER_BYTES // (4 * len(code)), _MOST_THREADS)
         self._tables = {

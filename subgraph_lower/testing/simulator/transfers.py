@@ -29,9 +29,8 @@ _UPDATES: dict[str, Formula] = {
 
 def space_of(instruction: Instruction) -> str:
     """Tables of constants are kept with the tensors."""
-    return next(
-        each for each in (*instruction.modifiers, "generic") if each in (*_SPACES, "generic")
-    ).replace("const", "global")
+    space = next((each for each in instruction.modifiers if each in _SPACES), "generic")
+    return "global" if space == "const" else space
 
 
 def width_of(instruction: Instruction) -> int:
@@ -58,7 +57,7 @@ def _accessor(instruction: Instruction, operand: str, space: str) -> Callable[[T
     return access
 
 
-def _fetch(threads: Threads, space: str, access: Access) -> Array:
+def fetch(threads: Threads, space: str, access: Access) -> Array:
     data = np.empty((len(access.places), access.width), np.uint8)
     for region, part, whose in threads.memory.locate(space, access, writes=False):
         if whose is None:
@@ -105,7 +104,7 @@ def _load(instruction: Instruction) -> Step:
     access = _accessor(instruction, source, space)
 
     def load(threads: Threads) -> None:
-        columns = _fetch(threads, space, access(threads)).view(dtype).T
+        columns = fetch(threads, space, access(threads)).view(dtype).T
         for target, value in zip(targets, np.ascontiguousarray(columns)):
             threads.write_active(target, value)
 
@@ -124,9 +123,8 @@ def _store(instruction: Instruction) -> Step:
         place = _parameter_bytes(instruction, target)
 
         def store_parameter(threads: Threads) -> None:
-            place(threads)[slice(None) if threads.active is None else threads.active] = data(
-                threads
-            )
+            rows = slice(None) if threads.active is None else threads.active
+            place(threads)[rows] = data(threads)
 
         return store_parameter
     access = _accessor(instruction, target, space)
@@ -137,11 +135,8 @@ def _atomic(instruction: Instruction) -> Step:
     """Each update is indivisible. None orders other accesses, whatever it acquires or releases."""
     orderings = "relaxed acquire release acq_rel cta gpu sys"
     instruction.accept(f"global shared v2 v4 v8 noftz {orderings} {' '.join(_UPDATES)}")
-    has_result, space, (kind,) = (
-        instruction.opcode == "atom",
-        space_of(instruction),
-        instruction.types,
-    )
+    has_result, space = instruction.opcode == "atom", space_of(instruction)
+    (kind,) = instruction.types
     targets = elements(instruction.operands[0]) if has_result else []
     address, *operands = instruction.operands[has_result:]
     access, dtype = _accessor(instruction, address, space), DTYPES[kind]
@@ -165,10 +160,7 @@ def _move_matrices(instruction: Instruction) -> Step:
     """Tiles of 8 x 8, one to a register. Eight lanes give the addresses of each tile's rows."""
     instruction.accept("sync aligned m8n8 x1 x2 x4 trans shared")
     loads = instruction.opcode == "ldmatrix"
-    registers, count = (
-        elements(instruction.operands[not loads]),
-        len(elements(instruction.operands[not loads])),
-    )
+    count = len(registers := elements(instruction.operands[not loads]))
     every_lane = _accessor(instruction, instruction.operands[loads], "shared")
     turn = transposed if "trans" in instruction.modifiers else lambda tiles: tiles
     readers = [reader(each, "b32") for each in registers]
@@ -178,7 +170,7 @@ def _move_matrices(instruction: Instruction) -> Step:
         return access if count == 4 else access.only(access.threads % WARP < 8 * count)
 
     def load(threads: Threads) -> None:
-        tiles = turn(_fetch(threads, "shared", rows(threads)).view(np.uint32))
+        tiles = turn(fetch(threads, "shared", rows(threads)).view(np.uint32))
         for number, target in enumerate(registers):
             threads.write_active(target, tiles.reshape(-1, count, WARP)[:, number].ravel())
 
@@ -212,17 +204,15 @@ def _copy_asynchronously(instruction: Instruction) -> Step:
         return lambda threads: _wait(threads, allowed)
     target, source, size, *rest = instruction.operands
     rest = rest[:-1] if "L2::cache_hint" in instruction.modifiers else rest
-    writing, reading = (
-        _accessor(instruction, target, "shared"),
-        _accessor(instruction, source, "global"),
-    )
+    writing = _accessor(instruction, target, "shared")
+    reading = _accessor(instruction, source, "global")
     read_size = reader(rest[0] if rest else size, "u32")
 
     def start(threads: Threads) -> None:
         access, sizes = reading(threads), threads.of_active(read_size(threads))
         data = np.zeros((len(sizes), access.width), np.uint8)  # What is not read becomes zeros.
         if (wanted := sizes > 0).any():
-            data[wanted] = _fetch(threads, "global", access.only(wanted))
+            data[wanted] = fetch(threads, "global", access.only(wanted))
             data[np.arange(access.width) >= sizes[:, None]] = 0
         ((region, access, _),) = threads.memory.locate("shared", writing(threads), writes=True)
         region.spoil(access)
@@ -246,9 +236,8 @@ def _wait(threads: Threads, allowed: int) -> None:
         if due.any():
             region.store(access.only(due), data[due])
         if (late := ~due).any():
-            threads.copies.append(
-                _Copy(region, access.only(late), data[late], owners[late], groups[late])
-            )
+            rest = access.only(late), data[late], owners[late], groups[late]
+            threads.copies.append(_Copy(region, *rest))
 
 
 def _convert_address(instruction: Instruction) -> Step:
