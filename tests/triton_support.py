@@ -1,4 +1,6 @@
-"""Runs Triton kernels on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""Runs Triton kernels on a GPU if there is one, and otherwise simulated and interpreted."""
+
+import contextlib
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -10,6 +12,7 @@ from subgraph_lower.frontend.decompositions.table import decompositions
 from subgraph_lower.ir import KernelStep
 from subgraph_lower.options import parse_options
 from subgraph_lower.pipeline import compile_graph
+from subgraph_lower.testing.simulation import simulating
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -37,11 +40,14 @@ def check(function, *args, tolerance=1e-4, reference=None, **options):
     ours, theirs = on_device(args), tree_map_only(torch.Tensor, torch.clone, args)
     graph = subgraph_lower.lower(function, *ours, target="triton", **options)
     assert graph.kernels and not graph.fallbacks
-    got, expected = (graph(*ours), ours), ((reference or function)(*theirs), theirs)
-    subgraph_lower.check_faults()
-    torch.testing.assert_close(
-        got, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False
-    )
+    expected = (reference or function)(*theirs), theirs
+    for engine in [simulating("sm_90")] * (DEVICE.type == "cpu") + [contextlib.nullcontext()]:
+        with engine:
+            got = graph(*(ours := on_device(args))), ours
+        subgraph_lower.check_faults()
+        torch.testing.assert_close(
+            got, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False
+        )
     for kernel in graph.kernels:
         assert kernel.compile_for("sm_90").spills == 0
     return graph
