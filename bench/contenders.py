@@ -18,7 +18,10 @@ def operators(who, device="cpu"):
     if who == OURS:
         ours = subgraph_lower
         return types.SimpleNamespace(
-            scan=ours.associative_scan, loop=ours.scan, attend=ours.flex_attention
+            scan=ours.associative_scan,
+            loop=ours.scan,
+            attend=ours.flex_attention,
+            repeat=ours.while_loop,
         )
     # Torch fuses an associative scan only in Inductor and on a GPU.
     mode = "pointwise" if who == "inductor" and device != "cpu" else "generic"
@@ -26,7 +29,18 @@ def operators(who, device="cpu"):
         scan=functools.partial(associative_scan, combine_mode=mode),
         loop=subgraph_lower.scan if who == "eager" else scan,  # uncompiled, ours is a Python loop
         attend=flex_attention,
+        repeat=subgraph_lower.while_loop if who == "eager" else until_every_row_stops,
     )
+
+
+def until_every_row_stops(goes_on, step, carries):
+    """Torch's loop has one condition for all rows, so those that have finished are masked."""
+
+    def masked(*old):
+        running = goes_on(*old)
+        return tuple(torch.where(running, a, b) for a, b in zip(step(*old), old))
+
+    return torch.while_loop(lambda *old: goes_on(*old).any(), masked, carries)
 
 
 def tensors(tree):

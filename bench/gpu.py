@@ -4,11 +4,12 @@
 
 It needs torch, Triton and pytest, but no network and no install step, and it ends within nine
 minutes: what does not fit is listed as skipped. `--rehearse` runs the same steps without a GPU, at
-small sizes in Triton's interpreter and with no limit on the total, and its times mean nothing.
+small sizes on a simulated H100 and with no limit on the total, and its times mean nothing.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -23,6 +24,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+import loop_programs  # noqa: E402
 import programs  # noqa: E402
 import torch  # noqa: E402
 import triton.testing  # noqa: E402
@@ -30,7 +32,8 @@ from contenders import OURS, Contender, check  # noqa: E402
 
 import subgraph_lower  # noqa: E402
 
-GROUPS = "scan", "loop", "attention", "reduce", "pointwise", "product", "optimizer"
+# One round of groups. Each kind of step has just one program, so three of those run in a round.
+TURNS = "scan loop python step attention reduce step pointwise product step optimizer"
 SCALES = {"cuda": 8, "cpu": 0.002}
 TEST_SECONDS, PROGRAM_SECONDS, TOTAL_SECONDS = 200, 90, 510
 REHEARSAL_SLACK = 100  # what those limits are multiplied by
@@ -49,9 +52,10 @@ def in_bfloat16(build, ops, n):
 
 def selected(patterns):
     """The groups take turns, so that a run that is cut short has measured some of each."""
-    builds = {"scan_one_long_row": scan_one_long_row, **programs.PROGRAMS}
-    groups = [[name for name in builds if name.startswith(group)] for group in GROUPS]
-    names = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups)))
+    builds = {"scan_one_long_row": scan_one_long_row, **programs.PROGRAMS, **loop_programs.PROGRAMS}
+    groups = {word: iter([x for x in builds if x.startswith(word)]) for word in TURNS.split()}
+    rounds = itertools.zip_longest(*map(groups.get, TURNS.split()))
+    names = filter(None, itertools.chain.from_iterable(rounds))
     return {
         name: functools.partial(in_bfloat16, builds[name])
         if name.startswith("attention")
@@ -95,9 +99,13 @@ def measure(build, device):
 
 
 def measure_all(builds, device, pipe):
-    for build in builds:
-        for cell in measure(build, device):
-            pipe.send(cell)
+    is_rehearsal = device == "cpu"
+    with (
+        subgraph_lower.testing.simulated_gpu("sm_90") if is_rehearsal else contextlib.nullcontext()
+    ):
+        for build in builds:
+            for cell in measure(build, device):
+                pipe.send(cell)
 
 
 def run_programs(builds, device, deadline, seconds_each):
@@ -171,7 +179,7 @@ def main():
     parser.add_argument("-k", nargs="+", default=[""], help="only programs with one of these words")
     parser.add_argument("--tests", default="", help="only tests that match this, as in pytest -k")
     parser.add_argument("--skip-tests", action="store_true", help="only time the programs")
-    parser.add_argument("--rehearse", action="store_true", help="use the interpreter, not a GPU")
+    parser.add_argument("--rehearse", action="store_true", help="use the simulator, not a GPU")
     args = parser.parse_args()
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("there is no GPU here. --rehearse runs the same steps without one")
@@ -184,7 +192,7 @@ def main():
     for path, result in tests.items():
         print(f"{path:40} {result['outcome']}")
     report = {
-        "device": "interpreter" if args.rehearse else torch.cuda.get_device_name(),
+        "device": "simulator" if args.rehearse else torch.cuda.get_device_name(),
         "versions": {"torch": torch.__version__, "triton": triton.__version__},
         "tests": tests,
         "programs": (rows := {}),
