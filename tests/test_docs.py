@@ -11,10 +11,11 @@ import subgraph_lower
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|text)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SHOW_OUTPUT = {"tutorial", "subgraphs", "inspecting", "testing"}
+SHOW_OUTPUT = {"tutorial", "subgraphs", "inspecting", "testing", "simulator"}
 NEEDS = {
     "tutorial": "triton",
     "triton": "triton",
+    "simulator": "triton",
     "usage": "transformers",
     "deploying": "transformers",
 }
