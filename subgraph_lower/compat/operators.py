@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._higher_order_ops.scan import scan as torch_scan
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -18,6 +19,7 @@ __all__ = [
     "OpOverloadPacket",
     "is_opaque_to_tracing",
     "outside_tracing",
+    "torch_scan",
 ]
 
 _C: Any = torch._C

@@ -32,6 +32,7 @@ __all__ = [
     "detect_fake_mode",
     "forget_key_orders",
     "functorch_config",
+    "is_exporting",
     "mark_sizes_like",
     "min_cut_rematerialization_partition",
     "refusing_side_effects",
@@ -49,6 +50,11 @@ _INNER_BACKEND = (
     *("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"),
     *("compiler_fn", "__self__", "backend_compile_fn"),
 )
+
+
+def is_exporting() -> bool:
+    """Where torch has this flag, Dynamo may take its function for true under `torch.compile`."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def unsavable_guard_types() -> set[str]:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from ..compat.tracing import is_exporting
 from ..frontend.operators import flex_attention
 from ..frontend.operators.associative_scan.entry import associative_scan
-from ..frontend.operators.exported import is_exporting
 from . import transformers_layers
 from .backends import backend_is_ours
 

@@ -11,17 +11,13 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
-from torch._higher_order_ops.scan import scan as torch_scan
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
+from ...compat.operators import torch_scan
+from ...compat.tracing import is_exporting
 from .associative_scan.generic import Step, generic_scan
 
 _MOST_UNROLLED = 32  # steps
-
-
-def is_exporting() -> bool:
-    """Some versions of Dynamo take torch's function for true under `torch.compile` too."""
-    return torch.compiler.is_exporting() and torch.compiler._is_exporting_flag
 
 
 def stays_a_loop(length: Any) -> bool:
