@@ -4,6 +4,7 @@ import io
 import json
 import pickletools
 import platform
+import re
 
 import pytest
 import saved_programs as programs
@@ -35,8 +36,9 @@ def wave(x):
 
 
 def our_part(path):
-    found = (value for _, value, _ in pickletools.genops(path.read_bytes()))
-    return next(x for x in found if isinstance(x, bytes) and x.startswith(b"subgraph_lower prog"))
+    data = path.read_bytes()
+    first = re.search(rb"subgraph_lower program (\d+) \w+\n", data)
+    return data[first.start() : first.end() + int(first[1])]
 
 
 @pytest.mark.parametrize("name", ["attention", "loop"])
@@ -136,7 +138,8 @@ def test_damage_another_torch_and_a_later_format_are_named(monkeypatch):
 
 
 def test_a_truncated_file_is_named(tmp_path):
-    (tmp_path / "program").write_bytes(STORED.read_bytes()[:-5000])
+    save(wave, (torch.ones(9),), tmp_path / "program")
+    (tmp_path / "program").write_bytes((tmp_path / "program").read_bytes()[:-5000])
     with pytest.raises(Exception, match="truncated"):
         load(tmp_path / "program")
 
