@@ -62,6 +62,8 @@ def test_hugging_face_mamba_trains_on_one_graph():
     config = transformers.MambaConfig(hidden_size=8, state_size=4, num_hidden_layers=1)
     if not getattr(config, "use_associative_scan", False):
         pytest.skip("this version of transformers does not call associative_scan")
+    if torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")(torch.zeros(())):
+        pytest.skip("transformers believes this torch to be exporting, and does not call the scan")
     mixer = transformers.MambaModel(config).layers[0].mixer
     compiled = torch.compile(mixer, backend=(backend := Recorder()), fullgraph=True)
     with enable():

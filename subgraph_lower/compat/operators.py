@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.scan import scan as torch_scan
+from torch._higher_order_ops.scan import scan_autograd
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -14,6 +15,7 @@ __all__ = [
     "NATIVE_FUNCTIONS",
     "NATIVE_METHODS",
     "NATIVE_MODULES",
+    "SCAN_CUTS_CONSTANT_CARRIES",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
@@ -28,6 +30,8 @@ _RUN_BY_TRACING = "CompositeImplicitAutograd", "Functionalize", "AutocastCPU", "
 # What `torch` and `torch.Tensor` take their operators from, and other modules that hold some.
 NATIVE_FUNCTIONS, NATIVE_METHODS = _C._VariableFunctions, _C.TensorBase
 NATIVE_MODULES = _C._nn, torch._VF
+# Whether torch's `scan` passes no gradient along a carry whose first value needs none.
+SCAN_CUTS_CONSTANT_CARRIES = "requires_grad_" not in scan_autograd.__code__.co_names
 
 
 def is_opaque_to_tracing(op: Any) -> bool:

@@ -205,7 +205,8 @@ def _mamba(
     **kwargs: Any,
 ) -> Any:
     """Tensors are `[batch, channel, time]`. The original's associative scan is fused as it is."""
-    if use_associative_scan or _is_packed(kwargs):
+    # The original unrolls a loop when exporting, which torch 2.11 claims under `torch.compile` too.
+    if (use_associative_scan and not torch.compiler.is_exporting()) or _is_packed(kwargs):
         return NotImplemented
     dt = dt if delta_bias is None else dt + delta_bias.to(dt.dtype)[..., None]
     dt, rates = F.softplus(dt) if delta_softplus else dt, A.float().T.contiguous()

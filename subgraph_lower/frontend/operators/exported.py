@@ -13,7 +13,7 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
-from ...compat.operators import torch_scan
+from ...compat.operators import SCAN_CUTS_CONSTANT_CARRIES, torch_scan
 from ...compat.tracing import is_exporting
 from .associative_scan.generic import Step, generic_scan
 
@@ -38,6 +38,8 @@ def loop(
         nexts, y = step([*carried[: len(carries)], *slices[: len(rows)]])
         return _fresh(nexts or carried), _fresh(y)
 
+    if SCAN_CUTS_CONSTANT_CARRIES:
+        carries = _depending_on(step([*carries, *(x[0] for x in rows)])[0], carries)
     # Torch's operator needs one of each.
     init, xs = _fresh(list(carries)) or [torch.zeros(())], list(rows) or [torch.arange(length)]
     last, ys = torch_scan(body, init, xs, reverse=reverse)
@@ -61,6 +63,13 @@ def associative_scan(step: Step, leaves: Sequence[Tensor], dim: int, reverse: bo
     is_first = torch.arange(length, device=xs[0].device) == start % length
     ys = loop(body, [x[start] for x in xs], [*xs, is_first], length, reverse, dim)[0]
     return ys[len(xs) :]
+
+
+def _depending_on(sources: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
+    """The same values, which need a gradient whenever any of the sources does."""
+    is_inexact = lambda x: x.is_floating_point() or x.is_complex()
+    zero = sum(x[None][:0].sum().real for x in sources if is_inexact(x))
+    return [(x - zero).to(x.dtype) if is_inexact(x) else x for x in values]
 
 
 def _fresh(tree: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 import types
 from collections.abc import Sequence
@@ -28,5 +29,15 @@ def savable_guards(guards: Sequence[Any]) -> list[bool]:
         unsavable.isdisjoint((guard.guard_type, *guard.derived_guard_types))
         and not _LIBRARY.search(guard.name)
         and not isinstance(guard.value, types.ModuleType)
+        and _loads(guard.orig_guard.originating_source)
         for guard in guards
     ]
+
+
+def _loads(source: Any) -> bool:
+    """Torch 2.11 cannot load a guard on the default of a function's parameter."""
+    try:
+        pickle.loads(pickle.dumps(source))
+    except (TypeError, AttributeError, pickle.PickleError):
+        return False
+    return True
