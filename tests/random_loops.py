@@ -192,7 +192,7 @@ class RandomLoop:
         for n, (got, want) in enumerate(zip(self.outcome(compiled), expected, strict=True)):
             rtol = max(self.tolerance, SINGLE * (want.dtype != torch.float64))
             rtol = rtol * want.is_floating_point()
-            atol = rtol * max(float(want.detach().abs().max()), 1)
+            atol = rtol * max(float(want.detach().double().abs().max()), 1)
             message = lambda text, n=n: f"seed {self.seed}, result {n}: {text}\n{self.source}"
             torch.testing.assert_close(got, want, rtol=rtol, atol=atol, msg=message)
 

@@ -49,7 +49,8 @@ def rearranges(node: fx.Node) -> bool:
     return source.target in _RESHAPES or packet_of(source) in _VIEWS
 
 
-def can_batch(node: fx.Node, varying: Container[fx.Node]) -> bool:
+def can_batch(node: fx.Node, varying: Container[fx.Node], is_counted: bool) -> bool:
+    """`is_counted` says that only running the program tells the number of steps."""
     if node.target is operator.getitem or node.target in _RESHAPES:
         return True
     batched = [source for source in node.all_input_nodes if source in varying]
@@ -59,9 +60,9 @@ def can_batch(node: fx.Node, varying: Container[fx.Node]) -> bool:
     if not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, x) for x in _RULES):
         return False
     describe = lambda source: (source in batched, _kind(example(source)))
-    case = repr((name, fx.map_arg((node.args, dict(node.kwargs)), describe)))
+    case = repr((name, is_counted, fx.map_arg((node.args, dict(node.kwargs)), describe)))
     if batched and case not in _tried:
-        _tried[case] = _gives_the_same_types(node, batched)
+        _tried[case] = _gives_the_same_types(node, batched, is_counted)
     return not batched or _tried[case]
 
 
@@ -91,11 +92,15 @@ def _kind(value: Any) -> Any:
     return str(value.dtype), [min(size_hint(size), 2) for size in value.shape]
 
 
-def _gives_the_same_types(node: fx.Node, batched: list[fx.Node]) -> bool:
+def _gives_the_same_types(node: fx.Node, batched: list[fx.Node], is_counted: bool) -> bool:
     """It must also leave the number of steps open, which the rule of `cat`, for one, does not."""
     sizes = ShapeEnv()
     symbol = sizes.create_symbol(97, ConstantSource("length"), DimDynamic.DYNAMIC)
     length = sizes.create_symintnode(symbol, hint=97)
+    if is_counted:
+        length = sizes.create_unbacked_symint()
+        with apart():
+            torch._check(length >= 0)
 
     def stand_in(source: fx.Node, *leading: Any) -> Any:
         value = example(source)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ....lowering.nodes import aten, example
+from ....lowering.nodes import aten, example, size_hint
 from .batching import can_batch
 from .graph import StepGraph, elements, has_weight, is_alias
 from .saving import is_costly, stacking_limit
@@ -24,8 +24,14 @@ class Motion:
     """One step's graph, with the values that it is given from outside."""
 
     def __init__(
-        self, graph: StepGraph, carried: int, xs: Sequence[Tensor], captures: Sequence[Any]
+        self,
+        graph: StepGraph,
+        carried: int,
+        xs: Sequence[Tensor],
+        captures: Sequence[Any],
+        length: Any,
     ) -> None:
+        self._is_counted = size_hint(length, -1) < 0
         self.graph, self.carries = graph, graph.inputs[:carried]
         # For a node that varies, this holds its values at all steps.
         self.known: dict[fx.Node, Any] = dict(zip(graph.inputs[carried:], [*xs, *captures]))
@@ -134,12 +140,15 @@ class Motion:
 
     def _is_movable(self, node: fx.Node) -> bool:
         is_small = is_alias(node) or elements(node) <= self._limit
-        return is_small and node not in self._pinned and can_batch(node, self.varying)
+        return is_small and node not in self._pinned and self._can_batch(node)
+
+    def _can_batch(self, node: fx.Node) -> bool:
+        return can_batch(node, self.varying, self._is_counted)
 
     def _base(self, node: fx.Node) -> fx.Node:
         """What the node only rearranges or repeats. Stacking that is never more work."""
         source = node
-        while is_alias(source) and can_batch(source, self.varying):
+        while is_alias(source) and self._can_batch(source):
             source = source.all_input_nodes[0]
             if _is_tensor(source) and elements(source) <= elements(node):
                 node = source

@@ -116,11 +116,11 @@ class _Rebuilder:
     ) -> None:
         self.kept, self.carries, xs, captures, *self.order, self.chunk, self.dims = arguments
         self.step, self.count = step, len(self.carries)
-        self.motion = Motion(step, self.count + len(self.kept), xs, captures)
-        self.replay = advance and Motion(advance, len(self.kept), xs, captures)
+        length = self.order[0]
+        self.motion = Motion(step, self.count + len(self.kept), xs, captures, length)
+        self.replay = advance and Motion(advance, len(self.kept), xs, captures, length)
         self.totals = Totals(self.motion)
         # Training keeps a cell's vectors anyway. Otherwise memory is spent only on a short loop.
-        length = self.order[0]
         self.spare = None if trains else _FEW // max(length, 1) if isinstance(length, int) else 0
 
     def __call__(self, used: Sequence[Any], table: Table) -> list[Tensor]:
