@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
+from torch.autograd import _unsafe_preserve_version_counter as keeping_version
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -127,18 +128,16 @@ def _traced(step: Step, operands: Sequence[list[Any]], order: Order, dim: int) -
         return transformed(transform, order, step, operands, dim)
     try:
         loop = TracedLoop(step, *operands)
-    except ChangedCaptures as error:
-        changed = error.positions
-    else:
-        return run_traced(loop, order.length, order.reverse, dim)
-    return _carrying(changed, step, operands, order, dim)
+    except ChangedCaptures as change:
+        return _carrying(change, step, operands, order, dim)
+    return run_traced(loop, order.length, order.reverse, dim)
 
 
 def _carrying(
-    changed: list[int], step: Step, operands: Sequence[list[Any]], order: Order, dim: int
+    change: ChangedCaptures, step: Step, operands: Sequence[list[Any]], order: Order, dim: int
 ) -> list[Tensor]:
     """Captures that the step changes in place, such as a batch norm's statistics, are carries."""
-    carries, rows, captures = operands
+    (carries, rows, captures), changed = operands, change.positions
     tensors = [x for group in operands for x in group if isinstance(x, Tensor)]
     memory = [StorageWeakRef(x.untyped_storage()) for x in tensors]
     if any(memory.count(StorageWeakRef(captures[i].untyped_storage())) > 1 for i in changed):
@@ -147,14 +146,16 @@ def _carrying(
 
     def carrying_step(*args: Any) -> list[Tensor]:
         olds, states, now, fixed = split_by(args, map(len, (changed, carries, rows)))
-        news = [x.clone() for x in olds]
+        news = [(x if change.is_trained else x.detach()).clone() for x in olds]
         captured = dict(zip(changed + others, news + fixed))
         return news + list(step(*states, *now, *[captured[i] for i in sorted(captured)]))
 
     buffers = [captures[i] for i in changed]
     results = order(carrying_step, buffers + carries, rows, [captures[i] for i in others], dim=dim)
     for buffer, last in zip(buffers, results):
-        buffer.copy_(last)
+        # A batch norm saves its statistics, and its own update does not count as a change either.
+        with contextlib.nullcontext() if change.is_trained else keeping_version(buffer):
+            buffer.copy_(last if change.is_trained else last.detach())
     return results[len(changed) :]
 
 

@@ -50,9 +50,9 @@ class MustUnroll(Exception):
 class ChangedCaptures(MutatingStep):
     """Whoever can carry the captures at these positions may catch it."""
 
-    def __init__(self, positions: list[int]) -> None:
+    def __init__(self, positions: list[int], is_trained: bool) -> None:
         super().__init__()
-        self.positions = positions
+        self.positions, self.is_trained = positions, is_trained
 
 
 def is_in_a_step() -> bool:
@@ -141,7 +141,8 @@ class TracedLoop:
         ]
         if changed:
             captures = [i - self.sliced for i in changed]
-            raise MutatingStep() if min(captures) < 0 else ChangedCaptures(captures)
+            is_trained = any(inputs[i].requires_grad for i in changed)
+            raise MutatingStep() if min(captures) < 0 else ChangedCaptures(captures, is_trained)
         self.reads = [{leaves[id(x)] for x in _leaves_of(y) if id(x) in leaves} for y in outputs]
         return outputs
 
