@@ -4,6 +4,7 @@ A difference is found by feature, never by version number.
 
     operators   operators, and what the dispatcher does with them
     tracing     Dynamo, AOTAutograd and their stand-in tensors
+    functorch   the levels of `torch.func`'s transforms
     inductor    the interfaces and settings that AOTAutograd keeps in Inductor's package
     speed       names that serve only speed, each with a slower way for a torch that lacks it
 """

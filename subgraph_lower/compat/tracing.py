@@ -32,7 +32,9 @@ __all__ = [
     "detect_fake_mode",
     "forget_key_orders",
     "functorch_config",
+    "innermost_function_mode",
     "is_exporting",
+    "keeping_version",
     "mark_sizes_like",
     "min_cut_rematerialization_partition",
     "refusing_side_effects",
@@ -40,10 +42,13 @@ __all__ = [
     "side_effects_in",
     "tracing",
     "unsavable_guard_types",
+    "when_dynamo_stops",
     "without_autocast",
 ]
 
 without_autocast = torch._C._DisableAutocast
+keeping_version = torch.autograd._unsafe_preserve_version_counter
+innermost_function_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
 
 # Where Dynamo's debugging wrapper, `torch.compile` and DDP's optimizer keep the backend.
 _INNER_BACKEND = (
@@ -82,6 +87,11 @@ def backend_being_traced_for() -> Any:
     while inner := next(filter(None, (getattr(backend, n, None) for n in _INNER_BACKEND)), None):
         backend = inner
     return backend
+
+
+def when_dynamo_stops(hook: Callable[[], Any]) -> None:
+    """Calls it once the frame is traced, or given up, or about to be traced again."""
+    InstructionTranslator.current_tx().output.add_cleanup_hook(hook)
 
 
 def refusing_side_effects() -> AbstractContextManager[Any]:

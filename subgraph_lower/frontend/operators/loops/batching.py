@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
+import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
@@ -14,12 +15,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from .... import compat
+from ....compat import functorch
 from ....ir import leaves
 from ....lowering.nodes import aten, example, packet_of, size_hint
 from ....lowering.registry import POINTWISE
 from .graph import apart, is_random
 
-__all__ = ["can_batch", "rearranges"]
+__all__ = ["can_batch", "for_all_steps", "rearranges"]
 
 
 def _packets(names: str) -> set[Any]:
@@ -64,6 +66,14 @@ def can_batch(node: fx.Node, varying: Container[fx.Node], is_counted: bool) -> b
     if batched and case not in _tried:
         _tried[case] = _gives_the_same_types(node, batched, is_counted)
     return not batched or _tried[case]
+
+
+def for_all_steps(step: Callable[..., list[Any]], stacks: Sequence[Tensor]) -> list[Any]:
+    """`vmap` along the first axis. Torch's own would first load rules that are not needed."""
+    length = stacks[0].size(0)
+    results = functorch.vmap_where_batched(step, (0,) * len(stacks), length, "error")(*stacks)
+    stacked = lambda y, axis: y.expand(length, *y.shape) if axis is None else y.movedim(axis, 0)
+    return list(pytree.tree_map(lambda y, axis: y if axis == 0 else stacked(y, axis), *results))
 
 
 def _is_known(node: fx.Node, batched: list[fx.Node]) -> bool:
@@ -113,13 +123,13 @@ def _gives_the_same_types(node: fx.Node, batched: list[fx.Node], is_counted: boo
         known = dict(zip(batched, rows))
         given = lambda source: known[source] if source in known else stand_in(source)
         args, kwargs = fx.map_arg((node.args, node.kwargs), given)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return list(leaves(node.target(*args, **kwargs)))  # type: ignore[operator]
 
     with apart(), FakeTensorMode(shape_env=sizes), enable_python_dispatcher():
         try:
-            stacks = torch.vmap(run)(*[stand_in(source, length) for source in batched])
+            stacks = for_all_steps(run, [stand_in(source, length) for source in batched])
         except (RuntimeError, ValueError, IndexError):
             return False
-    found = [(x.dtype, *map(size_hint, x.shape[1:])) for x in leaves(stacks)]
+    found = [(x.dtype, *map(size_hint, x.shape[1:])) for x in stacks]
     wanted = [(x.dtype, *map(size_hint, x.shape)) for x in leaves(example(node))]
     return found == wanted and bool(sizes.replace(symbol).is_Symbol)

@@ -26,11 +26,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from ....compat import functorch
 from ....errors import InternalError
 from ....ir import leaves
 from ....lowering.nodes import aten, example, is_view, packet_of, size_hint
 from ...decompositions.table import decompositions
-from . import functorch
 
 __all__ = [
     "Layout",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from ....lowering.nodes import aten, example, size_hint
-from .batching import can_batch
+from .batching import can_batch, for_all_steps
 from .graph import StepGraph, elements, has_weight, is_alias
 from .saving import is_costly, stacking_limit
 
@@ -129,7 +129,7 @@ class Motion:
             step: Callable[..., Any] = lambda *rows: self.graph.evaluate(
                 fixed | dict(zip(stacks, rows)), missing
             )
-            self.known.update(zip(missing, torch.vmap(step)(*[self.known[x] for x in stacks])))
+            self.known.update(zip(missing, for_all_steps(step, [self.known[x] for x in stacks])))
         return [self.known[node] for node in nodes]
 
     def _compute(self, nodes: Sequence[fx.Node]) -> None:

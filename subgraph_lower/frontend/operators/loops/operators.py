@@ -69,8 +69,13 @@ class _LoopOperator(HigherOrderOperator):
 
     def _run(self, *args: Any) -> Any:
         runnable = [StepGraph(x).run if isinstance(x, fx.GraphModule) else x for x in args[:-1]]
-        results = self._driver(*runnable)
-        first = len(args[-7])  # The outputs follow the carries.
+        carries, _, captures, length = args[-7:-3]
+        first = len(carries)  # The outputs follow the carries.
+        step = [StepGraph(x) for x in args[:2] if isinstance(x, fx.GraphModule)][-1]
+        known = dict(zip(step.inputs, carries)) | dict(zip(step.inputs[::-1], captures[::-1]))
+        ys = [] if length else step.outputs[first:]
+        rows = [(step.shape_of(y, known), example(y).dtype, example(y).device) for y in ys]
+        results = self._driver(*runnable, rows)
         for n, dim in enumerate(args[-1], first):
             results[n] = results[n].movedim(0, dim).contiguous().movedim(dim, 0)
         return tuple(results)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ....compat.functorch import unwrapped
 from ....lowering.nodes import aten
-from .functorch import unwrapped
 
 __all__ = ["Picks"]
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ....compat import functorch
+from ....compat.tracing import innermost_function_mode, when_dynamo_stops
 from ..lifting import Region, requiring_grad
-from . import functorch
 from .picks import Picks
 from .step import is_inexact
 
@@ -52,11 +52,11 @@ def all_steps(outputs: list[Tensor], carried: int, length: int, dim: int) -> lis
 def _start_picking() -> None:
     """Dynamo does not know of the mode. It only runs each operator under it, to learn its shape."""
     Picks().__enter__()  # type: ignore[no-untyped-call]
-    InstructionTranslator.current_tx().output.add_cleanup_hook(_stop_picking)  # for a graph break
+    when_dynamo_stops(_stop_picking)  # for a graph break
 
 
 def _stop_picking() -> None:
-    if isinstance(mode := torch.overrides._get_current_function_mode(), Picks):  # type: ignore
+    if isinstance(mode := innermost_function_mode(), Picks):
         mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
-from torch.autograd import _unsafe_preserve_version_counter as keeping_version
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ....compat import functorch
+from ....compat.tracing import keeping_version
 from .. import exported
 from ..lifting import is_traced_for_us, lift, runner
-from . import checks, functorch
+from . import checks
 from .autograd import run_traced
 from .graph import split_by
 from .lost import warn_if_lost

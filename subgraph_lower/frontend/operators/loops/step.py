@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._functorch._aot_autograd.functional_utils import from_fun, has_data_mutation, to_fun
 from torch._functorch._aot_autograd.logging_utils import setup_stacktrace_preservation_hooks
-from torch._higher_order_ops.effects import _EffectType, with_effects
+from torch._higher_order_ops.effects import _EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -118,9 +118,7 @@ class TracedLoop:
                 return [*results, *map(from_fun, _pull_back(pairs, [inputs[i] for i in wanted]))]
 
         cotangents = self._cotangent_layouts(arriving)
-        return StepGraph(
-            _with_checks(trace(step, self.layouts + cotangents, _step_decompositions()))
-        )
+        return StepGraph(trace(step, self.layouts + cotangents, _step_decompositions()))
 
     def _cotangent_layouts(self, arriving: Sequence[int]) -> list[Layout]:
         rows = [example(self.graph.outputs[i]) for i in arriving]
@@ -174,19 +172,6 @@ class TracedLoop:
 def _zeros(like: Tensor, at_least: torch.dtype = torch.bool) -> Tensor:
     dtype = torch.promote_types(like.dtype, at_least)
     return torch.zeros(like.shape, dtype=dtype, device=like.device)
-
-
-def _with_checks(module: fx.GraphModule) -> fx.GraphModule:
-    """No token leaves a step, so torch would drop as dead code a check that is tied to one."""
-    for node in module.graph.find_nodes(op="call_function", target=with_effects):
-        token, op, *args = node.args
-        if isinstance(op, torch._ops.OpOverload) and not op._schema.returns:
-            for result in list(node.users):
-                result.replace_all_uses_with(token)
-                module.graph.erase_node(result)
-            node.target, node.args, node.meta["val"] = op, tuple(args), None
-    module.recompile()
-    return module
 
 
 def _step_decompositions() -> dict[Any, Callable[..., Any]]:

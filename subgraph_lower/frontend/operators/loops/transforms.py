@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 
-from . import functorch
-from .functorch import Transform
+from ....compat import functorch
+from ....compat.functorch import Transform
+from ....compat.tracing import detect_fake_mode
 from .graph import Layout, apart, is_random, split_by
 from .step import MustUnroll, Step, TracedLoop, is_inexact
 from .unreached import Unreached
