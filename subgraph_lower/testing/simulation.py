@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -52,7 +53,7 @@ def simulating(architecture: str | None = None) -> Iterator[None]:
     require_triton()
     from .simulator.launcher import Simulator, marked_unwritten  # It needs numpy.
 
-    def marking(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def marking(allocate: Any) -> Callable[..., torch.Tensor]:
         return lambda *layout: marked_unwritten(allocate(*layout))
 
     allocators = {name: marking(launch._HELPERS[name]) for name in _CPU_ALLOCATORS}

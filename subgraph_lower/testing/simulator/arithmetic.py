@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from .ptx import Instruction, elements, literal
 from .races import Array
 from .threads import DTYPES, Step, Threads, reader
 
-Formula = Callable[..., Array]
+Formula = Callable[..., Any]  # from arrays to an array
 
 _ROUNDINGS = "rn", "rz", "rm", "rp"
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
@@ -30,8 +31,9 @@ _RELATIONS: dict[str, Formula] = {
 }
 _RELATIONS_OF_FLOATS: dict[str, Formula] = {
     **_RELATIONS,
+    "neu": np.not_equal,  # Those that end in "u" hold for NaN too.
     **{"ne": lambda a, b: (a < b) | (a > b), "equ": lambda a, b: ~((a < b) | (a > b))},
-    **{"ltu": lambda a, b: ~(a >= b), "leu": lambda a, b: ~(a > b), "neu": np.not_equal},
+    **{"ltu": lambda a, b: ~(a >= b), "leu": lambda a, b: ~(a > b)},
     **{"gtu": lambda a, b: ~(a <= b), "geu": lambda a, b: ~(a < b)},
     **{"nan": lambda a, b: (a != a) | (b != b), "num": lambda a, b: (a == a) & (b == b)},
 }
@@ -73,9 +75,8 @@ def _move(instruction: Instruction) -> Step:
     whole, part = f"b{_bits(kind)}", f"b{_bits(kind) // max(len(targets), len(sources))}"
     if len(sources) > 1:
         join = lambda *parts: side_by_side(parts).view(DTYPES[whole]).ravel()
-        return computing(
-            instruction._replace(operands=(*targets, *sources)), join, [part] * len(sources)
-        )
+        flattened = instruction._replace(operands=(*targets, *sources))
+        return computing(flattened, join, [part] * len(sources))
     read = reader(sources[0], whole)
 
     def split(threads: Threads) -> None:
@@ -95,7 +96,7 @@ def side_by_side(columns: Sequence[Array]) -> Array:
 
 def _select(instruction: Instruction) -> Step:
     instruction.accept()
-    choose = lambda a, b, condition: np.where(condition, a, b)
+    choose: Formula = lambda a, b, condition: np.where(condition, a, b)
     return computing(instruction, choose, (*instruction.types * 2, "pred"))
 
 
@@ -106,13 +107,12 @@ def _compare(instruction: Instruction) -> Step:
         test = _on_operands(test, floats.flushed)
     if kind.endswith("16") and _is_float(kind):
         test = _on_operands(test, lambda x: floats.widen(x, kind))
-    if not kind.endswith("x2"):
-        (_,) = instruction.operands[0].split("|")
+    targets = instruction.operands[0].split("|")
+    if len(targets) != 1 + kind.endswith("x2"):
+        raise NotImplementedError
+    if len(targets) == 1:
         return computing(instruction, test)
-    pair, targets = (
-        _on_operands(test, lambda x: _unpacked(x, kind)),
-        instruction.operands[0].split("|"),
-    )
+    pair = _on_operands(test, lambda x: _unpacked(x, kind))
     a, b = (reader(each, kind) for each in instruction.operands[1:])
 
     def compare_pairs(threads: Threads) -> None:
@@ -144,12 +144,13 @@ def _of_floats(instruction: Instruction) -> Step:
         formula = _OF_FLOATS[opcode]
     else:
         fma, one = functools.partial(floats.fma, rounding=rounding), np.ones(1, DTYPES[kind])
-        formula = {
+        directed: dict[str, Formula] = {
             "fma": fma,
             "add": lambda a, b: fma(a, one, b),
             "sub": lambda a, b: fma(b, -one, a),
             "mul": lambda a, b: fma(a, b, -0.0 * one),
-        }[opcode]
+        }
+        formula = directed[opcode]
     if "sat" in modifiers:
         formula = _on_result(formula, floats.saturated)
     if "ftz" in modifiers:
@@ -172,9 +173,7 @@ def _extremum(opcode: str, keeps_nan: bool) -> Formula:
     """Unlike numpy's, it has -0.0 less than 0.0."""
     is_max = opcode == "max"
     pick = [[np.fmin, np.fmax], [np.minimum, np.maximum]][keeps_nan][is_max]
-    return lambda a, b: np.where(
-        (a == b) & (np.signbit(a) != is_max), a, np.where(a == b, b, pick(a, b))
-    )
+    return lambda a, b: np.where(a == b, np.where(np.signbit(a) == is_max, b, a), pick(a, b))
 
 
 def _convert(instruction: Instruction) -> Step:
@@ -195,16 +194,12 @@ def _convert(instruction: Instruction) -> Step:
         x = to_whole(x) if to_whole else x
         if not _is_float(to):
             return _clamped(x, to)
-        result = floats.narrow(
-            floats.saturated(x) if "sat" in modifiers else x, to.removesuffix("x2")
-        )
+        x = floats.saturated(x) if "sat" in modifiers else x
+        result = floats.narrow(x, to.removesuffix("x2"))
         return result if rounding == "rn" else floats.directed(result, x - result, rounding)
 
-    if to.endswith("x2"):
-        return computing(
-            instruction, lambda high, low: convert(high).astype(np.uint32) << 16 | convert(low)
-        )
-    return computing(instruction, convert)
+    pair = lambda high, low: convert(high).astype(np.uint32) << 16 | convert(low)
+    return computing(instruction, pair if to.endswith("x2") else convert)
 
 
 def _clamped(x: Array, kind: str) -> Array:
@@ -233,10 +228,8 @@ def _of_integers(instruction: Instruction) -> Step:
         return _with_carry(instruction)
     if opcode not in ("mul", "mad"):
         instruction.accept("relu")
-        formula = _OF_INTEGERS[opcode]
-        return computing(
-            instruction, _on_result(formula, lambda x: x.clip(0)) if modifiers else formula
-        )
+        formula, relu = _OF_INTEGERS[opcode], lambda x: x.clip(0)
+        return computing(instruction, _on_result(formula, relu) if modifiers else formula)
     (half,) = modifiers
     result = f"{kind[0]}{2 * _bits(kind)}" if half == "wide" else kind
     multiply = _product(half, result)
@@ -280,10 +273,8 @@ def _with_carry(instruction: Instruction) -> Step:
 def _shift(instruction: Instruction) -> Step:
     """numpy, like PTX, lets a long shift push every bit out."""
     instruction.accept()
-    (kind,), shift = (
-        instruction.types,
-        np.left_shift if instruction.opcode == "shl" else np.right_shift,
-    )
+    (kind,) = instruction.types
+    shift = np.left_shift if instruction.opcode == "shl" else np.right_shift
     if (count := instruction.operands[2]).isdecimal() and literal(count) < _bits(kind):
         return computing(instruction, shift)
     formula = lambda x, count: shift(x, np.minimum(count, _bits(kind)).astype(x.dtype))
@@ -328,7 +319,7 @@ def _permute_bytes(instruction: Instruction) -> Step:
     instruction.accept()
 
     def permute(low: Array, high: Array, selector: Array) -> Array:
-        choices = selector[:, None] >> np.arange(0, 16, 4, np.uint32)
+        choices = selector[:, None] >> np.array([0, 4, 8, 12], np.uint32)
         both = high.astype(np.uint64) << 32 | low
         chosen = (both[:, None] >> (choices & 7) * 8).astype(np.int8)
         return np.where(choices & 8, chosen >> 7, chosen).view(np.uint32).ravel()
@@ -350,12 +341,11 @@ def _truth_table(instruction: Instruction) -> Step:
 def _of_bits(instruction: Instruction) -> Step:
     """These see an integer as a row of bits, with the lowest first."""
     instruction.accept()
+    dtype = DTYPES[instruction.types[0]]
     formula = {
         "popc": lambda bits: bits.sum(1, np.uint32),
         "clz": lambda bits: (bits[:, ::-1].cumsum(1) == 0).sum(1, np.uint32),
-        "brev": lambda bits: (
-            np.packbits(bits[:, ::-1], 1, "little").view(f"u{len(bits.T) // 8}").ravel()
-        ),
+        "brev": lambda bits: np.packbits(bits[:, ::-1], 1, "little").view(dtype).ravel(),
     }[instruction.opcode]
     row = lambda x: np.unpackbits(x[:, None].view(np.uint8), 1, bitorder="little")
     return computing(instruction, _on_operands(formula, row))

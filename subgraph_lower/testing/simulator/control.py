@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import networkx as nx
 import numpy as np
@@ -37,8 +37,8 @@ class _Block:
 class Routine:
     """A function, decoded once."""
 
-    def __init__(self, function: Function) -> None:
-        self.function, code = function, function.instructions
+    def __init__(self, function: Function, defined: Collection[str]) -> None:
+        self.function, self._defined, code = function, defined, function.instructions
         targets = [each.operands[0] for each in code if each.opcode == "bra"]
         targets += [label for table in function.jump_tables.values() for label in table]
         after = [number + 1 for number, each in enumerate(code) if _ends_block(each)]
@@ -64,7 +64,8 @@ class Routine:
                 return _Block(steps, last, [end, target], reader(last.guard, "pred"))
             return _Block(steps, last, [target])
         is_plain_barrier = len(last.operands) == 1 and "sync" in last.modifiers
-        if last.guard or not (last.opcode == "call" or is_plain_barrier):
+        is_known_call = last.opcode == "call" and not set(last.operands).isdisjoint(self._defined)
+        if last.guard or not (is_known_call or is_plain_barrier):
             raise Stopped(last)
         return _Block(steps, last, [end])
 
@@ -146,8 +147,6 @@ def _call(
     call: Instruction, threads: Threads, routines: Mapping[str, Routine]
 ) -> Iterator[Instruction]:
     *results, name, arguments = call.operands
-    if name not in routines:
-        raise Stopped(call)
     callee, actual = routines[name], [x for each in (*results, arguments) for x in elements(each)]
     formal = callee.function.results + callee.function.parameters
     passed = {ours: transfers.parameter(threads, theirs) for ours, theirs in zip(formal, actual)}

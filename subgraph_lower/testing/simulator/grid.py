@@ -11,7 +11,7 @@ import numpy as np
 from . import ptx, transfers
 from .control import Routine, Stopped
 from .findings import explained
-from .memory import WIDEST, Memory, Tensor, Violation, bytes_at
+from .memory import WIDEST, Memory, Tensor, Violation, bytes_at, rounded_up
 from .races import WARP, Array, Clock
 from .threads import Threads, special_registers
 
@@ -42,21 +42,19 @@ class Kernel:
         self._name, self._source_file = binary.metadata.name, source_file
         self._warps, self._shared = binary.metadata.num_warps, binary.metadata.shared
         self._module = module = ptx.parse(binary.asm["ptx"])
+        functions = module.functions
         with explained(self._name, self._source_file):
-            self._routines = {name: Routine(each) for name, each in module.functions.items()}
-        code = [x for function in module.functions.values() for x in function.instructions]
+            self._routines = {name: Routine(x, functions) for name, x in functions.items()}
+        code = [x for function in functions.values() for x in function.instructions]
         self._has_atomics = any(each.opcode in ("atom", "red") for each in code)
         shared = [x for x in code if "shared" in x.modifiers and x.opcode not in ("cvta", "fence")]
         self._narrowest_shared = min(map(transfers.width_of, shared), default=WIDEST)
         self._wave_threads = min(_REGISTER_BYTES // (4 * len(code)), _MOST_THREADS)
-        self._tables = {
-            name: np.frombuffer(data, np.uint8).copy() for name, data in module.tables.items()
-        }
-        *offsets, self._local = itertools.accumulate(
-            (-(-n // WIDEST) * WIDEST for n in module.frames.values()), initial=0
-        )
+        self._tables = {name: np.array(list(x), np.uint8) for name, x in module.tables.items()}
+        frames = map(rounded_up, module.frames.values())
+        *offsets, self._local = itertools.accumulate(frames, initial=0)
         symbols = {"global_smem": 0, **dict(zip(module.frames, offsets))}
-        symbols |= {name: n for n, name in enumerate(module.functions[module.entry].parameters)}
+        symbols |= {name: n for n, name in enumerate(functions[module.entry].parameters)}
         symbols |= {name: table.ctypes.data for name, table in self._tables.items()}
         self._symbols = {name: np.array([address], np.uint64) for name, address in symbols.items()}
 

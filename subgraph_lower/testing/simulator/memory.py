@@ -62,11 +62,8 @@ class Region:
         cells = len(data) // cell_size
         self.histories = {kind: History(cells, clock) for kind in _RACES_WITH} if clock else {}
         self._unwritten: Array | None = None
-
-    def find_unwritten(self) -> None:
-        words = self._units[4] == UNWRITTEN
-        if words.any():
-            self._unwritten = words.repeat(4).reshape(-1, self._cell_size).all(1)
+        if (words := self._units[4] == UNWRITTEN).any():
+            self._unwritten = words.repeat(4)[::cell_size].copy()
 
     def load(self, access: Access) -> Array:
         self._watch("load", access)
@@ -74,7 +71,8 @@ class Region:
 
     def store(self, access: Access, data: Array) -> None:
         if not self._clock:
-            return self.poke(access, data)
+            self.poke(access, data)
+            return self._watch("store", access)
         cells, threads = self._cells_of(access)
         before = self._units[self._cell_size][cells]
         self.poke(access, data)
@@ -157,10 +155,10 @@ def _differing(a: Array, b: Array) -> Array:
 
 
 def bytes_at(start: int, end: int) -> Array:
-    return np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * (end - start)).from_address(start)), np.uint8)
 
 
-def _rounded_up(size: int) -> int:
+def rounded_up(size: int) -> int:
     return -(-size // WIDEST) * WIDEST
 
 
@@ -171,9 +169,8 @@ def _merged(tensors: Iterable[Tensor]) -> list[Tensor]:
         if merged and each.start < merged[-1].end:
             last = merged.pop()
             name, size = f"{last.name} and {each.name}", min(last.element_size, each.element_size)
-            each = Tensor(
-                name, last.start, max(last.end, each.end), size, last.is_written or each.is_written
-            )
+            end, is_written = max(last.end, each.end), last.is_written or each.is_written
+            each = Tensor(name, last.start, end, size, is_written)
         merged.append(each)
     return merged
 
@@ -186,21 +183,17 @@ class Memory:
         self._starts, self._regions = [each.start for each in self._tensors], []
         for each in self._tensors:
             # The few more bytes on either side are in the same pages, and are never changed.
-            data = bytes_at(each.start - each.start % WIDEST, _rounded_up(each.end))
-            is_watched = each.is_written and not each.may_race
-            self._regions.append(
-                Region(each.name, data, each.element_size, clock if is_watched else None)
-            )
-            self._regions[-1].find_unwritten()
+            data = bytes_at(each.start - each.start % WIDEST, rounded_up(each.end))
+            watcher = clock if each.is_written and not each.may_race else None
+            self._regions.append(Region(each.name, data, each.element_size, watcher))
         self._private: dict[str, tuple[Region, int, int, int]] = {}
 
     def allocate(self, space: str, size: int, cell_size: int, threads: range) -> None:
         """`size` bytes: of "shared" memory for each program, or "local" for each thread."""
         sharers = self.clock.threads_each if space == "shared" else 1
-        data = np.full(len(threads) // sharers * _rounded_up(size) // 4, UNWRITTEN, np.uint32)
+        data = np.full(len(threads) // sharers * rounded_up(size) // 4, UNWRITTEN, np.uint32)
         clock = self.clock if space == "shared" else None
         region = Region(f"{space} memory", data.view(np.uint8), cell_size, clock)
-        region.find_unwritten()
         self._private[space] = region, size, sharers, threads.start
 
     def pass_barrier(self, threads: Array, is_whole_wave: bool) -> None:
@@ -221,16 +214,14 @@ class Memory:
             region, size, sharers, first = self._private[space]
             if low < 0 or high + width > size:
                 raise Violation(f"an access outside the {size} bytes of {region.name}")
-            places = addresses + (access.threads - first) // sharers * _rounded_up(size)
+            places = addresses + (access.threads - first) // sharers * rounded_up(size)
             yield region, Access(access.threads, places, width, access.line), None
             return
         remaining = None
         while True:
             number = self._tensor_at(low, width, writes)
             tensor, region = self._tensors[number], self._regions[number]
-            placed = Access(
-                access.threads, addresses - tensor.start // WIDEST * WIDEST, width, access.line
-            )
+            placed = access._replace(places=addresses - tensor.start // WIDEST * WIDEST)
             if high + width <= tensor.end:
                 yield region, placed if remaining is None else placed.only(remaining), remaining
                 return

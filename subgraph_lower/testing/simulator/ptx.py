@@ -58,9 +58,7 @@ def parse(text: str) -> Module:
         functions[name] = Function(_declared(parameters), _declared(results))
         _read_body(functions[name], _up_to_closing_brace(text, header.end()))
         entry = name if kind == "entry" else entry
-    tables = {
-        name: _table(*rest) for name, *rest in (m.group(2, 1, 3, 4) for m in _TABLE.finditer(text))
-    }
+    tables = {name: _table(bits, *rest) for bits, name, *rest in _TABLE.findall(text)}
     frames = {name: int(size) for name, size in _LOCAL.findall(text)}
     return Module(entry, functions, tables, frames)
 

@@ -88,8 +88,8 @@ class History:
             self._summary = np.full((4, self._cells), -1, np.int64)
         lowest, highest, time, line = self._summary
         for cells, threads, now, source_line in self._pending:
-            before = self._summary[:3].take(cells, 1)
-            replaced = (before[0] < 0) | self._clock.orders(*before, threads)
+            low, high, then = self._summary[:3].take(cells, 1)
+            replaced = (low < 0) | self._clock.orders(low, high, then, threads)
             lowest[cells[replaced]] = highest[cells[replaced]] = threads[replaced]
             np.minimum.at(lowest, cells, threads)
             np.maximum.at(highest, cells, threads)
