@@ -183,12 +183,12 @@ def test_complex_sums_and_products_are_fused():
         return scan(combine, (gate.conj(), value, value), 0)[1:]
 
     backend = check(fn, (rand(5, 2, dtype=dtype), rand(5, 2, dtype=dtype), rand(2, dtype=dtype)))
-    assert backend.scans()[0] == 6 and not backend.fallbacks()
+    assert backend.scans()[0] == 3 and not backend.fallbacks()
 
 
 def test_real_gates_on_complex_values():
     backend = check(recurrence, (rand(2, 5), rand(2, 5, dtype=torch.complex128)))
-    assert backend.scans() == [3, 4]
+    assert backend.scans() == [2, 6]
 
 
 class DoubledGradient(torch.autograd.Function):
@@ -204,7 +204,7 @@ class DoubledGradient(torch.autograd.Function):
 NOT_FUSED = {
     "aten.sum, which": (lambda a, b: a * b.sum(), torch.float64),
     "aten.t, which": (lambda a, b: (a.t() * b.t()).t(), torch.float64),
-    "aten.exp, on complex numbers": (lambda a, b: a.exp().log() + b, torch.complex128),
+    "aten.asinh, on complex numbers": (lambda a, b: a.asinh().sinh() + b, torch.complex128),
     "autograd.Function": (lambda a, b: a * DoubledGradient.apply(b), torch.float64),
 }
 

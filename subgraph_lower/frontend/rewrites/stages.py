@@ -13,6 +13,7 @@ from ..operators.associative_scan.sweep import sweep_large_states
 from ..operators.flex_attention import mark_dense_form
 from ..operators.loops.rewrite import simplify_loops
 from .boundary import save_old_values, separate_results, switch_streams
+from .complex_numbers.rewrite import split_complex_numbers
 from .composites import replace_composites
 from .context import Context
 from .factorisations import check_in_factorisations, fix_matrix_sizes
@@ -41,6 +42,7 @@ REWRITES = (
     Rewrite(mark_dense_form, _DYNAMO),
     # On functional ATen graphs.
     Rewrite(name_inputs, ("inference", "joint")),
+    Rewrite(split_complex_numbers, ("inference", "joint")),  # so that parts are saved apart
     Rewrite(fix_matrix_sizes, ("inference", "joint")),
     Rewrite(add_rows_directly, ("backward",)),
     Rewrite(separate_results, _CALLED),

@@ -33,7 +33,8 @@ from .combiner import PointwiseCombiner
 
 __all__ = ["outside_checkpoints", "pointwise_scan", "snapshot"]
 
-_Entry = tuple[int, int]  # (i, j): how much of leaf j's total flows back into leaf i's.
+_Part = tuple[int, complex]  # A leaf, and 1 for its real part or 1j for its imaginary part.
+_Entry = tuple[_Part, _Part]  # (i, j): how much of part j's total flows back into part i's.
 
 
 def pointwise_scan(
@@ -44,7 +45,7 @@ def pointwise_scan(
     dim: int,
     reverse: bool,
 ) -> Sequence[Tensor]:
-    """Scans real tensors of one shape along axis 0, which was axis `dim` of the user's."""
+    """Scans tensors of one shape along axis 0, which was axis `dim` of the user's."""
     if not any(differentiable):
         return _scan_node(combiner, xs, captures, reverse)
     return _Scan.apply(_Plan(combiner, differentiable, dim, reverse), *xs, *captures)
@@ -119,7 +120,8 @@ def _scan_node(
         # The node refuses aliases, and strides other than those of its contiguous slices.
         return [result.clone(memory_format=torch.contiguous_format) for result in combine(*args)]
 
-    xs = [x.flip(0) if reverse else x for x in xs]
+    plain = lambda x: x.resolve_conj().resolve_neg() if isinstance(x, Tensor) else x
+    xs, captures = [plain(x.flip(0) if reverse else x) for x in xs], list(map(plain, captures))
     length = xs[0].size(0)
     may_be_empty = not guard_or_false(length > 0)  # The node refuses that, so add a spare step.
     if may_be_empty:
@@ -146,32 +148,44 @@ def _totals(
     with torch.enable_grad():
         left = [y.detach().requires_grad_(flag) for y, flag in zip(ys, plan.differentiable)]
         results = plan.combiner(*left, *following, *map(_detached, captures))
-    active = list(arriving)
+    offsets = {part: x for j, grad in arriving.items() for part, x in _parts(j, grad).items()}
+    active = list(offsets)
     matrix: dict[_Entry, Tensor] = {}
     units = set()
     for j in active:  # The list grows as more leaves turn out to be reached.
-        one = _filled(1, ys[j], plan.dim, ys[j].dtype)
-        for i, derivative in _pull_back({j: one}, results, left).items():
-            matrix[i, j] = derivative
-            if i == j and derivative is one:
-                units.add((i, j))
-            if i not in active:
-                active.append(i)
+        leaf, unit = j
+        one = _filled(unit, ys[leaf], plan.dim, ys[leaf].dtype)
+        for source, derivative in _pull_back({leaf: one}, results, left).items():
+            for i, entry in _parts(source, derivative).items():
+                if derivative is not one or i[1] == unit:
+                    matrix[i, j] = entry
+                if i == j and derivative is one:
+                    units.add((i, j))
+                if i not in active:
+                    active.append(i)
     if not matrix:
         return arriving
-    dtype = functools.reduce(torch.promote_types, [ys[i].dtype for i in active], torch.float32)
+    dtypes = [ys[leaf].dtype.to_real() for leaf, _ in active]
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
     maps = _AffineMaps(active, set(matrix), units, plan.combiner.selects)
-    parts = [matrix.get(entry) for entry in maps.entries] + [arriving.get(i) for i in active]
+    parts = [matrix.get(entry) for entry in maps.entries] + [offsets.get(i) for i in active]
     dense = [_filled(0, ys[0], plan.dim, dtype) if p is None else p.to(dtype) for p in parts]
     scanned = _scan_node(maps.compose, dense, (), not plan.reverse)
-    return dict(zip(active, scanned[len(maps.entries) :]))
+    totals = dict(zip(active, scanned[len(maps.entries) :]))
+    whole = lambda i, x: torch.complex(x, totals[i, 1j]) if (i, 1j) in totals else x
+    return {i: whole(i, total) for (i, unit), total in totals.items() if unit == 1}
+
+
+def _parts(leaf: int, x: Tensor) -> dict[_Part, Tensor]:
+    """A derivative need not be linear over the complex numbers, as that of `conj` is not."""
+    return {(leaf, 1): x.real, (leaf, 1j): x.imag} if x.is_complex() else {(leaf, 1): x}
 
 
 class _AffineMaps:
     """Maps `v -> M v + offset`, stored as the entries of M that can vary and then the offsets."""
 
     def __init__(
-        self, leaves: list[int], nonzero: set[_Entry], units: set[_Entry], selects: bool
+        self, leaves: list[_Part], nonzero: set[_Entry], units: set[_Entry], selects: bool
     ) -> None:
         reachable = set(nonzero)  # A product of matrices fills in every path.
         for k in leaves:
@@ -179,7 +193,7 @@ class _AffineMaps:
         on_a_cycle = {i for i, j in reachable if i != j and (j, i) in reachable}
         self.leaves = leaves
         self.units = {(i, j) for i, j in units if i not in on_a_cycle}  # These stay 1.
-        self.entries = sorted(reachable - self.units)
+        self.entries = [(i, j) for i in leaves for j in leaves if (i, j) in reachable - self.units]
         self.selects = selects
 
     def compose(self, *args: Tensor) -> list[Tensor]:
@@ -193,12 +207,12 @@ class _AffineMaps:
         offsets = [self._row_times(then, i, first_offset, [then_offset[i]]) for i in self.leaves]
         return matrix + offsets
 
-    def _unpack(self, parts: Sequence[Tensor]) -> tuple[dict[_Entry, Any], dict[int, Tensor]]:
+    def _unpack(self, parts: Sequence[Tensor]) -> tuple[dict[_Entry, Any], dict[_Part, Tensor]]:
         matrix = {**dict.fromkeys(self.units), **dict(zip(self.entries, parts))}
         return matrix, dict(zip(self.leaves, parts[len(self.entries) :]))
 
     def _row_times(
-        self, matrix: dict[_Entry, Any], i: int, column: dict[int, Any], terms: list[Tensor]
+        self, matrix: dict[_Entry, Any], i: _Part, column: dict[_Part, Any], terms: list[Tensor]
     ) -> Tensor:
         terms = terms + [
             self._times(matrix[i, k], v) for k, v in column.items() if (i, k) in matrix
@@ -267,7 +281,7 @@ def _shift(x: Tensor, dim: int, toward_start: bool) -> Tensor:
     """`x` moved one step along axis 0. The element that comes in is arbitrary."""
     x = x.detach().movedim(0, dim)  # `cat` lays its result out in the order of the axes.
     length = x.size(dim)
-    if x.is_floating_point() or not guard_or_false(length > 0):
+    if x.is_floating_point() or x.is_complex() or not guard_or_false(length > 0):
         shape = [*x.shape[:dim], 1, *x.shape[dim + 1 :]]
         filler = torch.ones(shape, dtype=x.dtype, device=x.device)
     else:  # An integer that is made up could be a bad index.
@@ -277,7 +291,7 @@ def _shift(x: Tensor, dim: int, toward_start: bool) -> Tensor:
     return padded.narrow(dim, int(toward_start), length).movedim(dim, 0)
 
 
-def _filled(value: int, like: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+def _filled(value: complex, like: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """Unlike `full_like`, this does not make the forward pass save `like`."""
     shape = [*like.shape[1 : dim + 1], like.size(0), *like.shape[dim + 1 :]]
     return torch.full(shape, value, dtype=dtype, device=like.device).movedim(dim, 0)

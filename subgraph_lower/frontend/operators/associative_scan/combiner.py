@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ....lowering.nodes import aten, mutates, packet_of
 from ....lowering.registry import POINTWISE
-from . import complex as scan_complex
+from ...rewrites.complex_numbers.formulas import has_formula, is_complex
 from .generic import Step
 
 __all__ = ["NotFusible", "PointwiseCombiner"]
@@ -53,8 +53,6 @@ class NotFusible(Exception):
 
 
 class PointwiseCombiner:
-    """A combiner over real tensors: each complex leaf or capture is two, as in `scan_complex`."""
-
     def __init__(self, step: Step, xs: Sequence[Tensor], captures: Sequence[Any]) -> None:
         self._module, self._sets_own_gradient = _trace(step, xs, captures)
         graph = self._module.graph
@@ -99,11 +97,7 @@ class PointwiseCombiner:
         self._constants = {
             node: value for node, value in zip(self._hoisted, hoisted) if not _is_passed(value)
         }
-        self._passed = {
-            node: isinstance(value, Tensor) and value.is_complex()
-            for node, value in zip(self._hoisted, hoisted)
-            if _is_passed(value)
-        }
+        self._passed = [node for node, value in zip(self._hoisted, hoisted) if _is_passed(value)]
         return [value for value in hoisted if _is_passed(value)]
 
     def differentiable_results(self, xs: Sequence[Tensor], hoisted: Sequence[Any]) -> list[bool]:
@@ -129,9 +123,7 @@ class PointwiseCombiner:
 
     def __call__(self, *args: Any) -> list[Tensor]:
         """Combines `(*left, *right, *captures)`, whose tensors broadcast to the first's shape."""
-        is_complex = [_dtype(node).is_complex for node in self._operands]
-        packed = scan_complex.pair_up(args, [*is_complex, *self._passed.values()])
-        values = {**self._constants, **dict(zip([*self._operands, *self._passed], packed))}
+        values = {**self._constants, **dict(zip([*self._operands, *self._passed], args))}
         for node in self._body:
             with torch.fx.traceback.preserve_node_meta(
                 torch.fx.traceback.has_preserved_node_meta()
@@ -142,10 +134,8 @@ class PointwiseCombiner:
         results = []
         for node in self._results:
             # A capture can have the shape of a slice, and still lack the axis of the steps.
-            may_be_captured = node in self._passed or (_dtype(node).is_complex and self._passed)
-            for part in scan_complex.unpair([values[node]]):
-                is_small = may_be_captured or part.shape != args[0].shape
-                results.append(_broadcast_like(args[0], part) if is_small else part)
+            is_small = node in self._passed or values[node].shape != args[0].shape
+            results.append(_broadcast_like(args[0], values[node]) if is_small else values[node])
         return results
 
 
@@ -218,7 +208,7 @@ def _check_pointwise(node: Node, varying: dict[Node, None]) -> None:
         or torch.Tag.pointwise in getattr(node.target, "tags", ())
     ):
         raise _refusal(node, "which is not pointwise")
-    if _touches_complex(node) and not scan_complex.supports(node):
+    if _touches_complex(node) and not (has_formula(node) or packet in _POINTWISE_WITHOUT_A_RULE):
         raise _refusal(node, "on complex numbers")
 
 
@@ -233,8 +223,6 @@ def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
         return values[node.all_input_nodes[0]]
     args: Any = map_arg(node.args, values.__getitem__)
     kwargs: Any = map_arg(node.kwargs, values.__getitem__)
-    if _touches_complex(node):
-        return scan_complex.evaluate(node, args, kwargs)
     # In the backward pass operands gain axes, which a format or a fill value does not allow.
     kwargs = {name: value for name, value in kwargs.items() if name != "memory_format"}
     target: Any = node.target
@@ -296,13 +284,11 @@ def _passes_gradient(node: Node) -> bool:
 
 
 def _touches_complex(node: Node) -> bool:
-    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-    return any(isinstance(value, Tensor) and value.is_complex() for value in values)
+    return any(is_complex(each.meta.get("val")) for each in (node, *node.all_input_nodes))
 
 
 def _is_literal(node: Node) -> bool:
-    is_scalar = packet_of(node) is aten.scalar_tensor
-    return is_scalar and not node.all_input_nodes and not _touches_complex(node)
+    return packet_of(node) is aten.scalar_tensor and not node.all_input_nodes
 
 
 def _is_float(node: Node) -> bool:

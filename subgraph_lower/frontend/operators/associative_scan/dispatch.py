@@ -20,7 +20,6 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..lifting import is_traced_for_us
 from ..loops.combiners import scan_by_steps
-from . import complex as scan_complex
 from .autograd import pointwise_scan
 from .combiner import NotFusible, PointwiseCombiner
 from .generic import Step, generic_scan
@@ -91,16 +90,10 @@ def _fused(
         raise NotFusible("its leaves do not broadcast to one shape")
     hoisted = combiner.hoist(xs, captures)
     differentiable = combiner.differentiable_results(xs, hoisted)
-    parts = scan_complex.split(xs)
-    ys = pointwise_scan(
-        combiner,
-        [_broadcast(part, slice_shape) for part in parts],
-        scan_complex.split(hoisted),
-        [flag for x, flag in zip(xs, differentiable) for _ in range(1 + x.is_complex())],
-        dim,
-        reverse,
+    full = [_broadcast(x, slice_shape) for x in xs]
+    return list(
+        map(_narrow, pointwise_scan(combiner, full, hoisted, differentiable, dim, reverse), xs)
     )
-    return scan_complex.join([_narrow(y, part) for y, part in zip(ys, parts)], xs)
 
 
 def _broadcast(x: Tensor, slice_shape: list[int]) -> Tensor:
