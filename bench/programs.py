@@ -229,7 +229,7 @@ def attention_written_out_train(ops, n):
 
 
 @program
-def loop_delta_rule(ops, n):
+def loop_delta_rule(ops, n, heads=8, width=32):
     def step(state, now):
         q, k, v, decay = now
         state = state * decay[..., None, None]
@@ -238,33 +238,35 @@ def loop_delta_rule(ops, n):
         return state, (q[..., None] * state).sum(-2)
 
     length = n(256)
-    q, k, v = (F.normalize(normal(length, 8, 32), dim=-1) for _ in range(3))
-    run = lambda *xs: ops.loop(step, xs[0].new_zeros(8, 32, 32), xs)[1]
-    in_jax = lambda jax: lambda *xs: jax.lax.scan(step, jax.numpy.zeros((8, 32, 32), "f4"), xs)[1]
-    return Program(run, (q, k, v, torch.rand(length, 8)), in_jax=in_jax)
+    q, k, v = (F.normalize(normal(length, heads, width), dim=-1) for _ in range(3))
+    shape = heads, width, width
+    run = lambda *xs: ops.loop(step, xs[0].new_zeros(shape), xs)[1]
+    in_jax = lambda jax: lambda *xs: jax.lax.scan(step, jax.numpy.zeros(shape, "f4"), xs)[1]
+    return Program(run, (q, k, v, torch.rand(length, heads)), in_jax=in_jax)
 
 
 @program
-def loop_linear_attention_train(ops, n):
+def loop_linear_attention_train(ops, n, heads=8, width=32):
     def step(state, now):
         q, k, v, gate = now
         state = gate[..., None] * state + k[..., None] * v[..., None, :]
         return state, (q[..., None] * state).sum(-2)
 
-    q, k, v = (normal(n(256), 8, 32, grad=True) for _ in range(3))
-    run = lambda *xs: ops.loop(step, xs[0].new_zeros(8, 32, 32), xs)[1]
-    in_jax = lambda jax: lambda *xs: jax.lax.scan(step, jax.numpy.zeros((8, 32, 32), "f4"), xs)[1]
+    q, k, v = (normal(n(256), heads, width, grad=True) for _ in range(3))
+    shape = heads, width, width
+    run = lambda *xs: ops.loop(step, xs[0].new_zeros(shape), xs)[1]
+    in_jax = lambda jax: lambda *xs: jax.lax.scan(step, jax.numpy.zeros(shape, "f4"), xs)[1]
     return Program(run, (q, k, v, torch.rand(q.shape).requires_grad_()), trains=True, in_jax=in_jax)
 
 
 @program
-def loop_elman_train(ops, n):
+def loop_elman_train(ops, n, batch=16, width=64):
     def run(x, weight):
         def step(hidden, now):
             hidden = (now + hidden @ weight).tanh()
             return hidden, hidden.clone()
 
-        return ops.loop(step, x.new_zeros(16, 64), x)[1]
+        return ops.loop(step, x.new_zeros(batch, width), x)[1]
 
     def in_jax(jax):
         def run(x, weight):
@@ -273,12 +275,12 @@ def loop_elman_train(ops, n):
 
         return run
 
-    args = normal(n(128), 16, 64, grad=True), (normal(64, 64) / 16).requires_grad_()
+    args = normal(n(128), batch, width, grad=True), (normal(width, width) / 16).requires_grad_()
     return Program(run, args, trains=True, in_jax=in_jax, flops=None)
 
 
 @program
-def loop_leaky_neurons(ops, n):
+def loop_leaky_neurons(ops, n, count=4096):
     def step(potential, current):
         potential = 0.875 * potential + current
         fires = potential > 1
@@ -292,8 +294,8 @@ def loop_leaky_neurons(ops, n):
 
         return lambda currents: jax.lax.scan(step, jax.numpy.zeros_like(currents[0]), currents)[1]
 
-    run = lambda currents: ops.loop(step, currents.new_zeros(4096), currents)[1]
-    return Program(run, (torch.rand(n(256), 4096),), in_jax=in_jax)
+    run = lambda currents: ops.loop(step, currents.new_zeros(count), currents)[1]
+    return Program(run, (torch.rand(n(256), count),), in_jax=in_jax)
 
 
 @program

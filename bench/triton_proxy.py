@@ -54,6 +54,13 @@ FLEX_OPTIONS = {  # as torch's wrapper fills them in on a GPU
     **{"BACKEND": "AUTO", "WRITE_DQ": True, "OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": False},
 }
 COLUMNS = "Launches", "MB moved", "Registers", "Bytes spilled", "Instructions", "Programs per SM"
+COLUMNS += ("Tensor cores",)
+GPU_SIZES = {  # the loops' own sizes suit a CPU
+    "loop_delta_rule": {"heads": 32, "width": 128},
+    "loop_linear_attention_train": {"heads": 32, "width": 128},
+    "loop_elman_train": {"batch": 256, "width": 128},
+    "loop_leaky_neurons": {"count": 65536},
+}
 
 
 class Function(NamedTuple):
@@ -179,6 +186,10 @@ def _inductors(name, source, host):
     return Function(binary, math.prod(blocks), math.prod(sizes.values()))
 
 
+def uses_tensor_cores(binary):
+    return re.search(r"\b(wg)?mma\.", binary.asm["ptx"]) is not None
+
+
 def figures(compiler, modules):
     graphs = list(map(compiler, modules))
     functions = [each for graph in graphs for each in graph.functions]
@@ -191,6 +202,7 @@ def figures(compiler, modules):
         *map(max, zip(*usage)),
         f"{sum(instructions_per_element(each.binary) for each in large):.1f}",
         f"{min((each.programs for each in large), default=0) / H100.multi_processor_count:.2f}",
+        "yes" if any(uses_tensor_cores(each.binary) for each in functions) else "no",
     )
 
 
@@ -199,13 +211,14 @@ def graphs_of(program, **options):
     return [each.graph for each in (lowered, lowered.backward) if each]
 
 
-def row(name, build_program):
-    program = build_program(operators(OURS), lambda size: size)
+def row(name, build_program, **sizes):
+    program = build_program(operators(OURS), lambda size: size, **sizes)
     mine, theirs = figures(ours, graphs_of(program)), ["–"] * len(COLUMNS)
     if not name.startswith(("loop", "optimizer")):
         # Naming the softmax keeps written-out attention from becoming an operator of ours.
         theirs = figures(inductor, graphs_of(program, fallback_ops=["_softmax"]))
-    return f"| `{name}` | " + " | ".join(f"{a} / {b}" for a, b in zip(mine, theirs)) + " |"
+    label = ", ".join([f"`{name}`", *(f"{word} {size}" for word, size in sizes.items())])
+    return f"| {label} | " + " | ".join(f"{a} / {b}" for a, b in zip(mine, theirs)) + " |"
 
 
 def main():
@@ -215,6 +228,8 @@ def main():
     print(f"| Program | {' | '.join(COLUMNS)} |\n" + "|---" * (1 + len(COLUMNS)) + "|")
     for name in sorted(builds):
         print(row(name, builds[name]), flush=True)
+        if name in GPU_SIZES:
+            print(row(name, builds[name], **GPU_SIZES[name]), flush=True)
 
 
 if __name__ == "__main__":

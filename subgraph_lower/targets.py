@@ -36,17 +36,16 @@ class Target(NamedTuple):
     build: Callable[[Sequence[Any], Mapping[str, Any], Options], Mapping[str, dict[str, Any]]]
 
 
-def _slicer(target: str, sliced: Callable[[Context, Nest], Nest]) -> Callable[..., Program]:
+def _slicer(
+    target: str, sliced: Callable[[Context, Nest], Sequence[Any]]
+) -> Callable[..., Program]:
     def slice_loops(program: Program, options: Options) -> Program:
-        def change(step: Any) -> Any:
-            is_ours = isinstance(step, Nest) and options.target_for(step.device.type) == target
-            return (
-                sliced(Context(program, options.machine_for(target), step.device), step)
-                if is_ours
-                else step
-            )
+        def change(step: Any) -> Sequence[Any]:
+            if not (isinstance(step, Nest) and options.target_for(step.device.type) == target):
+                return [step]
+            return sliced(Context(program, options.machine_for(target), step.device), step)
 
-        return program.with_steps(map(change, program.steps))
+        return program.with_steps(each for step in program.steps for each in change(step))
 
     return slice_loops
 
@@ -142,7 +141,12 @@ def _build_triton(
 
 TARGETS = {
     "cpp": Target(
-        _slicer("cpp", cpu.sliced), _plan_cpp, cpu.arrange, cpp.emit_cpp, _load_cpp, _build_cpp
+        _slicer("cpp", lambda context, nest: [cpu.sliced(context, nest)]),
+        _plan_cpp,
+        cpu.arrange,
+        cpp.emit_cpp,
+        _load_cpp,
+        _build_cpp,
     ),
     "triton": Target(
         _slicer("triton", gpu.sliced),

@@ -64,7 +64,8 @@ class Loop:
 
     No two iterations store to one element, and no two loops do, unless the later one
     `overwrites`: then it may hit any element of a buffer that earlier loops have filled. Such
-    a loop `accumulates` if it reads that buffer, which it may only to add to the element it stores.
+    a loop `accumulates` if it reads that buffer, which it may only to add to the element it stores,
+    or else to raise that to a term which is not negative: then it `keeps_greatest`.
     """
 
     axes: tuple[Axis, ...]
@@ -127,6 +128,11 @@ class Loop:
     @property
     def accumulates(self) -> bool:
         return self.overwrites and self.writes[0] in self.reads
+
+    @property
+    def keeps_greatest(self) -> bool:
+        maxima = (self.body.instructions[each.args[0]] for each in self.body.having("maximum"))
+        return self.accumulates and any(each.elements == self.body.writes for each in maxima)
 
     @property
     def ordered(self) -> frozenset[Variable]:

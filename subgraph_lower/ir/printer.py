@@ -207,6 +207,7 @@ def _level(level: Level, spell: Speller) -> str:
             f"{text}, {spell(level.lanes)} lanes"
             + " at a time" * (level.passes != 1)
             + " descending" * level.descends
+            + ", dot" * level.is_dot
         )
     return text if level.mark in (Mark.FREE, Mark.SERIAL) else f"{text}, {level.mark.value}"
 
@@ -217,6 +218,9 @@ def _loop_lines(
     if not with_body:
         folds = unique(fold.attrs[0].name for fold in loop.body.having("reduce", "scan"))
         names = ", ".join(buffer.name for buffer in loop.writes) or "checks"
+        if len(loop.body.instructions) == len(loop.reads) == 1:
+            yield Line(f"load {loop.reads[0].name}")
+            return
         yield Line(f"compute {names}" + f" by {', '.join(folds)}" * bool(folds))
         yield from [Line("  barrier")] * len(loop.placement.barriers)
         return

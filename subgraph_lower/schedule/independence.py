@@ -58,6 +58,7 @@ class Analysis:
         self.nest, self.locals = nest, frozenset(nest.all_locals)
         self.loops = [leaf.loop for leaf in nest.leaves]
         self.axes: list[Independent] = []
+        self.mixed: list[tuple[Independent, list[Loop]]] = []  # each with the leaves split for it
         self._pairs = [carry for each in nest.walk() for carry in each.carries]
         self._flags = {level.condition.buffer for level in nest.all_levels if level.condition}
         by_rows = {x.condition.buffer for x in nest.all_levels if x.condition and x.is_by_rows}
@@ -90,10 +91,12 @@ class Analysis:
                 if number not in found.variables and not self._follow(found, loops, number, loop):
                     return
         is_paired = all(found.strides.get(a) == found.strides.get(b) for a, b in self._pairs)
-        if is_paired and self._flags.isdisjoint(found.strides):  # noqa: SIM102
+        if is_paired and self._flags.isdisjoint(found.strides):
             if all(self._stays_apart(found, number, loop) for number, loop in enumerate(loops)):
                 self.loops = loops
                 self.axes.append(found)
+            else:
+                self.mixed.append((found, loops))
 
     def _follow(self, found: Independent, loops: list[Loop], number: int, loop: Loop) -> bool:
         """Gives the loop its variable if it touches a buffer that has the axis."""
@@ -147,7 +150,7 @@ class Analysis:
             _sliced(each, n, slicings, levels, smaller, self._own_flags)
             for n, each in enumerate(self.loops)
         )
-        return _rebuilt(self.nest, loops, smaller).but(levels=tuple(levels))
+        return rebuilt(self.nest, loops, smaller).but(levels=tuple(levels))
 
 
 def _with_axis(
@@ -262,9 +265,10 @@ class _OneSlice(FoldingTracer):
         super().reduce(combiner, values, targets)
 
 
-def _rebuilt(nest: Nest, loops: Iterator[Loop], smaller: dict[Buffer, Buffer]) -> Nest:
+def rebuilt(nest: Nest, loops: Iterator[Loop], smaller: dict[Buffer, Buffer]) -> Nest:
+    """The nest with these leaves, and another buffer for each local."""
     children = [
-        _rebuilt(c, loops, smaller) if isinstance(c, Nest) else next(loops) for c in nest.children
+        rebuilt(c, loops, smaller) if isinstance(c, Nest) else next(loops) for c in nest.children
     ]
     flag = lambda level: Element(smaller[level.condition.buffer], level.condition.offset)
     return Nest(

@@ -87,6 +87,11 @@ class Reduction(Fold):
             self.state.append(ops.define(text, value.dtype, axes) if live else value)
 
     def finish(self, targets: Sequence[Element | None]) -> None:
+        for value, target in zip(self._totals(), targets):
+            if target:
+                self.ops.store(*target, value)
+
+    def _totals(self) -> list[Operand]:
         values = self.state
         for axis in sorted(self.axes & self.folded, key=self._dimension, reverse=True):
             dimension, axes = self._dimension(axis), values[0].axes - {axis}
@@ -95,9 +100,7 @@ class Reduction(Fold):
             else:
                 rest = f"{dimension}, {self._combine_function()}, keep_dims=True"
                 values = self._across_lanes("tl.reduce", values, rest, axes)
-        for value, target in zip(values, targets):
-            if target:
-                self.ops.store(*target, value)
+        return values
 
 
 class Scan(Fold):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from ...index import Expr, Variable, substitute, variables
 from ...ir import Element, Leaf, Level, Loop, Mark, Nest, Replay, unique
+from ...ir.products import products_in
+from .dot import DotProduct
 from .folds import Reduction, Scan
 from .function import Function, Module
 from .tiles import TilePrinter
@@ -27,9 +31,14 @@ class _LeafPrinter:
         self.folds: dict[int, Reduction | Scan] = {}
         self.depths: dict[int, int | None] = {}
         axes = frozenset(self.levels).intersection(ops.lanes)
+        is_dot = any(level.is_dot for level in leaf.path)
+        products = {x.reduce: x for x in products_in(self.body, axes)} if is_dot else {}
+        self._terms = {self.body.instructions[number].args[0] for number in products}
         for number, fold in self.body.numbered():
             if fold.op in ("reduce", "scan"):
-                kind = Reduction if fold.op == "reduce" else Scan
+                kind: Any = Reduction if fold.op == "reduce" else Scan
+                if number in products:
+                    kind = functools.partial(DotProduct, self.body, products[number])
                 folded = frozenset(leaf.path[depth].variable for depth in leaf.folded(fold))
                 self.folds[number] = kind(module, ops, fold.attrs[0], axes, folded)
                 self.depths[number] = leaf.outermost_loop(fold)
@@ -50,6 +59,9 @@ class _LeafPrinter:
         ops.hints, replay = loop.hints, Replay(self.body, ops, indices=self.indices)
         for number, instruction in self.body.numbered():
             fold = self.folds.get(number)
+            if number in self._terms:  # `tl.dot` is given the factors
+                replay.values[number] = [replay.values[n] for n in instruction.args]
+                continue
             if fold is None:
                 self._wait(number)
                 if number in loop.placement.reused:
@@ -64,7 +76,7 @@ class _LeafPrinter:
             if isinstance(fold, Scan):
                 replay.values[number] = fold.run(self.levels[instruction.attrs[1]], operands)
             else:
-                fold.add(operands)
+                fold.add(operands[0] if isinstance(fold, DotProduct) else operands)
                 if self.depths[number] is None:
                     self._finish(number)
 
@@ -84,7 +96,8 @@ class _LeafPrinter:
         term, *mask = (replay.values[n] for n in access.args)
         ops.function.pointer(buffer, is_written=True)
         arguments = ops.address(buffer, offset, axes), term.text, ops.live(axes, *mask) or "None"
-        ops.out.line(f'tl.atomic_add({", ".join(arguments)}, sem="relaxed")')
+        kind = "max" if self.leaf.loop.keeps_greatest else "add"
+        ops.out.line(f'tl.atomic_{kind}({", ".join(arguments)}, sem="relaxed")')
 
     def _finish(self, number: int) -> None:
         if isinstance(fold := self.folds[number], Reduction):

@@ -107,7 +107,7 @@ class _TreeRun:
 
 
 class _LeafEvaluator(Evaluator):
-    """A loop that accumulates takes its target for zeros, and adds what it stores."""
+    """A loop that accumulates takes its target for zeros, and combines what it stores."""
 
     leaf: Leaf
 
@@ -195,7 +195,9 @@ class _LeafEvaluator(Evaluator):
         value, live = torch.broadcast_tensors(value, live)
         values, offsets, live = self._place(buffer, index, live)
         offsets, stored = offsets[live], value.expand(live.shape)[live].to(buffer.dtype)
-        if buffer == self._sums:
+        if buffer == self._sums and self.leaf.loop.keeps_greatest:
+            values.scatter_reduce_(0, offsets, stored, "amax")
+        elif buffer == self._sums:
             values.index_add_(0, offsets, stored)
         else:
             values[offsets] = stored

@@ -2,4 +2,4 @@
 
 from .launches import arrange
 from .plan import schedule
-from .sequences import sliced
+from .slices import sliced

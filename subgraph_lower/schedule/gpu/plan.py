@@ -21,6 +21,7 @@ from .attention import plan_attention
 from .grids import AxisTile, Coverage, Grid, folded_axes, with_workspace
 from .online import with_online_softmax
 from .rewrite import flattened, recomputed, with_checks_outside_scans
+from .scatters import in_repeatable_order
 from .sequences import plan_sequence
 from .tiles import SERIAL_ITERATIONS, Tiler, with_alternatives
 
@@ -68,8 +69,10 @@ class _Planner:
         self.grids: list[Grid] = []
         self.tails: list[_Tail] = []
         stages = [with_checks_outside_scans(stage) for stage in nest.stages]
+        stages = [each for stage in stages for each in in_repeatable_order(context, stage)]
         shared = [axis.variable for axis in nest.shared]
-        if len(stages) == 1 or not self._add_together(stages, shared, nest.locals):
+        stays_apart = len(stages) == 1 or len(stages) > len(nest.stages)
+        if stays_apart or not self._add_together(stages, shared, nest.locals):
             for stage in with_online_softmax(recomputed(stages, nest.locals)):
                 if not self._joins_a_tail(stage):
                     self._add_tails()

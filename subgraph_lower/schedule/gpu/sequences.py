@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...index import (
     ONE,
@@ -20,9 +20,11 @@ from ...index import (
     power_of_two,
     product,
     simplify,
+    variables,
 )
 from ...ir import (
     Axis,
+    Body,
     Buffer,
     Element,
     Instruction,
@@ -36,47 +38,34 @@ from ...ir import (
 from ...ir.axes import retraced, split_axis, strides_in, unused_variable
 from ...ir.tree import Unit, Variant
 from ..context import Context
-from ..independence import Analysis, Slicing
 from ..names import with_names
+from .dots import DotTiler, Invariants
 from .grids import folded_axes, with_workspace
 from .place import placed
 from .rewrite import with_checks_outside_scans
+from .scatters import in_repeatable_order
 
-_WARP, _LEAST_STATE, _MOST_STATE = 32, 128, 1024  # elements that one program carries
-_LARGEST_TILE = 8192
+_WARP, _LARGEST_TILE = 32, 8192
 _OPEN_BLOCK = 64  # lanes for an axis of symbolic size
-
-
-def sliced(context: Context, nest: Nest) -> Nest:
-    """Small slices make many programs, but a program should have work for all its threads."""
-    analysis, estimate = Analysis(nest, context.estimate), context.estimate
-    states = [carry.current for each in nest.walk() for carry in each.carries] or nest.writes
-    state, programs = max(estimate(buffer.numel) for buffer in states), 1
-    slicings: list[Slicing] = []
-    if analysis.axes and state < _WARP * math.prod(estimate(axis.size) for axis in analysis.axes):
-        *others, last = analysis.axes
-        lanes = (
-            min(max(power_of_two(estimate(last.size)), 2), _WARP) if last.size.is_Integer else _WARP
-        )
-        return analysis.sliced([*map(Slicing, others), Slicing(last, 1, lanes)])
-    for axis in analysis.axes:
-        size = max(estimate(axis.size), 1)
-        least = _MOST_STATE if programs * size >= context.machine.threads else _LEAST_STATE
-        is_enough = lambda n: size % n == 0 and state // size * n >= min(least, state)  # noqa: B023
-        length = next(filter(is_enough, range(1, size + 1))) if axis.size.is_Integer else 1
-        if length < size:
-            slicings.append(Slicing(axis, length))
-        state, programs = state // size * length, programs * size // length
-    return analysis.sliced(slicings) if slicings else nest
+_WORDS_PER_TILE, _WORDS_HELD = 8, 32  # for each thread: of one tile, and of what is loaded once
+_LEAST_COST = 64  # of those words, since many threads hold a copy of a small tile
+_MOST_WARPS, _MOST_DOT_WARPS = 16, 8  # with 8, a thread may still have 255 registers
 
 
 def plan_sequence(context: Context, nest: Nest) -> Nest:
     """One grid. The locals that registers cannot hold are its workspace, with a part per slice."""
-    flat = _unfused(nest.but(levels=()))
+    flat = _unfused(context, nest.but(levels=()))
     loops = _on_common_axes([leaf.loop for leaf in flat.leaves], frozenset(flat.all_locals))
     lanes = [level for level in nest.levels if level.mark is Mark.LANES]
-    budget = _LARGEST_TILE // math.prod(int(level.lanes) for level in lanes)
-    tiled = [[_tiled(context, part, budget) for part in _by_fold(loop, budget)] for loop in loops]
+    budget = _LARGEST_TILE // _lanes(lanes)
+    dots = DotTiler(context.machine, Invariants(flat))
+
+    def tiles(loop: Loop) -> list[tuple[list[Level], Loop]]:
+        if levels := None if lanes else dots.levels(loop):
+            return [(levels, loop)]
+        return [_tiled(context, part, budget) for part in _by_fold(loop, budget)]
+
+    tiled = list(map(tiles, loops))
     parts = [part for each in tiled for part in each]
     rank = max(sum(level.mark is Mark.LANES for level in levels) for levels, _ in parts)
     namer = _Namer(rank + len(lanes))
@@ -99,23 +88,56 @@ def plan_sequence(context: Context, nest: Nest) -> Nest:
         part = Axis(Variable(f"{level.variable}_part"), simplify(ceil_div(level.size, level.lanes)))
         window = Level.window(level.axis, Mark.LANES, part.variable * level.lanes, level.lanes)
         grid += [Level.over(part, Mark.GRID), window.but(lanes=level.lanes)]
-    largest = max(math.prod(int(x.lanes) for x in (*lanes, *levels)) for levels, _ in parts)
-    warps = min(max(largest // (16 * _WARP), 1), 16)
+    largest = _lanes(lanes) * max(_lanes(x for x in levels if not x.is_dot) for levels, _ in parts)
+    warps = min(max(largest // (_WORDS_PER_TILE * _WARP), 1), _MOST_WARPS)
+    if any(level.is_dot for level in tree.all_levels):
+        warps = min(max(warps, power_of_two(dots.held // 2048), 4), _MOST_DOT_WARPS)
+    first = _loaded_once(tree, _WORDS_HELD * _WARP * warps // _lanes(lanes))
+    tree = tree.but(children=(*first, *tree.children))
     work = sum(stage.iterations for stage in nest.stages)
     unit = with_names(tree.but(levels=tuple(grid), unit=Unit(work, (), (Variant(warps),))))
     return with_workspace([placed(unit)], memory.values())
 
 
-def _unfused(nest: Nest) -> Nest:
+def _lanes(levels: Iterable[Level]) -> int:
+    return math.prod(int(level.lanes) for level in levels)
+
+
+def _loaded_once(tree: Nest, room: int) -> list[Nest]:
+    """Loads that bring weights into registers before the loop, where its trips will reuse them."""
+    found, invariants = dict[Element, Nest](), Invariants(tree)
+    for leaf in tree.leaves:
+        held = [x for x in leaf.path if x.mark is Mark.LANES and x.passes == 1]
+        others = {level.variable for level in leaf.path if level not in held}
+        is_in_loop = any(level.mark is Mark.SEQUENTIAL for level in leaf.path)
+        is_whole_dot = any(x.is_dot for x in held) and all(
+            x in held or x.mark is Mark.SEQUENTIAL for x in leaf.path
+        )
+        for number, load in leaf.loop.body.numbered() if is_in_loop else ():
+            if load.op != "load" or load.inputs or (element := load.attrs[0]) in found:
+                continue
+            used = variables(element.offset)
+            levels = tuple(level for level in held if level.variable in used)
+            cost = 0 if is_whole_dot else max(_lanes(levels), _LEAST_COST)
+            if cost <= room and not used & others and invariants.has(leaf.loop, number):
+                body = Body((), (load,), (), (leaf.loop.body.origin(number),))
+                found[element], room = Nest(levels, (Loop((), body),)), room - cost
+    return list(found.values())
+
+
+def _unfused(context: Context, nest: Nest) -> Nest:
     """A program hands values on in registers anyway, so each stage becomes a loop of its own."""
     children: list[Nest | Loop] = []
     local = list(nest.locals)
     for child in nest.children:
         assert isinstance(child, Nest)
         if child.is_sequential:
-            children.append(_unfused(child))
+            children.append(_unfused(context, child))
         else:
-            children += map(with_checks_outside_scans, child.stages)
+            for stage in child.stages:
+                loops = in_repeatable_order(context, with_checks_outside_scans(stage))
+                children += loops
+                local += loops[0].writes if loops[1:] else ()
             local += child.locals
     return nest.but(children=tuple(children), locals=tuple(local))
 
@@ -195,7 +217,13 @@ class _Namer:
         renamed, names = [], {}
         for number, level in enumerate(levels):
             has_lanes = level.mark is Mark.LANES
-            key = level.size, level.lanes, has_lanes, dimension if has_lanes else number
+            key = (
+                level.size,
+                level.lanes,
+                has_lanes,
+                level.is_dot,
+                dimension if has_lanes else number,
+            )
             names[level.variable] = self._names.setdefault(key, Variable(f"a{len(self._names)}"))
             renamed.append(
                 level.but(variable=names[level.variable], dimension=dimension * has_lanes)
