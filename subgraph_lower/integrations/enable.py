@@ -15,7 +15,7 @@ import torch
 from ..compat.tracing import is_exporting
 from ..frontend.operators import flex_attention
 from ..frontend.operators.associative_scan.entry import associative_scan
-from . import transformers_layers
+from . import dynamo_loops, transformers_layers
 from .backends import backend_is_ours
 
 __all__ = ["disable", "enable"]
@@ -35,6 +35,7 @@ def enable() -> contextlib.ExitStack:
     undo = contextlib.ExitStack()
     if not _replaced:
         _replace(flex_attention.patches())
+        _replace(dynamo_loops.patches())
         for name, module in list(sys.modules.items()):
             if transformers_layers.is_model_file(name):
                 _replace(transformers_layers.patches(module))

@@ -51,11 +51,14 @@ def explain_fusion(runner: Runner) -> str:
         (short_name(origin.operator), place(origin.source), *how)
         for origin, *how in own_products(compiled)
     ]
+    notes = [] if runner.forward else runner.loops
+    loops = [(note.place, note.trips, note.became, note.why) for note in notes]
     breaks = [runner.graph_break] if runner.graph_break else []
     sections = [
         _table(("kernel", "nests", "moves", "fused"), fused, right=(1, 2)),
         _table(("not fused", "at", "why"), unfused),
         _table(("product", "at", "in", "runs as"), products),
+        _table(("loop at", "trips", "became", "why"), loops, right=(1,)),
         _table(("subgraph", "at", "became"), _subgraphs(compiled)),
         _table(("ends at a graph break", "why"), [(each.source, each.reason) for each in breaks]),
     ]

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from ..frontend.fallbacks import Fallback, fallbacks_of
+from ..frontend.python_loops.notes import Note
 from ..ir.printer import format_program
 from .kernels import Kernel, kernels_of
 from .runner import Engine, Runner, with_evaluator, with_kernels
@@ -63,6 +64,11 @@ class LoweredGraph:
     @functools.cached_property
     def fallbacks(self) -> tuple[Fallback, ...]:
         return fallbacks_of(self._compiled)
+
+    @property
+    def loops(self) -> tuple[Note, ...]:
+        """For each Python loop its `file` and `line`, its `trips`, what it `became`, and `why`."""
+        return tuple(self._runner.loops)
 
     @property
     def host_source(self) -> str:

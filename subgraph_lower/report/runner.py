@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 
+from ..frontend.python_loops.notes import Note
 from ..frontend.rewrites.context import Context
 from ..ir import Buffer, Program
 from ..ir.body_text import Line
@@ -66,6 +67,12 @@ class Runner:
     @property
     def placeholders(self) -> list[fx.Node]:
         return list(self.compiled.module.graph.find_nodes(op="placeholder"))
+
+    @property
+    def loops(self) -> list[Note]:
+        """What became of each of Python's loops."""
+        context = Context.of(self.compiled.module)
+        return list(context.loops) if context else []
 
     @property
     def rewrites(self) -> dict[str, list[Line]]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from ...options import Options
+from ..python_loops.leftovers import LoopNotes
 
 Snapshot = Callable[[fx.GraphModule, str], Any]  # of a graph of some kind, for people to read
 
@@ -24,6 +25,7 @@ class Context:
     input_names: tuple[str, ...] = ()  # what the user calls each of Dynamo's inputs
     unversioned: frozenset[int] = frozenset()  # those whose changes leave no trace
     snapshot: Snapshot | None = None
+    loops: LoopNotes = dataclasses.field(default_factory=LoopNotes)  # what became of Python's
     # For each rewrite that has run on the way to this graph, what it left, if anyone looks.
     history: dict[str, Any] = dataclasses.field(default_factory=dict)
 

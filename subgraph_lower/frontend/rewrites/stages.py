@@ -12,6 +12,9 @@ from torch import fx
 from ..operators.associative_scan.sweep import sweep_large_states
 from ..operators.flex_attention import mark_dense_form
 from ..operators.loops.rewrite import simplify_loops
+from ..python_loops.recurrent import recurrent_layers_as_loops
+from ..python_loops.rolling import roll_loops
+from ..python_loops.stacks import lay_out_stacks
 from .boundary import save_old_values, separate_results, switch_streams
 from .complex_numbers.rewrite import split_complex_numbers
 from .composites import replace_composites
@@ -36,6 +39,9 @@ _LOWERED = *_CALLED, "backward"
 
 REWRITES = (
     # Ahead of AOTAutograd, so that it differentiates the new form.
+    Rewrite(roll_loops, _DYNAMO),
+    Rewrite(lay_out_stacks, _DYNAMO),
+    Rewrite(recurrent_layers_as_loops, _DYNAMO),
     Rewrite(sweep_large_states, _DYNAMO),
     Rewrite(reroute_loops, _DYNAMO),
     Rewrite(replace_composites, _DYNAMO),

@@ -1,0 +1,94 @@
+"""Moves the nodes of the trip that stands for many out of Dynamo's graph, into a loop's body."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from ...frontend.dynamo_nodes import is_loop, name_of, value_of, written_storages
+from ...frontend.python_loops.bodies import Body
+from ...frontend.python_loops.notes import Note, Unrollable
+from ...frontend.python_loops.numbers import changing_positions
+from ...frontend.python_loops.signatures import (
+    SYMBOLS,
+    arguments_of,
+    can_be_in_a_body,
+    depends_on_data,
+)
+
+
+class _Root:
+    """Dynamo's graph so far, as much of a graph module as a `Body` needs."""
+
+    def __init__(self, output: Any) -> None:
+        self.graph, self.add_submodule = output.graph, output.nn_modules.__setitem__
+        vars(self).update(output.nn_modules)
+
+
+def extract(
+    output: Any,
+    nodes: Sequence[fx.Node],
+    trip: fx.Node,
+    count: Any,
+    carries: dict[fx.Node, tuple[fx.Node, fx.Node]],
+    ys: Sequence[fx.Node],
+    note: Note,
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """Returns the last carries and the stacks. `carries` has each one's first and next value."""
+    body = Body(_Root(output))
+    copies = {trip: body.trip} | {node: body.carry(first) for node, (first, _) in carries.items()}
+    inside = lambda x: (copies.get(x) or body.capture(x)) if isinstance(x, fx.Node) else x
+    numbers = {trip}
+    for node in nodes:
+        is_number = isinstance(value_of(node), (int, float, torch.Size, *SYMBOLS))
+        is_fixed = copies.keys().isdisjoint(node.all_input_nodes)
+        # Dynamo keeps the sizes and the floats that it has read, and may use them after the loop.
+        if node in copies or node.op in ("get_attr", "placeholder") or (is_number and is_fixed):
+            continue
+        if is_number and depends_on_data(node) and not _reads_a_tensor(node):
+            numbers.add(node)
+        else:
+            _check(node, numbers)
+        copies[node] = body.copy(node, list(map(inside, arguments_of(node))))
+    for node in reversed([node for node in nodes if node in numbers and node is not trip]):
+        if not copies[node].users:  # Python has branched on it.
+            body.graph.erase_node(copies[node])
+    nexts = [inside(following) for _, following in carries.values()]
+    loop, lasts, stacks = body.finish(count, nexts, list(map(inside, ys)), note)
+    loop.meta["written"] = written_storages(copies)
+    for last, (_, following) in zip(lasts, carries.values()):
+        last.meta["example_value"] = without_offset(value_of(following))
+    for node in reversed([node for node in nodes if node in copies]):
+        output.graph.erase_node(node)
+    return lasts, stacks
+
+
+def _reads_a_tensor(node: fx.Node) -> bool:
+    return any(isinstance(value_of(x), Tensor) for x in node.all_input_nodes)
+
+
+def _check(node: fx.Node, numbers: set[fx.Node]) -> None:
+    """Dynamo may have guessed wherever an unknown number went, so it goes to known places only."""
+    name = name_of(node) or node.name
+    if not can_be_in_a_body(node):
+        raise Unrollable(f"it calls {name}, which has an effect that a loop cannot carry")
+    if depends_on_data(node):
+        raise Unrollable("a size in it depends on its index, or on a tensor's values")
+    given: list[Any] = []
+    fixed = [x for n, x in enumerate(node.args) if n not in changing_positions(node)]
+    fx.map_arg((fixed[:3] if is_loop(node) else fixed, node.kwargs), given.append)  # type: ignore
+    if not numbers.isdisjoint(given):
+        raise Unrollable(f"{name} takes a number that changes with the trip")
+
+
+def without_offset(value: Any) -> Any:
+    """The place of `x[t]` in memory is of no use to anyone, and nothing defines it later."""
+    offset = value.storage_offset()
+    if isinstance(offset, int) or not free_unbacked_symbols(offset):
+        return value
+    with value.fake_mode, torch.enable_grad():
+        return value.as_strided(value.shape, value.stride(), 0)
