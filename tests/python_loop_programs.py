@@ -184,7 +184,11 @@ def state_in_a_module(x, w):
 def numbers_from_the_index(x, w):
     h = x[0]
     for t in range(len(x)):
-        h = cell(h, x[(7 * t) % len(x)], w) * 0.9**t + math.sin(t * 0.1) + x[t // 2, t % 3] / (t + 1)
+        h = (
+            cell(h, x[(7 * t) % len(x)], w) * 0.9**t
+            + math.sin(t * 0.1)
+            + x[t // 2, t % 3] / (t + 1)
+        )
     return h
 
 

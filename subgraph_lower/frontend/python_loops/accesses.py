@@ -114,7 +114,9 @@ def _strided(tensor: Tensor, cut: Cut, count: Any) -> Tensor:
     assert isinstance(line, Affine)
     low, step = line.start if line.step > 0 else line.at(count - 1), abs(line.step)
     if width is not None and width != 1:
-        return tensor.narrow(axis, low, count * step).unflatten(axis, (count, step)).movedim(axis, 0)
+        return (
+            tensor.narrow(axis, low, count * step).unflatten(axis, (count, step)).movedim(axis, 0)
+        )
     rows = tensor.narrow(axis, low, step * (count - 1) + 1).movedim(axis, 0)
     rows = rows[::step] if step > 1 else rows
     return rows if width is None else rows.unsqueeze(axis + 1)

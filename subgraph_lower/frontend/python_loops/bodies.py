@@ -29,7 +29,7 @@ class Body:
         self._attributes: dict[Any, Any] = {}
 
     def carry(self, first: fx.Node) -> fx.Node:
-        placeholder = self._input(first, [self.trip, *self._carries][-1])
+        placeholder = _input(first, [self.trip, *self._carries][-1])
         self._carries[placeholder] = first
         return placeholder
 
@@ -39,15 +39,8 @@ class Body:
             return self.graph.node_copy(node)
         if node not in self._captures:
             inputs = [self.trip, *self._carries, *self._captures.values()]
-            self._captures[node] = self._input(node, inputs[-1])
+            self._captures[node] = _input(node, inputs[-1])
         return self._captures[node]
-
-    def _input(self, like: fx.Node, after: fx.Node) -> fx.Node:
-        with self.graph.inserting_after(after):
-            placeholder = self.graph.placeholder(like.name)
-        placeholder.target = placeholder.name
-        placeholder.meta["example_value"] = value_of(like)
-        return placeholder
 
     def copy(self, node: fx.Node, leaves: Sequence[Any]) -> fx.Node:
         """`node`, with these for the leaves of its arguments."""
@@ -68,8 +61,8 @@ class Body:
         operands = list(self._carries.values()), list(self._captures)
         body = add_subgraph(self._outer, "loop_body", module)
         loop = graph.call_function(python_loop, (body, count, *operands))
-        lasts = [_new_like(value_of(x), value_of(x).shape) for x in nexts]
-        stacks = [_new_like(value_of(y), (value_of(count), *value_of(y).shape)) for y in ys]
+        lasts = [new_like(value_of(x), value_of(x).shape) for x in nexts]
+        stacks = [new_like(value_of(y), (value_of(count), *value_of(y).shape)) for y in ys]
         placed(loop, like, lasts + stacks)
         results = [
             placed(graph.call_function(operator.getitem, (loop, n)), like, value)
@@ -78,15 +71,42 @@ class Body:
         return loop, results[: len(nexts)], results[len(nexts) :]
 
 
-def _new_like(value: Any, shape: Sequence[Any]) -> torch.Tensor:
+def new_like(value: Any, shape: Sequence[Any]) -> torch.Tensor:
     with value.fake_mode, torch.enable_grad():
         empty = torch.empty(shape, dtype=value.dtype, device=value.device)
         return empty.requires_grad_().clone() if value.requires_grad else empty
 
 
-def parts_of(loop: fx.Node) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node], dict[fx.Node, fx.Node]]:
-    """A loop's body, and the operand behind each of its carries and each of its captures."""
-    body = subgraph_of(loop.args[0])
-    _, *inputs = body.graph.find_nodes(op="placeholder")
-    carries: Any = loop.args[2]
-    return body, dict(zip(inputs, carries)), dict(zip(inputs[len(carries) :], loop.args[3]))  # type: ignore[arg-type]
+class Opened:
+    """The body of a loop that is in a graph already, for a rewrite to add to."""
+
+    def __init__(self, loop: fx.Node) -> None:
+        self.loop, self.module = loop, subgraph_of(loop.args[0])
+        self.graph: fx.Graph = self.module.graph
+        self.trip, *self._inputs = self.graph.find_nodes(op="placeholder")
+        self.carried = len(loop.args[2])  # type: ignore[arg-type]
+
+    @property
+    def captures(self) -> dict[fx.Node, fx.Node]:
+        """From each node of the outer graph to its placeholder."""
+        return dict(zip(self.loop.args[3], self._inputs[self.carried :]))  # type: ignore[arg-type]
+
+    def capture(self, node: fx.Node) -> fx.Node:
+        if node not in self.captures:
+            self._inputs.append(_input(node, [self.trip, *self._inputs][-1]))
+            self.loop.update_arg(3, [*self.loop.args[3], node])  # type: ignore[misc]
+        return self.captures[node]
+
+    def release(self, node: fx.Node) -> None:
+        """Drops a capture that the body no longer reads."""
+        self._inputs.remove(placeholder := self.captures[node])
+        self.graph.erase_node(placeholder)
+        self.loop.update_arg(3, [x for x in self.loop.args[3] if x is not node])  # type: ignore
+
+
+def _input(like: fx.Node, after: fx.Node) -> fx.Node:
+    with after.graph.inserting_after(after):
+        placeholder = after.graph.placeholder(like.name)
+    placeholder.target = placeholder.name
+    placeholder.meta["example_value"] = value_of(like)
+    return placeholder

@@ -18,7 +18,7 @@ _SHORT = "it is too short to gain"
 
 
 def not_traced_once(speculation_log: object) -> dict[tuple[str, int], str]:
-    """Why Dynamo unrolled the loop at a line. Its log is what lasts when it starts a frame again."""
+    """Why Dynamo unrolled the loop at a line. Its log lasts when it starts a frame again."""
     return vars(speculation_log).setdefault("subgraph_lower_unrolled", {})  # type: ignore[no-any-return]
 
 
@@ -35,7 +35,9 @@ class LoopNotes:
 
     def __init__(self) -> None:
         try:
-            self._not_traced_once = not_traced_once(InstructionTranslator.current_tx().speculation_log)
+            self._not_traced_once = not_traced_once(
+                InstructionTranslator.current_tx().speculation_log
+            )
         except AttributeError:  # Something other than Dynamo made the graph.
             self._not_traced_once = {}
         self._kept: list[Note] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import itertools
 import linecache
 import logging
 import os
@@ -79,7 +80,7 @@ def _warn_once(file: str, line: int, why: str) -> None:
 def loop_around(traces: Iterable[str]) -> tuple[str, int] | None:
     """The innermost loop in the source that holds what ran at all of these stack traces."""
     stacks = [[(file, int(line)) for file, line in _FRAME.findall(x)] for x in set(traces) if x]
-    shared = len(os.path.commonprefix(stacks))  # type: ignore[arg-type]
+    shared = len(list(itertools.takewhile(lambda x: len(set(x)) == 1, zip(*stacks))))
     for depth in reversed(range(min([shared + 1, *map(len, stacks)]) if stacks else 0)):
         files, lines = zip(*[stack[depth] for stack in stacks])
         spans = _loops_in(files[0]) if len(set(files)) == 1 else ()

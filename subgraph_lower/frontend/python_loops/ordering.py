@@ -90,7 +90,9 @@ def _is_long_split(node: fx.Node) -> bool:
 
 def _axis(node: fx.Node) -> object:
     at = 1 if name_of(node) == "unbind" else 2
-    return node.args[at] if len(node.args) > at else node.kwargs.get("dim", node.kwargs.get("axis", 0))
+    return (
+        node.args[at] if len(node.args) > at else node.kwargs.get("dim", node.kwargs.get("axis", 0))
+    )
 
 
 def _index_directly(split: fx.Node) -> None:
@@ -101,7 +103,9 @@ def _index_directly(split: fx.Node) -> None:
         n = item.args[1] % len(parts)  # type: ignore[operator]
         where = (n,) if is_unbind else (starts[n], starts[n + 1] - starts[n])
         with graph.inserting_before(split):
-            row = graph.call_method("select" if is_unbind else "narrow", (split.args[0], axis, *where))
+            row = graph.call_method(
+                "select" if is_unbind else "narrow", (split.args[0], axis, *where)
+            )
         item.replace_all_uses_with(placed(row, split, value_of(item)))
         graph.erase_node(item)
     graph.erase_node(split)

@@ -108,6 +108,8 @@ class Probe:
         with contextlib.ExitStack() as stack:
             for mode in apart(), self._fake_mode, enable_python_dispatcher():
                 stack.enter_context(mode)
+            if shapes := self._fake_mode.shape_env:
+                stack.enter_context(shapes.ignore_fresh_unbacked_symbols())
             stack.enter_context(FunctionalTensorMode())
             stack.enter_context(torch.set_grad_enabled(self._is_recording))
             for autocast in self._autocast:

@@ -60,7 +60,9 @@ def can_call_library(x: Tensor, trains: bool) -> bool:
 
 def recurrent_layers_as_loops(root: fx.GraphModule, context: Context) -> None:
     for module in [each for each in root.modules() if isinstance(each, fx.GraphModule)]:
-        for node in [x for x in module.graph.nodes if x.op == "call_function" and x.target in KINDS]:
+        for node in [
+            x for x in module.graph.nodes if x.op == "call_function" and x.target in KINDS
+        ]:
             if node.kwargs or is_packed(node.args):
                 continue
             kind, (x, states, weights) = KINDS[node.target], fx.map_arg(node.args[:3], value_of)
@@ -71,7 +73,10 @@ def recurrent_layers_as_loops(root: fx.GraphModule, context: Context) -> None:
             if library_is_faster(kind, x, states, weights) and can_call_library(x, trains):
                 note.became, note.why = "the library's kernel", "it is faster at this size"
             else:
-                node.target, node.args = recurrent_layers, (kind, value_of(node)[0].dtype, *node.args)
+                node.target, node.args = (
+                    recurrent_layers,
+                    (kind, value_of(node)[0].dtype, *node.args),
+                )
                 module.recompile()
 
 
@@ -108,6 +113,8 @@ def _step(kind: str, has_biases: bool, *args: Tensor) -> list[Tensor]:
     count = 1 + (kind == "lstm")
     states, (x, ahead, behind, *rest) = args[:count], args[count:]
     biases = [rest.pop(0), rest.pop(0)] if has_biases else [None, None]
-    h, *others = _CELLS[kind](linear(x, ahead, biases[0]), linear(states[0], behind, biases[1]), *states)
+    h, *others = _CELLS[kind](
+        linear(x, ahead, biases[0]), linear(states[0], behind, biases[1]), *states
+    )
     nexts = [each.to(states[0].dtype) for each in [linear(h, rest[0]) if rest else h, *others]]
     return [*nexts, nexts[0]]

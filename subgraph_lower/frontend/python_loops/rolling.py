@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -73,7 +72,9 @@ def _next_loop(
     fewest = _FEWEST_NODES_WITHIN if is_body else _FEWEST_NODES
     for repeat in found:
         first = nodes[repeat.start : repeat.start + repeat.period]
-        computes = any(name_of(node) not in ("getitem", "select", "narrow", "clone") for node in first)
+        computes = any(
+            name_of(node) not in ("getitem", "select", "narrow", "clone") for node in first
+        )
         if computes and repeat.stop - repeat.start >= fewest:
             try:
                 return prove(order(), repeat)
@@ -171,7 +172,7 @@ class _Roller:
         if type(column[0]) not in (int, float) or len(set(map(repr, column))) == 1:
             return column[0]
         if (key := repr(column)) not in self._numbers:
-            steps = set(itertools.starmap(operator.sub, zip(column[1:], column)))
+            steps = set(map(operator.sub, column[1:], column))
             call = lambda *args: add_call(like, self._body.graph, *args)
             if isinstance(column[0], int) and len(steps) == 1:
                 number, step = self._body.trip, steps.pop()

@@ -84,7 +84,7 @@ class Signatures(dict[fx.Node, int]):
     def _argument(self, x: Any, is_free: bool, names: dict[Any, int] | None) -> Hashable:
         if isinstance(x, fx.Node):
             if x.op == "get_attr":
-                return self._attribute(subgraph_of(x))
+                return self.of_attribute(subgraph_of(x))
             # Layers differ in nothing but their weights.
             is_weight = x.op == "placeholder" and isinstance(value_of(x), torch.nn.Parameter)
             return names[x] if names else x if is_weight else fx.Node
@@ -98,7 +98,7 @@ class Signatures(dict[fx.Node, int]):
             return type(x) if is_free and fits else (type(x), repr(x))
         return (type(x), x) if isinstance(x, _BY_VALUE) else ("object", id(x))
 
-    def _attribute(self, attribute: Any) -> Hashable:
+    def of_attribute(self, attribute: Any) -> Hashable:
         """Dynamo makes new subgraphs in every trip, so they count by what they hold."""
         if not isinstance(attribute, fx.GraphModule):
             return "object", id(attribute)

@@ -57,7 +57,9 @@ class Trip(fx.Interpreter):
         if node in self._cut:
             part = self._cut[node]
         elif is_write:
-            raise Unrollable("it writes at an index that changes with the trip, inside a new tensor")
+            raise Unrollable(
+                "it writes at an index that changes with the trip, inside a new tensor"
+            )
         else:
             indices = [cut.start.values[None] for cut in access.cuts]  # type: ignore[union-attr]
             part = gathered(args[0], access.cuts, indices).squeeze(0)
@@ -207,8 +209,12 @@ class Steps:
                 if self._is_needed(n) or n < self._probe.carried:
                     raise Unrollable("it uses the whole of a tensor that it writes row by row")
                 accesses = [self._accesses[x] for x in users]
-                self._windows[n] = Window.of(self._operands[n], accesses, self._count, self._reverse)
-        self._updated = [n for n in self._probe.written if n not in [*self._carried, *self._windows]]
+                self._windows[n] = Window.of(
+                    self._operands[n], accesses, self._count, self._reverse
+                )
+        self._updated = [
+            n for n in self._probe.written if n not in [*self._carried, *self._windows]
+        ]
         for node, access in self._accesses.items():
             base = node.all_input_nodes[0]
             if not self._probe.is_written(self._probe.values[base]):

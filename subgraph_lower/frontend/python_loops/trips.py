@@ -34,6 +34,7 @@ class Order:
         self.position = {node: n for n, node in enumerate(self.nodes)}
         self.position[graph.output_node()] = len(self.nodes)
         self.written = written
+        self.returned = {storage_of(value_of(x)) for x in graph.output_node().all_input_nodes}
         self.makers: dict[int | None, int] = {}  # for each storage, where it first appears
         for node in graph.nodes:
             for value in leaves(value_of(node)):
@@ -69,7 +70,9 @@ class Trips:
         return Trips(self.order, self.start + first * self.period, count, self.period)
 
     def later_users(self, node: fx.Node) -> list[fx.Node]:
-        return [user for user in node.users if self.order.position.get(user, self.stop) >= self.stop]
+        return [
+            user for user in node.users if self.order.position.get(user, self.stop) >= self.stop
+        ]
 
     def wiring(self, trip: int) -> tuple[int | None, ...]:
         """For each operand, its distance if that is the same in this trip and the next."""
@@ -146,9 +149,8 @@ def prove(order: Order, repeat: Repeat) -> Proof:
 def _prove(trips: Trips) -> Proof:
     wirings = [trips.wiring(trip) for trip in range(trips.count - 1)]
     first, length = _longest_run([None if None in wiring else wiring for wiring in wirings])
-    if length + 1 < FEWEST_TRIPS - _FARTHEST // 2 or 2 * length < len(wirings):
-        if coarser := _coarser(trips, wirings):
-            return coarser
+    if 2 * length < len(wirings) and (coarser := _coarser(trips, wirings)):
+        return coarser
     if not length:
         raise Unrollable("each trip reads tensors of its own, as layers do")
     wiring, last = wirings[first], first + length
@@ -186,14 +188,18 @@ def _coarser(trips: Trips, kinds: Sequence[Hashable]) -> Proof | None:
     """A loop that takes several trips at a time, if they come in a pattern."""
     for pattern in repeats(kinds, FEWEST_TRIPS - 1):
         if pattern.period > 1 and trips.count // pattern.period >= FEWEST_TRIPS:
-            return prove(trips.order, Repeat(trips.start, trips.stop, trips.period * pattern.period))
+            return prove(
+                trips.order, Repeat(trips.start, trips.stop, trips.period * pattern.period)
+            )
     return None
 
 
 def _check_values(proof: Proof) -> None:
     """Only tensors can pass between trips or leave, and a stack holds copies of them."""
     trips, order = proof.trips, proof.trips.order
-    if not all(isinstance(value_of(trips.node(0, n)), Tensor) for n in {*proof.depths, *proof.stacked}):
+    if not all(
+        isinstance(value_of(trips.node(0, n)), Tensor) for n in {*proof.depths, *proof.stacked}
+    ):
         raise Unrollable("something other than a tensor passes from one trip to the next")
     for distance, (_, column) in zip(proof.wiring, trips.columns(1)):
         if distance == _SAME and not isinstance(value_of(column[0]), (Tensor, int, *SYMBOLS)):
@@ -203,9 +209,15 @@ def _check_values(proof: Proof) -> None:
     for node in left:
         trip, place = divmod(order.position[node] - trips.start, trips.period)
         storage = storage_of(value_of(node))
-        is_own = order.makers[storage] >= trips.start + trip * trips.period and sharing[storage] == 1
-        is_only_copied = storage not in order.written and all(map(is_join, trips.later_users(node)))
-        if place in proof.stacked and not (is_only_copied or (is_own and value_of(node).is_contiguous())):
+        is_own = (
+            order.makers[storage] >= trips.start + trip * trips.period and sharing[storage] == 1
+        )
+        is_only_joined = all(map(is_join, trips.later_users(node)))
+        is_unseen = storage not in order.written and (
+            is_only_joined or storage not in order.returned
+        )
+        keeps_layout = is_only_joined or value_of(node).is_contiguous()
+        if place in proof.stacked and not (keeps_layout and (is_own or is_unseen)):
             raise Unrollable("it keeps views, which a stack of copies cannot stand for")
 
 

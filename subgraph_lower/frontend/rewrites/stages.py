@@ -12,6 +12,7 @@ from torch import fx
 from ..operators.associative_scan.sweep import sweep_large_states
 from ..operators.flex_attention import mark_dense_form
 from ..operators.loops.rewrite import simplify_loops
+from ..python_loops.fusion import fuse_into_loops
 from ..python_loops.recurrent import recurrent_layers_as_loops
 from ..python_loops.rolling import roll_loops
 from ..python_loops.stacks import lay_out_stacks
@@ -40,6 +41,7 @@ _LOWERED = *_CALLED, "backward"
 REWRITES = (
     # Ahead of AOTAutograd, so that it differentiates the new form.
     Rewrite(roll_loops, _DYNAMO),
+    Rewrite(fuse_into_loops, _DYNAMO),
     Rewrite(lay_out_stacks, _DYNAMO),
     Rewrite(recurrent_layers_as_loops, _DYNAMO),
     Rewrite(sweep_large_states, _DYNAMO),

@@ -20,7 +20,9 @@ def unknown_number(tx: Any, kind: type = int) -> Variable:
     """A number with no value, so that whatever Python does with it holds for every value."""
     shapes = tx.output.shape_env
     with shapes.ignore_fresh_unbacked_symbols():
-        value = shapes.create_unbacked_symint() if kind is int else shapes.create_unbacked_symfloat()
+        value = (
+            shapes.create_unbacked_symint() if kind is int else shapes.create_unbacked_symfloat()
+        )
     proxy = tx.output.create_proxy("call_function", operator.pos, (0,), {})
     return variables.SymNodeVariable.create(tx, proxy, value)
 

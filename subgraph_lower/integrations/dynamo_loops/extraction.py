@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ...frontend.dynamo_nodes import is_loop, name_of, value_of, written_storages
+from ...frontend.dynamo_nodes import add_call, is_loop, name_of, value_of, written_storages
 from ...frontend.python_loops.bodies import Body
 from ...frontend.python_loops.notes import Note, Unrollable
 from ...frontend.python_loops.numbers import changing_positions
 from ...frontend.python_loops.signatures import (
-    SYMBOLS,
     arguments_of,
     can_be_in_a_body,
     depends_on_data,
 )
+from .first_trip import is_number
 
 
 class _Root:
@@ -37,19 +38,25 @@ def extract(
     carries: dict[fx.Node, tuple[fx.Node, fx.Node]],
     ys: Sequence[fx.Node],
     note: Note,
+    takes_first_trip: bool,
 ) -> tuple[list[fx.Node], list[fx.Node]]:
     """Returns the last carries and the stacks. `carries` has each one's first and next value."""
     body = Body(_Root(output))
-    copies = {trip: body.trip} | {node: body.carry(first) for node, (first, _) in carries.items()}
+    copies = {node: body.carry(first) for node, (first, _) in carries.items()}
+    copies[trip] = add_call(trip, body.graph, operator.sub, body.trip, int(takes_first_trip))
     inside = lambda x: (copies.get(x) or body.capture(x)) if isinstance(x, fx.Node) else x
     numbers = {trip}
     for node in nodes:
-        is_number = isinstance(value_of(node), (int, float, torch.Size, *SYMBOLS))
         is_fixed = copies.keys().isdisjoint(node.all_input_nodes)
         # Dynamo keeps the sizes and the floats that it has read, and may use them after the loop.
-        if node in copies or node.op in ("get_attr", "placeholder") or (is_number and is_fixed):
+        if (
+            node in copies
+            or node.op in ("get_attr", "placeholder")
+            or (is_number(node) and is_fixed)
+        ):
             continue
-        if is_number and depends_on_data(node) and not _reads_a_tensor(node):
+        is_arithmetic = is_number(node) and all(map(is_number, node.all_input_nodes))
+        if is_arithmetic and not numbers.isdisjoint(node.all_input_nodes):
             numbers.add(node)
         else:
             _check(node, numbers)
@@ -65,10 +72,6 @@ def extract(
     for node in reversed([node for node in nodes if node in copies]):
         output.graph.erase_node(node)
     return lasts, stacks
-
-
-def _reads_a_tensor(node: fx.Node) -> bool:
-    return any(isinstance(value_of(x), Tensor) for x in node.all_input_nodes)
 
 
 def _check(node: fx.Node, numbers: set[fx.Node]) -> None:

@@ -22,7 +22,17 @@ from ..backends import backend_is_ours
 from .attempts import Attempts, Site
 from .extraction import without_offset
 from .lists import LongList
-from .sequences import Deferred, Variable, as_first_row, deferred, integer, is_long, is_tensor, items_of, node_of
+from .sequences import (
+    Deferred,
+    Variable,
+    as_first_row,
+    deferred,
+    integer,
+    is_long,
+    is_tensor,
+    items_of,
+    node_of,
+)
 from .tracing import trace_once
 
 Method = Callable[..., Any]
@@ -142,7 +152,9 @@ def _leave_to_library(tx: Any, function: Any, args: Any) -> None:
     kind = next((name for known, name in recurrent.KINDS.items() if function is known), None)
     if kind is None:
         return
-    values = fx.node.map_aggregate([x.as_proxy() for x in args], lambda x: value_of(getattr(x, "node", x)))
+    values = fx.node.map_aggregate(
+        [x.as_proxy() for x in args], lambda x: value_of(getattr(x, "node", x))
+    )
     if not recurrent.is_packed(values):
         x, states, weights = values[:3]
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in leaves(values[:3]))

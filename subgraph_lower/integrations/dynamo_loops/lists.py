@@ -137,7 +137,7 @@ class Growth:
                 site.give_up("it adds to a list that outlives the call, or holds more than tensors")
             variable.items = LongList(site, [x.realize() for x in variable.items], [])
         self._list: LongList = variable.items
-        self._site, self._at_front, self._trips_before = site, at_front, trips_before
+        self._site, self.at_front, self._trips_before = site, at_front, trips_before
         if self._list.growth:
             site.give_up("it adds to the list of the loop around it")
         self._list.growth = self
@@ -149,7 +149,7 @@ class Growth:
         self.added: Variable = None
 
     def add(self, item: Variable, at_front: bool) -> None:
-        if at_front != self._at_front:  # A list of one item does not show where it grows.
+        if at_front != self.at_front:  # A list of one item does not show where it grows.
             self._site.retry(self._plan._replace(first=2), "it adds to both ends of a list")
         if self.added is not None or self._site.attempts.open_loops[-1] is not self._site:
             self._site.give_up("each trip adds several items to one list")
@@ -159,20 +159,22 @@ class Growth:
     def newest(self) -> list[Variable]:
         """What `recent` is for the next trip."""
         if self.added is None:
-            self._site.retry(self._plan._replace(first=self._plan.first + 1), "a list stops growing")
+            self._site.retry(
+                self._plan._replace(first=self._plan.first + 1), "a list stops growing"
+            )
         return [self.added, *self.recent[:-1]]
 
     def item(self, index: Variable) -> Variable | None:
         """An item that is a fixed number of places from the growing end, or else None."""
         position = vars(index.realize()).get("sym_num", integer(index))
-        is_plain = not self._at_front and not any(isinstance(x, Stack) for x in self._list.parts)
+        is_plain = not self.at_front and not any(isinstance(x, Stack) for x in self._list.parts)
         if isinstance(position, torch.SymInt) and is_plain:
             length = len(self._list.parts) + self._trips_before + (self.added is not None)
             offset = (position - length).node.expr
             position = int(offset) if offset.is_Integer and offset < 0 else None
         if type(position) is not int:
             self._site.give_up("it reads a list at an index that follows no simple rule")
-        if (position >= 0) != self._at_front:
+        if (position >= 0) != self.at_front:
             return None
         age, items = max(position, ~position), [*filter(None, [self.added]), *self.recent]
         if age >= len(items):
@@ -181,12 +183,14 @@ class Growth:
             self._site.retry(plan, "it reads too far back in a list")
         return items[age]
 
-    def close(self, tx: Any, stack: Variable, example: Any) -> None:
+    def close(self, tx: Any, stack: Variable, example: Any, has_first_trip: bool) -> None:
         """Puts in the items of all the trips that this one stood for."""
+        if has_first_trip:
+            self._list.parts.pop(0 if self.at_front else -1)
         part = Stack(stack, (None, self.added))
         self._list.growth = None
         self._list.copied = [*self._list.copied, (example, example._version)]
-        if self._at_front:
+        if self.at_front:
             self._list.parts.insert(0, part.flipped(tx))
         else:
             self._list.parts.append(part)

@@ -52,7 +52,9 @@ def as_first_row(index: Variable) -> Iterator[None]:
     """Has the unknown integers in an index count as 0 while torch works out a result's shape."""
     items = index.unwrap().items if type(index.unwrap()) is variables.TupleVariable else [index]
     numbers = [x.unwrap() for x in items if type(x.unwrap()) is variables.SymNodeVariable]
-    unknown = {node_of(x): x.sym_num for x in numbers if x.python_type() is int and integer(x) is None}
+    unknown = {
+        node_of(x): x.sym_num for x in numbers if x.python_type() is int and integer(x) is None
+    }
     for node in unknown:
         node.meta["example_value"] = 0
     try:

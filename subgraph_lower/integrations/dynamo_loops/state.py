@@ -157,7 +157,9 @@ class Comparison:
         is_alike = type(old) is type(new) and (_is_container(new) or is_record)
         is_plain = not isinstance(vars(new).get("items"), LongList)
         is_known = id(old) in self._old.contents and id(new) in self._new.contents
-        return is_alike and is_new and is_plain and is_known and old.python_type() is new.python_type()
+        return (
+            is_alike and is_new and is_plain and is_known and old.python_type() is new.python_type()
+        )
 
 
 class Changes(Unsettled):

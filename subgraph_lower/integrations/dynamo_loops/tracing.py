@@ -20,7 +20,8 @@ from .attempts import Plan, Site
 from .bytecode import ForLoop, Untraceable
 from .counters import Counter, number_in, unknown_number
 from .extraction import extract
-from .lists import Growth
+from .first_trip import FirstTrip
+from .lists import Growth, LongList, Stack
 from .sequences import Items, Variable, call, constant, integer, is_tensor, node_of
 from .state import Changes, Comparison, State
 
@@ -92,7 +93,9 @@ class _Tracer:
         for counter in counters:
             counter.take_back()
         new = State(tx, [x.newest for x in growths])
-        pairs = [x for x in Comparison(old, new, attempts.mutated[mutated:]).tensors if x[0] is not x[1]]
+        pairs = [
+            x for x in Comparison(old, new, attempts.mutated[mutated:]).tensors if x[0] is not x[1]
+        ]
         carries = {node_of(x): self._carry(x, following, firsts) for x, following in pairs}
         if tx.output.shape_env.replace(trip.sym_num.node._expr) != trip.sym_num.node._expr:
             raise Unrollable("it works for only one value of its index")
@@ -101,21 +104,33 @@ class _Tracer:
         nodes = [node_of(trip)]
         while nodes[-1].next.op != "root":
             nodes.append(nodes[-1].next)
-        for variable, first in firsts.values():
-            if node_of(variable) not in carries:
-                self._restore(variable, first, nodes, carries)
-        ys = [node_of(x.added) for x in growths]
-        examples, inside = list(map(value_of, ys)), set(nodes)
+        unchanged = [each for each in firsts.values() if node_of(each[0]) not in carries]
+        for variable, first in unchanged:
+            self._restore(variable, first, nodes, carries)
+        ys, inside = [node_of(x.added) for x in growths], set(nodes)
+        earlier = [node for node in self._graph.nodes if node not in older and node not in inside]
+        first_trip = FirstTrip(earlier, node_of(trip), tx.output.nn_modules)
+        takes_first = self._plan.first == 1 and not unchanged and not counters
+        takes_first = takes_first and first_trip.matches(nodes, carries)
+        takes_first = takes_first and _lists_agree(new, first_trip)
+        if takes_first:
+            carries = {x: (first_trip.twins[x], following) for x, (_, following) in carries.items()}
+            count = call(tx, operator.sub, self._items.count, self._plan.last)
+        examples = list(map(value_of, ys))
         note = Note(*site.place, size_hint(integer(self._items.count)), TRACED_ONCE)
         trips = getattr(count.as_proxy(), "node", count.as_proxy())
-        lasts, stacks = extract(tx.output, nodes, node_of(trip), trips, carries, ys, note)
+        lasts, stacks = extract(
+            tx.output, nodes, node_of(trip), trips, carries, ys, note, takes_first
+        )
+        for node in reversed(first_trip.nodes) if takes_first else ():
+            self._graph.erase_node(node)
 
         for (_, following), last in zip(pairs, lasts):
             if node_of(following) in inside:
                 following.proxy = self._proxy(last)
         for growth, stack, example in zip(growths, stacks, examples):
             rows = wrap_fx_proxy(tx, self._proxy(stack), stack.meta.pop("example_value"))
-            growth.close(tx, rows, example)
+            growth.close(tx, rows, example, takes_first)
 
     def _unknown_trip(self, count: Any) -> Variable:
         trip = unknown_number(self._tx)
@@ -131,17 +146,21 @@ class _Tracer:
             tx.output.side_effects.store_cell(tx.symbolic_locals[name], constant(None))
 
     def _make_generic(self, state: State, older: set[fx.Node]) -> dict[int, tuple[Variable, Any]]:
-        """Gives a node of its own to each tensor that the first trips made, as it may be a carry."""
+        """Gives a node of its own to each tensor that the first trips made: it may be a carry."""
         firsts = {}
         for variable in filter(is_tensor, state.variables()):
             node = node_of(variable)
             if node not in older and node.op.startswith("call") and node.graph is self._graph:
                 firsts[id(variable)] = variable, variable.proxy
-                variable.proxy = self._proxy(self._graph.call_function(copy.copy, (node,), name=node.name))
+                variable.proxy = self._proxy(
+                    self._graph.call_function(copy.copy, (node,), name=node.name)
+                )
                 node_of(variable).meta["example_value"] = value_of(node)
         return firsts
 
-    def _carry(self, old: Variable, new: Variable, firsts: dict[int, Any]) -> tuple[fx.Node, fx.Node]:
+    def _carry(
+        self, old: Variable, new: Variable, firsts: dict[int, Any]
+    ) -> tuple[fx.Node, fx.Node]:
         if id(old) not in firsts:
             raise Unsettled("it hands a tensor on through too many variables")
         was, now = (value_of(node_of(x)) for x in (old, new))
@@ -162,3 +181,17 @@ class _Tracer:
 
     def _proxy(self, node: fx.Node) -> fx.Proxy:
         return fx.Proxy(node, self._tx.output.current_tracer)
+
+
+def _lists_agree(state: State, first_trip: FirstTrip) -> bool:
+    """Whether all that long lists have from the first trip is what the body would add to them."""
+    lists = [x.items for x in state.variables() if type(x) is variables.ListVariable]
+    for items in (each for each in lists if isinstance(each, LongList)):
+        nodes = [node_of(x.rows if isinstance(x, Stack) else x) for x in items.parts]
+        if growth := items.growth:
+            newest = nodes.pop(0 if growth.at_front else -1)
+            if first_trip.twins.get(node_of(growth.added)) is not newest:
+                return False
+        if not set(nodes).isdisjoint(first_trip.nodes):
+            return False
+    return True

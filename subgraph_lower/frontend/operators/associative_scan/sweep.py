@@ -7,8 +7,6 @@ autograd, so the backward too keeps the state only at the start of each chunk.
 
 from __future__ import annotations
 
-import itertools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +14,13 @@ from typing import Any
 from torch import Tensor, fx
 
 from ....lowering.nodes import size_hint
+from ...dynamo_nodes import add_subgraph, name_of, subgraph_of, value_of
 from ...rewrites.context import Context
+from ...windows import Axes, elements, is_pointwise, takes_the_end, windows_of
 from ..lifting import lift
 from ..loops.combiners import joined, split_first
 from ..loops.scan import run_loop
 from .entry import scan_region
-from .windows import Axes, is_pointwise, name_of, takes_the_end, value_of, windows_of
 
 __all__ = ["sweep_large_states"]
 
@@ -51,13 +50,13 @@ class _Sweep:
     def find(self) -> bool:
         """Whether the scan can become a loop, and should."""
         _, name, *operands = self.scan.args
-        region = scan_region(operator.attrgetter(name.target)(self.module), operands)  # type: ignore
+        region = scan_region(subgraph_of(name), operands)
         if region is None:
             return False
         leaves, self.dim, self.reverse, _ = region.arguments
         self.captures = set(region.captures)
         self.length = size_hint(value_of(leaves[0]).size(self.dim), 0)
-        self.state = max(map(_elements, self.scan.users), default=0)
+        self.state = max(map(elements, self.scan.users), default=0)
         if self.length < 2 or not self._find_consumers():
             return False
         if any(self.axes.setdefault(leaf, self.dim) != self.dim for leaf in leaves):
@@ -66,11 +65,11 @@ class _Sweep:
         self.nodes = [node for node in self.module.graph.nodes if node in self.inside]
         sources = dict.fromkeys(x for node in self.nodes for x in node.all_input_nodes)
         self.inputs = [node for node in sources if node not in self.inside]
-        moved = sum(_elements(node) for node in self.inputs + self.stacked if node in self.axes)
+        moved = sum(elements(node) for node in self.inputs + self.stacked if node in self.axes)
         return self.state >= _LARGER_BY * moved and self._is_consistent() and self._can_reorder()
 
     def _is_large(self, node: fx.Node) -> bool:
-        return _elements(node) * _LARGER_BY > self.state
+        return elements(node) * _LARGER_BY > self.state
 
     def _find_consumers(self) -> bool:
         """Follows the results until they are small, which all that are used must become."""
@@ -138,13 +137,10 @@ class _Sweep:
         for node in [x for x in self.inputs if x.op == "get_attr"] + self.nodes:
             copies[node] = step.node_copy(node, copies.__getitem__)
         step.output([copies[node] for node in self.stacked + self.ends])
-        name = next(
-            f"sweep_{n}" for n in itertools.count() if not hasattr(self.module, f"sweep_{n}")
-        )
-        self.module.add_submodule(name, fx.GraphModule(self.module, step))
         axes = [self.axes.get(node) for node in given], [self.axes[node] for node in self.stacked]
         with graph.inserting_before(self.place.next):
-            loop = graph.call_function(_run, (graph.get_attr(name), given, *axes, self.reverse))
+            body = add_subgraph(self.module, "sweep", fx.GraphModule(self.module, step))
+            loop = graph.call_function(_run, (body, given, *axes, self.reverse))
             loop.meta = {**self.scan.meta, "example_value": None}
             for n, node in enumerate(self.stacked + self.ends):
                 result = graph.call_function(operator.getitem, (loop, n))
@@ -152,13 +148,6 @@ class _Sweep:
         for node in reversed(self.nodes):
             if not node.users:
                 graph.erase_node(node)
-
-
-def _elements(node: fx.Node) -> int:
-    """Those that are distinct in memory."""
-    value = value_of(node)
-    pairs = zip(value.shape, value.stride()) if isinstance(value, Tensor) else [(0, 1)]
-    return math.prod(size_hint(size) for size, stride in pairs if size_hint(stride))
 
 
 def _has_effect(node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Which nodes of a Dynamo graph can run on a window of a scan's axis, as they do on all of it.
+"""Which nodes of a Dynamo graph can run on a window of a loop's axis, as they do on all of it.
 
 A node qualifies if it is of a kind that never moves elements along an axis that it keeps. Whether
 it keeps this one, and where, is found by trying it on tensors that have another length there.
@@ -7,17 +7,17 @@ it keeps this one, and where, is found by trying it on tensors that have another
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ....lowering.nodes import size_hint
+from ..lowering.nodes import size_hint
+from .dynamo_nodes import name_of, value_of
 
-__all__ = ["Axes", "is_pointwise", "name_of", "takes_the_end", "value_of", "windows_of"]
-
-Axes = Mapping[fx.Node, int]  # For each node that varies along the scan, which axis that is.
+Axes = Mapping[fx.Node, int]  # For each node that varies along the loop, which axis that is.
 
 _POINTWISE = """
     and_ or_ invert truediv floordiv mod to float double half bfloat16 type_as contiguous where
@@ -30,15 +30,6 @@ _AXIS_BY_AXIS = """
 _ODD_LENGTH = 7919
 
 
-def name_of(node: fx.Node) -> str:
-    """The name of a method, or of a function from torch or `operator`."""
-    if node.op == "call_method":
-        return str(node.target)
-    home = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    is_known = node.op == "call_function" and home in ("torch", "_operator")
-    return getattr(node.target, "__name__", "") if is_known else ""
-
-
 def is_pointwise(node: fx.Node) -> bool:
     name = name_of(node)
     packet = getattr(torch.ops.aten, name, None) if name and not name.endswith("_") else None
@@ -48,8 +39,11 @@ def is_pointwise(node: fx.Node) -> bool:
     return is_tagged or name in _POINTWISE.split()
 
 
-def value_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
+def elements(node: fx.Node) -> int:
+    """Those that are distinct in memory."""
+    value = value_of(node)
+    pairs = zip(value.shape, value.stride()) if isinstance(value, Tensor) else [(0, 1)]
+    return math.prod(size_hint(size) for size, stride in pairs if size_hint(stride))
 
 
 def windows_of(node: fx.Node, given: Axes, length: int) -> Iterator[tuple[Axes, int]]:
