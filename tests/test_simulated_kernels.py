@@ -80,6 +80,16 @@ def test_memory_that_an_earlier_kernel_should_have_written(monkeypatch):
         function(torch.randn(64, 64))
 
 
+@pytest.mark.parametrize("total", [torch.clone, lambda x: x.sum(1, keepdim=True).expand_as(x) * 1])
+def test_a_branch_in_a_step_leaves_its_result_in_registers(total):
+    def step(state, x):
+        state = torch.cond(x.sum() > 0, lambda s: total(s + x).tanh(), lambda s: 0.9 * s, (state,))
+        return state, state.clone()
+
+    function = lambda xs: subgraph_lower.scan(step, torch.zeros_like(xs[0]), xs)
+    testing.check(function, torch.randn(9, 2, 20), targets=["simulated"], fallbacks=0)
+
+
 def test_new_sizes_misaligned_tensors_and_bad_indices():
     function = compiled(lambda x, i: x.softmax(-1)[i], dynamic=True)
     with testing.simulated_gpu():

@@ -48,6 +48,10 @@ class _LeafPrinter:
             if self.depths[number] == depth:
                 self.ops.locate(self.body.origin(number))
                 fold.begin()
+        if self.leaf.path[depth].mark is Mark.SEQUENTIAL:
+            for buffer, offset in self.body.writes:
+                if self.leaf.depths.get(buffer, 0) <= depth:
+                    self.ops.declare(Element(buffer, substitute(offset, self.indices)))
 
     def leave(self, depth: int) -> None:
         for number in self.folds:

@@ -61,6 +61,12 @@ class TilePrinter(BodyPrinter):
         super().store(buffer, index, value, mask)
         self._latest[Element(buffer, index)] = value
 
+    def declare(self, element: Element) -> None:
+        """Triton forgets a variable that is first set inside a loop, as a branch's result is."""
+        buffer, index = element
+        if buffer in self._carried and buffer not in self._registers:
+            self._hold(buffer, index, self.constant(0, buffer.dtype))
+
     def _hold(self, buffer: Buffer, index: Expr, value: Operand) -> None:
         if buffer not in self._carried:
             self._registers[buffer] = index, value
