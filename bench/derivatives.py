@@ -1,9 +1,10 @@
 """Time of one step of programs that compute a derivative, most of which then train on it.
 
-    python bench/derivatives.py
+python bench/derivatives.py
 """
 
 import argparse
+import itertools
 
 import torch
 from measure import race
@@ -13,7 +14,7 @@ from subgraph_lower import scan
 
 
 def weights(*widths):
-    return [(torch.randn(a, b) / a**0.5).requires_grad_() for a, b in zip(widths, widths[1:])]
+    return [(torch.randn(a, b) / a**0.5).requires_grad_() for a, b in itertools.pairwise(widths)]
 
 
 def network(x, ws):

@@ -66,6 +66,25 @@ def test_an_unread_update_adds_no_nan_under_grad():
     check(fn, (rand(3).detach(), torch.cat((rand(3, 3), rand(1, 3) * torch.nan)).detach()))
 
 
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_gradient_in_a_step_when_nothing_is_trained(has_grad):
+    def fn(scan, w, x):
+        return rolled_out(scan, w, x), grad(lambda x: rolled_out(scan, w, x))(x)
+
+    with torch.set_grad_enabled(has_grad):
+        check(fn, (rand(3, 3).detach(), rand(4, 3).detach()))
+
+
+def test_a_tangent_passes_through_no_grad():
+    def step(h, now):
+        with torch.no_grad():
+            h = h * now
+        return h.sin(), None
+
+    fn = lambda scan, x: jvp(lambda x: scan(step, x[0], x)[0], (x,), (x.cos(),))
+    check(fn, (rand(4, 3).detach(),))
+
+
 def test_noise_under_transforms():
     def noisy(scan, x):
         return scan(lambda h, now: (h * torch.rand(3) + now, None), x[0], x)[0].sum()

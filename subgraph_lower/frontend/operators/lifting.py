@@ -28,6 +28,7 @@ class Region:
         self._opening, self._closing = (
             next(node for node in self._nodes if node.target is mark) for mark in marks
         )
+        self._has_grad = torch.is_grad_enabled()
         self._given = dict(zip(module.graph.find_nodes(op="placeholder"), operands))
         returned: Any = self._closing.args[0]
         self._captured = [
@@ -43,7 +44,9 @@ class Region:
     def call(self, made_up: Sequence[Any], captures: Sequence[Any]) -> Any:
         """What the user's function returns, given these in place of the first mark's results."""
         known = {**self._given, **dict(zip(self._captured, captures)), self._opening: made_up}
-        return self._run(known, self._closing)[0]
+        # Dynamo records no `enable_grad`, such as that of `torch.func.grad`, if it changes nothing.
+        with torch.set_grad_enabled(self._has_grad or torch.is_grad_enabled()):
+            return self._run(known, self._closing)[0]
 
     def finish(self, results: Sequence[Any]) -> Any:
         """What the region returns, given these in place of the second mark's results."""

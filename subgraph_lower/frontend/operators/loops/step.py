@@ -75,10 +75,11 @@ class TracedLoop:
         self.step, self.operands = step, [*carries, *xs, *captures]
         self.carried, self.sliced = len(carries), len(carries) + len(xs)
         self.layouts = Layout.of(carries, xs, captures)
+        self._has_grad = torch.is_grad_enabled()  # The step may take a gradient itself.
         wanted = [
             i
             for i, operand in enumerate(self.operands)
-            if torch.is_grad_enabled() and getattr(operand, "requires_grad", False)
+            if self._has_grad and getattr(operand, "requires_grad", False)
         ]
         # A carry that starts as a constant may come to depend on something that is trained.
         self._tracked = wanted and {*wanted, *[i for i, x in enumerate(carries) if is_inexact(x)]}
@@ -107,7 +108,7 @@ class TracedLoop:
         def step(*args: Any) -> list[Any]:
             mode = FunctionalTensorMode()
             mode._tokens[_EffectType.ORDERED] = torch.empty(0)
-            with mode, torch.set_grad_enabled(bool(self._tracked)):
+            with mode, torch.set_grad_enabled(self._has_grad):
                 inputs = list(map(to_fun, args))
                 outputs = self._run(inputs[: len(self.operands)])
                 results = list(map(from_fun, outputs))

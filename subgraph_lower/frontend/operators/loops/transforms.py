@@ -7,11 +7,13 @@ ordinary autograd finds it. So they nest, and a derivative can be trained on.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ....compat import functorch
 from ....compat.functorch import Transform
@@ -91,7 +93,7 @@ def _batched(
 def _tried(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """What it returns for made-up tensors. No trace records that."""
     mode: Any = detect_fake_mode()
-    with apart(), mode, mode.shape_env.ignore_fresh_unbacked_symbols():
+    with apart(), torch.enable_grad(), mode, mode.shape_env.ignore_fresh_unbacked_symbols():
         return function(*[x.empty() if isinstance(x, Layout) else x for x in inputs])
 
 
@@ -165,6 +167,7 @@ def _with_tangents(
     transform: Transform, run: Order, step: Step, operands: Sequence[Sequence[Any]]
 ) -> list[Tensor]:
     """Each tangent is one more carry, row or capture, beside its primal."""
+    _tried(functools.partial(_refuse_no_grad, step), Layout.of(*operands))
     groups = [list(map(transform.primal_and_tangent, each)) for each in operands]
     with transform.outside():
         groups[0] = [
@@ -191,6 +194,20 @@ def _with_tangents(
     )
     following = iter(changes + rest[len(ys) :])
     return [transform.dual(y, next(following) if is_inexact(y) else None) for y in lasts + ys]
+
+
+def _refuse_no_grad(step: Step, *inputs: Any) -> None:
+    """`no_grad` stops no tangent, and an `autograd.Function` has a rule of its own for them."""
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **kwargs or {})
+            if functorch.depth() and isinstance(result, Tensor) and not torch.is_grad_enabled():
+                raise MustUnroll()
+            return result
+
+    with Watch():  # An inner loop traces its step outside all transforms.
+        torch.func.vjp(lambda x: (step(*inputs), x)[1], torch.zeros(()))
 
 
 def _push_forward(

@@ -14,7 +14,7 @@ from torch._guards import detect_fake_mode
 from ..associative_scan.autograd import outside_checkpoints, snapshot
 from .autograd import Tape, run_traced
 from .generators import generator_state, rewind_generator
-from .graph import Layout, StepGraph, is_random, split_by, trace
+from .graph import is_random, split_by
 from .step import MustUnroll, Step, TracedLoop, is_in_a_step
 from .unreached import Unreached
 
@@ -27,7 +27,8 @@ def differentiable_while_loop(
     test: Step, body: Step, carries: Sequence[Tensor], captures: Sequence[Any]
 ) -> list[Tensor]:
     loop = TracedLoop(body, carries, (), captures)
-    tested = StepGraph(trace(test, Layout.of(carries, (), captures)))
+    tested = TracedLoop(test, (), (), loop.operands).graph
+    test = lambda *args: tested.run(args)
     if not any(map(is_random, loop.graph.nodes + tested.nodes)):
         return list(_While.apply(loop, test, *loop.operands))
     if is_in_a_step():
