@@ -12,10 +12,13 @@ from ..codegen.library import project
 from ..codegen.library.interface import require_name
 from ..errors import SubgraphLowerError
 from ..ir import Call
+from ..ir.attention import Attention
 from ..options import Options
 from ..runtime.compiler import code_flags
 from .closing import close
 from .tracing import trace
+
+_FEW_SCORES = 48 * 48  # of one head
 
 
 def save_library(
@@ -30,9 +33,7 @@ def save_library(
     if options.target == "triton":
         raise SubgraphLowerError("A library is C++ for a CPU. Lower it without target='triton'.")
     traced = trace(function, args, dynamic, options)
-    calls = (step for step in traced.compiled.program.all_steps() if isinstance(step, Call))
-    if any("scaled_dot_product" in call.origin.operator for call in calls):
-        # Written out, it becomes loops where it is small, and our tiles elsewhere.
+    if any(map(_is_better_written_out, traced.compiled.program.all_steps())):
         with sdpa_kernel(SDPBackend.MATH):
             traced = trace(function, args, dynamic, options)
     program, interface = close(traced, name)
@@ -49,6 +50,16 @@ def save_library(
     else:
         (folder / project.weights_file(name)).write_bytes(weights)
     return folder / f"{name}.h"
+
+
+def _is_better_written_out(step: Any) -> bool:
+    """Attention that is left to ATen, or so small that packing its tiles takes most of its time."""
+    if not isinstance(step, (Call, Attention)) or "scaled_dot_product" not in step.origin.operator:
+        return False
+    if isinstance(step, Call):
+        return True
+    scores = step.query.sizes[2] * step.key.sizes[2]
+    return bool(scores.is_Integer and scores <= _FEW_SCORES)
 
 
 def _is_ours(path: Path) -> bool:

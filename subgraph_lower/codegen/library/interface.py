@@ -132,7 +132,7 @@ def header(interface: Interface) -> str:
     notes = [_described(interface, each) for each in interface.parameters]
     declared = [*tensors, *sizes, "void *workspace"]
     notes += [f"was {interface.sizes[symbol]} when traced" for symbol in interface.symbols]
-    notes.append(f"{name}_workspace_bytes() of them, aligned to 64; its contents do not matter")
+    notes.append(f"of {name}_workspace_bytes(), aligned to 64, with any contents")
     width = max(map(len, declared)) + 2
     ends = [","] * (len(declared) - 1) + [");"]
     lines = [f"    {x + end:{width}} // {note}" for x, end, note in zip(declared, ends, notes)]

@@ -9,6 +9,7 @@ import torch
 from ...machine import Machine
 
 _LEAST_SAVING = 15e-6  # less in each call would not repay a second of compiling
+_CALL_SECONDS = 10e-6  # of a call of ATen, with its tensors and the run of kernels that it ends
 _FEWEST_ROWS = 4  # fewer queries take as long, since fetching the keys bounds them
 
 
@@ -27,9 +28,13 @@ class Rates(NamedTuple):
     seconds_per_head: float
 
 
-def wins(work: Work, machine: Machine) -> bool:
-    """The answer does not depend on the threads, which both sides use alike."""
-    return aten_seconds(work, machine) - our_seconds(work, machine) >= _LEAST_SAVING
+def wins(work: Work, machine: Machine, is_frozen: bool = False) -> bool:
+    """The answer does not depend on the threads, which both sides use alike.
+
+    A frozen graph is called often enough to repay any compiling.
+    """
+    saving = aten_seconds(work, machine) - our_seconds(work, machine)
+    return saving >= (-_CALL_SECONDS if is_frozen else _LEAST_SAVING)
 
 
 def our_seconds(work: Work, machine: Machine) -> float:

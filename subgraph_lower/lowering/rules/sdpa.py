@@ -98,7 +98,8 @@ def _require_suitable(
     batches, heads, queries, width = query.sizes
     sizes = estimate(batches * heads, hints), length(queries), length(key.sizes[2]), int(width)
     group = int(heads / key.sizes[1]) or 1
-    if not wins(Work(*sizes, query.dtype, is_causal, group), options.machine_for("cpp")):
+    work = Work(*sizes, query.dtype, is_causal, group)
+    if not wins(work, options.machine_for("cpp"), options.freezing):
         reason = "a fused library kernel, which is about as fast at this size on this machine"
         raise Unsupported(reason, expected=True)
 
