@@ -85,7 +85,7 @@ class TracedFunction:
 
     def _call(self, args: Sequence[Any]) -> Any:
         try:
-            with torch._dynamo.config.patch(suppress_errors=False):
+            with torch._dynamo.config.patch(suppress_errors=False, allow_rnn=True):
                 return self._compiled(*args)
         except BackendCompilerFailed as failure:
             if not isinstance(failure.inner_exception, (SubgraphLowerError, _Misfit)):

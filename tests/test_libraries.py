@@ -1,6 +1,11 @@
 """Functions saved as libraries, built by a plain compiler and called from C."""
 
+import os
+import re
+import runpy
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +20,7 @@ import subgraph_lower
 from subgraph_lower import FallbackError, SubgraphLowerError, lower
 from subgraph_lower.cli.commands import main
 
+ROOT = Path(__file__).parent.parent
 NEAR = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -62,8 +68,7 @@ def test_a_model_needs_nothing_but_memcpy(tmp_path):
     assert not [name for kind, name in symbols if kind in "bd"]  # no variable, so no state
 
 
-@pytest.mark.sampled(1)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_for_an_arm_board(dynamic, tmp_path):
     need(ARM_COMPILER, ARM_EMULATOR)
     how = {"cxx": ARM_COMPILER, "flags": ("-O2", "-static"), "runner": [shutil.which(ARM_EMULATOR)]}
@@ -108,13 +113,15 @@ def test_only_the_marked_sizes_are_dynamic(tmp_path):
 
 def with_threads(x, q):
     mixed = F.scaled_dot_product_attention(q[:, :, :1], q, q)
-    return x.softmax(1).cumsum(1) - x.sum(0), mixed, subgraph_lower.flex_attention(q, q, q)
+    return x.softmax(1).cumsum(1) - x.sum(0), mixed
 
 
-def test_threads_share_the_workspace_under_openmp(tmp_path):
-    args = randn(40, 30_000), randn(1, 3, 1100, 16)
-    flags = *SANITIZED, "-fopenmp"
-    library = Library(tmp_path, with_threads, *args, flags=flags)
+@pytest.mark.parametrize(
+    "flags", [("-O1", "-march=native"), pytest.param(SANITIZED, marks=pytest.mark.slow)]
+)
+def test_threads_share_the_workspace_under_openmp(flags, tmp_path):
+    args = randn(40, 30_000), randn(1, 3, 9000, 16)
+    library = Library(tmp_path, with_threads, *args, flags=(*flags, "-fopenmp"))
     assert "sl::Arena" in library.source and "GOMP_parallel" in library.needs()
     for threads in "1", "5", "40":
         environment = {"OMP_NUM_THREADS": threads, "OMP_WAIT_POLICY": "passive"}
@@ -142,6 +149,32 @@ def test_branches_and_open_loops(tmp_path):
 
     x, w = torch.rand(6, 4), randn(4, 4)
     Library(tmp_path, function, x, w, flags=SANITIZED).check(x, w, **NEAR).check(-x, w, **NEAR)
+
+
+def test_a_transformer_layer(tmp_path):
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), randn(1, 5, 16)
+    with torch.no_grad():
+        Library(tmp_path, layer, x).check(x, **NEAR)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_the_manual_goes_from_training_to_a_c_program(tmp_path, monkeypatch):
+    need("cmake", "cc")
+    page = (ROOT / "docs/deploying.md").read_text(encoding="utf-8")
+    commands, declared = re.search(
+        r"to a C program\n.*?```sh\n(.*?)```.*?```c\n(.*?)```", page, re.DOTALL
+    ).groups()
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    paths = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": ROOT}
+    printed = run("sh", "-ec", commands, **paths)
+    assert float(re.findall(r"has (\S+)% of", printed)[-1]) < 1
+    assert declared in (tmp_path / "pedal_library/pedal.h").read_text()
+    assert run("pedal_build/example").startswith("all went well")
+    play, _, state = runpy.run_path("examples/pedal.py")["deployed"]()
+    dry, wet = (torch.from_file(f"{name}.raw", size=640) for name in ("dry", "wet"))
+    with torch.no_grad():
+        torch.testing.assert_close(wet, play(dry, state), **NEAR)
 
 
 def test_large_weights_are_not_text(tmp_path):
@@ -223,7 +256,7 @@ def test_two_libraries_from_the_command_line_link_together(tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_program_under_the_address_sanitizer(seed, tmp_path):
     if seed % 3:

@@ -113,7 +113,8 @@ def _library(arguments: argparse.Namespace) -> int:
         if not (isinstance(made, (tuple, list)) and made and callable(made[0])):
             return _failure(f"{arguments.maker}() must return (function or module, *arguments)")
         try:
-            graph = lower(*made, dynamic=arguments.dynamic, machine=arguments.machine)
+            with torch.no_grad():
+                graph = lower(*made, dynamic=arguments.dynamic, machine=arguments.machine)
             print(f"saved {graph.save_library(folder, name)}")
         except (SubgraphLowerError, OSError) as error:
             return _failure(str(error))

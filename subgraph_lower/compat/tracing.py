@@ -97,7 +97,7 @@ def when_dynamo_stops(hook: Callable[[], Any]) -> None:
 def refusing_side_effects() -> AbstractContextManager[Any]:
     """For a block, Dynamo refuses a function that changes Python objects which outlive it."""
     patched: AbstractContextManager[Any] = torch._dynamo.config.patch(
-        side_effect_replay_policy="error", suppress_errors=False
+        side_effect_replay_policy="error", suppress_errors=False, allow_rnn=True
     )
     return patched
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from ..tracing import positional_parameters, private_caller
 KEEPS_NO_STATE = (
     "A library keeps no state: pass the state as an argument, and return it or update it in place."
 )
+_NOT_A_RESULT = "A library returns only tensors and numbers, alone or in tuples, lists and dicts."
 
 
 class Argument(NamedTuple):
@@ -62,7 +64,7 @@ def trace(
 
     compiled = torch.compile(private_caller(flat), backend=backend, fullgraph=True, dynamic=False)
     try:
-        with torch.no_grad(), refusing_side_effects():
+        with torch.no_grad(), refusing_side_effects(), _without_fused_layers():
             compiled(*(each.tensor for each in arguments))
     except _Stop:
         return found[-1]
@@ -70,14 +72,25 @@ def trace(
         if isinstance(inner := getattr(error, "inner_exception", None), SubgraphLowerError):
             raise inner from None
         if changed := side_effects_in(error):
-            raise SubgraphLowerError(f"The function changes {changed}. {KEEPS_NO_STATE}") from None
+            raise SubgraphLowerError(
+                "The function changes an attribute or another Python object, as the hooks of "
+                f"`nn.utils.weight_norm` do. {KEEPS_NO_STATE}\nDynamo calls the object {changed}."
+            ) from None
         if _NOT_A_RESULT in str(error):
             raise SubgraphLowerError(_NOT_A_RESULT) from None
         raise
     raise SubgraphLowerError("There is nothing to save: the function runs no operator on tensors.")
 
 
-_NOT_A_RESULT = "A library returns only tensors and numbers, alone or in tuples, lists and dicts."
+@contextlib.contextmanager
+def _without_fused_layers() -> Iterator[None]:
+    """For inference, a transformer layer would become one operator that only ATen has."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _flattened(
