@@ -17,6 +17,7 @@ from .sequences import Variable, is_tensor
 Contents = dict[Any, Any]
 
 _SEQUENCES = (variables.ListVariable, variables.TupleVariable, variables.lists.DequeVariable)
+_TABLES = (variables.ConstDictVariable, variables.SetVariable)
 
 
 def _is_lazy(variable: Variable) -> bool:
@@ -25,7 +26,7 @@ def _is_lazy(variable: Variable) -> bool:
 
 def _is_container(variable: Variable) -> bool:
     """Whether its contents are all that there is to it."""
-    return issubclass(type(variable), _SEQUENCES) or type(variable) is variables.ConstDictVariable
+    return issubclass(type(variable), _SEQUENCES) or type(variable) in _TABLES
 
 
 def _within(path: tuple[Any, ...], value: Any) -> Iterator[tuple[Any, Variable]]:
