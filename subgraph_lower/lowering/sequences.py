@@ -102,14 +102,19 @@ def _steps_back(
         at = length - 1 - done if reverse else done
         return at, [*(row(x, at) for x in xs), *captures]
 
-    # Each state is computed from the row before it, so nothing is stored twice.
     states = [chunks.local("states", [as_expr(chunk), *k.sizes[1:]], k) for k in kept]
     chunks.copy([row(each, ZERO) for each in states], [row(each, number) for each in kept])
     level = _in_chunk(site, number, length, chunk)
     again = Trip(site, level.but(end=level.end - 1))
     within = level.variable
-    results = again.run(advance, [*(row(each, within) for each in states), *operands(within)[1]])
+    # A GPU carries a state in registers. A CPU reads the row before, so as not to store it twice.
+    is_carried = site.program.options.target_for(site.result.buffer.device.type) == "triton"
+    before = [row(each, within) for each in states]
+    before = chunks.states([row(each, number) for each in kept]) if is_carried else before
+    results = again.run(advance, [*before, *operands(within)[1]])
     again.copy([row(each, within + 1) for each in states], results)
+    if is_carried:
+        again.carry(before, results)
 
     trip = Trip(site, level := _in_chunk(site, number, length, chunk))
     within = level.end - 1 - level.variable
