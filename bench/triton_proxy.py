@@ -5,7 +5,7 @@
 It prints a Markdown table with ours / Inductor's in each cell. These are proxies, not timings.
 Both compilers get the same forward and backward ATen graphs. Inductor, on fake CUDA tensors, runs
 its decompositions, lowering and scheduler, but not its FX passes or its autotuner. It needs those
-for loops and optimizers, so only our figures are given there.
+for loops and optimizers, so only our figures are given there, and loops have a table of their own.
 
 Instructions are summed, and programs are the fewest, over the launches that touch a large tensor.
 A library's product counts as a launch that moves its operands, and adds no instructions. A loop
@@ -54,8 +54,8 @@ FLEX_OPTIONS = {  # as torch's wrapper fills them in on a GPU
     **{"BACKEND": "AUTO", "WRITE_DQ": True, "OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": False},
 }
 COLUMNS = "Launches", "MB moved", "Registers", "Bytes spilled", "Instructions", "Programs per SM"
-COLUMNS += ("Tensor cores",)
-GPU_SIZES = {  # the loops' own sizes suit a CPU
+LOOPS = "loop", "python", "step"
+GPU_SIZES = {  # for the loops whose own sizes suit a CPU
     "loop_delta_rule": {"heads": 32, "width": 128},
     "loop_linear_attention_train": {"heads": 32, "width": 128},
     "loop_elman_train": {"batch": 256, "width": 128},
@@ -211,25 +211,36 @@ def graphs_of(program, **options):
     return [each.graph for each in (lowered, lowered.backward) if each]
 
 
-def row(name, build_program, **sizes):
-    program = build_program(operators(OURS), lambda size: size, **sizes)
+def compared(name, build_program):
+    program = build_program(operators(OURS), lambda size: size)
     mine, theirs = figures(ours, graphs_of(program)), ["–"] * len(COLUMNS)
-    if not name.startswith(("loop", "optimizer")):
+    if not name.startswith("optimizer"):
         # Naming the softmax keeps written-out attention from becoming an operator of ours.
         theirs = figures(inductor, graphs_of(program, fallback_ops=["_softmax"]))
+    return f"`{name}`", *(f"{a} / {b}" for a, b, _ in zip(mine, theirs, COLUMNS))
+
+
+def alone(name, build_program, **sizes):
+    program = build_program(operators(OURS), lambda size: size, **sizes)
     label = ", ".join([f"`{name}`", *(f"{word} {size}" for word, size in sizes.items())])
-    return f"| {label} | " + " | ".join(f"{a} / {b}" for a, b in zip(mine, theirs)) + " |"
+    return label, *figures(ours, graphs_of(program))
+
+
+def print_table(header, rows):
+    print(f"| {' | '.join(header)} |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("-k", nargs="+", default=[""], help="only programs with one of these words")
-    builds = selected(parser.parse_args().k)
-    print(f"| Program | {' | '.join(COLUMNS)} |\n" + "|---" * (1 + len(COLUMNS)) + "|")
-    for name in sorted(builds):
-        print(row(name, builds[name]), flush=True)
-        if name in GPU_SIZES:
-            print(row(name, builds[name], **GPU_SIZES[name]), flush=True)
+    builds = sorted(selected(parser.parse_args().k).items())
+    others = (compared(name, build) for name, build in builds if not name.startswith(LOOPS))
+    print_table(["Program", *COLUMNS], others)
+    loops = (alone(n, build, **GPU_SIZES.get(n, {})) for n, build in builds if n.startswith(LOOPS))
+    print_table(["Loop", *COLUMNS, "Tensor cores"], loops)
 
 
 if __name__ == "__main__":
