@@ -43,7 +43,10 @@ class Sliding:
 
     @property
     def taps(self) -> Expr:
-        return as_expr(self.width)
+        """Without those that lie past the end in every window, as in a global pool."""
+        if not self.size.is_Integer:
+            return as_expr(self.width)
+        return as_expr(min(self.width, max(int(self.size) + self.padding, 1)))
 
     def tap(self, ops: FoldingTracer, window: Expr, number: Expr) -> Tap:
         index = window * self.stride - self.padding + number * self.dilation
