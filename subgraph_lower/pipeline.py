@@ -51,7 +51,9 @@ def _passes(options: Options) -> dict[str, Callable[[Program], Program]]:
         "remove_divisions": everywhere(passes.remove_divisions),  # fusion matches linear indices
         "layout": passes.follow_layouts,  # fusion lines axes up by their strides
         "slice": on_targets("slice"),  # before fusion, which should see one slice's sizes
-        "cut": everywhere(passes.cut_at_conditions),  # fusion rejoins pieces that share work
+        "cut": everywhere(
+            on_machine(passes.cut_at_conditions)
+        ),  # fusion rejoins pieces that share work
         "fuse": everywhere(on_machine(passes.fuse), on_machine(passes.fuse, has_threads=False)),
         "update_inputs": everywhere(passes.update_inputs),  # fusion has settled who reads first
         "reuse": passes.reuse_operands,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import subgraph_lower
+from subgraph_lower import host_machine
 from subgraph_lower.testing import check
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 1e-2, torch.float16: 2e-3}
@@ -88,6 +89,51 @@ def test_channels_stay_last_between_frozen_convolutions():
     assert (
         ": f32[1, 24, 9, 11]" not in graph.ir().partition("\n  buffer")[2].partition("program")[0]
     )
+
+
+def test_an_inverted_bottleneck_stores_its_wide_middle_once():
+    conv = lambda *sizes, **more: torch.nn.Sequential(
+        torch.nn.Conv2d(*sizes, **more), torch.nn.ReLU()
+    )
+    block = torch.nn.Sequential(
+        conv(16, 96, 1), conv(96, 96, 5, padding=2, groups=96), conv(96, 16, 1)
+    )
+    x = torch.randn(1, 16, 56, 56)
+    graph = subgraph_lower.lower(block.requires_grad_(False), x, freezing=True, machine="avx512")
+    assert re.findall(r"\n  buffer \w+: f32\[1, (\d+), \d+, 96\]", graph.ir("fuse")) == ["60"]
+    # The depthwise sum takes several pixels at once, which share their loads.
+    assert re.search(r"< 5, unrolled\n.*_jam.*unrolled", "".join(k.plan for k in graph.kernels))
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled(3)
+def test_drawn_chains_of_convolutions(seed, monkeypatch):
+    """With a cache so small that these images count as large."""
+    processor = host_machine.processor()._replace(caches=(2**15, 2**13, 2**25))
+    monkeypatch.setattr(host_machine, "processor", lambda: processor)
+    choose = random.Random(seed).choice
+    rank, thin, wide = choose([1, 2, 2]), choose([1, 3, 9]), choose([5, 24, 40])
+    conv, taps = getattr(torch.nn, f"Conv{rank}d"), choose([3, 4, 5, 7]) * (3 - rank) ** 2
+    window = taps, choose([1, 1, 2]), choose([1, 2, 3]), choose([1, 1, 2]), choose([1, wide, wide])
+    first, middle, last = (
+        conv(thin, wide, choose([1, 3])),
+        conv(wide, wide, *window),
+        conv(wide, 7, 1),
+    )
+    gate = choose([lambda x: x, lambda x: x * x.mean(-1, keepdim=True).sigmoid()])
+    block = lambda x: last(gate(middle(first(x).sigmoid()).tanh()))
+    x = torch.randn(
+        choose([1, 3]), thin, *(choose([15, 22]) * (3 - rank) ** 3 for _ in range(rank))
+    )
+    is_frozen, dynamic = seed % 3 != 2, seed % 4 == 3
+    with torch.set_grad_enabled(not is_frozen):
+        check(block, x, freezing=is_frozen, dynamic=dynamic, fallbacks=0, rtol=1e-4, atol=1e-4)
+
+
+def test_a_pool_wider_than_its_image_reads_only_the_image():
+    pool = lambda x: [f(x, 1280, ceil_mode=True) for f in (F.avg_pool2d, F.max_pool2d)]
+    graph = check(pool, torch.randn(2, 20, 7, 6, requires_grad=True), fallbacks=0)
+    assert "1280" not in "".join(kernel.plan for kernel in graph.kernels)
 
 
 @pytest.mark.parametrize(

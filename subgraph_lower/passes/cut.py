@@ -25,6 +25,7 @@ from ..index import (
     substitute,
 )
 from ..ir import Axis, FoldingTracer, Loop, Program, Step, Value
+from ..machine import Machine
 
 _SMALLEST_LOOP = 2048
 _THINNEST_SHARE = 1 / 8  # a thinner border costs less as a mask than as another loop
@@ -34,18 +35,25 @@ _LONG_ROW = 48
 _MOVES = {"load", "store", "constant", "cast", "nonnegative", "and_", "where"}
 
 
-def cut_at_conditions(program: Program) -> Program:
+def cut_at_conditions(program: Program, machine: Machine) -> Program:
     updated = {value for _, value in program.updates}
     fusable = {b for step in program.steps if isinstance(step, Loop) for b in step.reads}
+    products = [step for step in program.steps if isinstance(step, Loop) and step.products]
+    sums, factors = ({b for s in products for b in getattr(s, x)} for x in ("writes", "reads"))
     steps: list[Step] = []
     for step in program.steps:
         if isinstance(step, Loop) and not (step.overwrites or step.body.having("reduce", "scan")):
             # Of an input's new value, pieces that only copy the old one will cost nothing.
-            masked = sum(bool(load.args) for load in step.body.having("load"))
-            is_large = program.estimate(step.iterations) >= _SMALLEST_LOOP
-            always = not updated.isdisjoint(step.writes) or (is_large and masked >= _MANY_MASKED)
+            masked = [load.attrs[0].buffer for load in step.body.having("load") if load.args]
+            size = program.estimate(step.iterations)
+            always = not updated.isdisjoint(step.writes)
+            always |= size >= _SMALLEST_LOOP and len(masked) >= _MANY_MASKED
+            # Without its border, an image between two convolutions can follow the first by tiles.
+            is_between = not (sums.isdisjoint(masked) or factors.isdisjoint(step.writes))
+            always |= is_between and 4 * size >= machine.own_cache_bytes // 2
             is_lone = fusable.isdisjoint(step.writes) and _only_moves(step)
-            steps += _pieces(program, step, always, is_lone)
+            pieces = _pieces(program, step, always, is_lone)
+            steps += sorted(pieces, key=lambda piece: is_between and not piece.reads)
         else:
             steps.append(step)
     return program.with_steps(steps)

@@ -55,6 +55,9 @@ def join(
     """`is_reread` says that a large loop will want to join later for the sake of this one."""
     if loop.overwrites or any(stage.overwrites for stage in group.stages):
         return None
+    every = *group.stages, loop
+    if any(each.products for each in every) and not all(each.reads for each in every):
+        return None  # a border of zeros would only leave fewer axes shared
     weigh = lambda buffer: program.estimate(buffer.numel)
     row = _shortest_row(program, [*group.stages, loop])
     stages, shared, loop = align(group.stages, group.shared, loop, weigh)
@@ -64,8 +67,10 @@ def join(
         return None
     home = None if loop.is_product else _home_stage(stages, loop)
     common = shared & {axis.variable for axis in loop.axes}
-    if loop.is_product and any(stage.is_product for stage in stages):  # as in a chain of layers
-        common -= loop.products[0].summed
+    if loop.is_product:
+        rows = common - loop.products[0].summed
+        is_cached = _weights(program, loop, rows) <= limits.cached_bytes
+        common = rows if is_cached or any(stage.products for stage in stages) else common
     for stage in stages[:home]:
         common = still_shared(common, stage, loop)
     if home is None:
@@ -123,12 +128,16 @@ def _keeps_its_tile(
     if reduced & shared or all(v in shared | reduced for v, _ in stage.axes):
         return not reduced & shared
     rows = extent(shared)
-    weights = [read for read in stage.body.reads if shared.isdisjoint(variables(read.offset))]
-    if not weights:
+    if not (size := _weights(program, stage, shared)):
         return rows >= limits.fewest_tasks
-    size = sum(_reach(program, stage, each) * each.buffer.dtype.itemsize for each in weights)
     is_repaid = size <= limits.cached_bytes or rows >= 4 * extent(reduced)
     return rows >= limits.fewest_tasks * _TILE_ROWS and is_repaid
+
+
+def _weights(program: Program, product: Loop, rows: frozenset[Variable]) -> int:
+    """The bytes that it reads again for each of the rows."""
+    reads = (read for read in product.body.reads if rows.isdisjoint(variables(read.offset)))
+    return sum(_reach(program, product, each) * each.buffer.dtype.itemsize for each in reads)
 
 
 def _keeps_its_speed(program: Program, group: Group, limits: Limits, is_reread: bool) -> bool:

@@ -28,6 +28,8 @@ from .products import contract, sum_of_products
 from .reductions import with_kept_dims
 from .validity import require, require_dtype, require_floats, require_sizes
 
+_FEW_CHANNELS = 8
+
 
 class _Window(NamedTuple):
     """Along one dim."""
@@ -120,10 +122,17 @@ def _grouped(x: View, dim: int, groups: Expr) -> View:
     return View(x.buffer, sizes, strides, x.offset)
 
 
-def _bordered(site: Site, image: View, before: Sequence[Expr], sizes: Sequence[Expr]) -> View:
+def _bordered(
+    site: Site, image: View, before: Sequence[Expr], sizes: Sequence[Expr], in_planes: bool = False
+) -> View:
     """[batch, *pixels, channel], with `before` zeros in front. It is cut or filled to `sizes`."""
     batch, channels, *own = image.sizes
-    copy = site.temporary([batch, *sizes, channels], image.dtype, "bordered")
+    shape = batch, *sizes, channels
+    copy = site.temporary(
+        (batch, channels, *sizes) if in_planes else shape, image.dtype, "bordered"
+    )
+    if in_planes:
+        copy = View(copy.buffer, shape, (copy.strides[0], *copy.strides[2:], copy.strides[1]))
 
     def pixel(ops: FoldingTracer, at: Position) -> Value:
         source = [index - border for index, border in zip(at[1:], before)]
@@ -137,13 +146,18 @@ def _bordered(site: Site, image: View, before: Sequence[Expr], sizes: Sequence[E
 
 
 def _under_windows(
-    site: Site, fine: View, pixels: Sequence[Expr], windows: Sequence[_Window], groups: Expr
+    site: Site,
+    fine: View,
+    pixels: Sequence[Expr],
+    windows: Sequence[_Window],
+    groups: Expr,
+    in_planes: bool = False,
 ) -> View:
     """The fine image as [batch, *coarse pixels, *taps, group, channel]."""
     spans = [
         expand((n - 1) * w.stride + (w.taps - 1) * w.dilation + 1) for n, w in zip(pixels, windows)
     ]
-    copy = _bordered(site, fine, [w.padding for w in windows], spans)
+    copy = _bordered(site, fine, [w.padding for w in windows], spans, in_planes)
     copy = _grouped(copy, copy.rank - 1, groups)
     pitches = list(zip(copy.strides[1:], windows))
     sizes = copy.sizes[0], *pixels, *(w.taps for w in windows), *copy.sizes[-2:]
@@ -159,7 +173,9 @@ def _gather(
     """Gives the elements of something shaped like `coarse`."""
     batch, channels, *pixels = coarse.sizes
     rank, weights = len(windows), _grouped(weight, 0, groups)
-    image = _under_windows(site, fine, pixels, windows, groups)
+    # The sums read a pixel at a time in any case, and turning a few planes would idle the lanes.
+    is_narrow = groups == 1 and fine.sizes[1].is_Integer and fine.sizes[1] < _FEW_CHANNELS
+    image = _under_windows(site, fine, pixels, windows, groups, is_narrow and fine.strides[-1] == 1)
     sums = site.temporary([batch, *pixels, channels], value_dtype(coarse.dtype), "product")
 
     # A position is (batch, *pixels, group, coarse channel, *taps, fine channel).

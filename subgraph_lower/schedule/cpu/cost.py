@@ -131,6 +131,11 @@ class _Estimate:
     def _access(self, access: Access, depth: int) -> None:
         cost = self._moves(access, access.strides.get(self.walk.along, 0))
         waits, copies = self._misses(access, depth), self._copies(access.moving)
+        window = self.profile.window
+        if window and access is window.access and window.taps in self.walk.unrolled:
+            # Neighbouring positions share their loads.
+            positions, taps = self.spread.get(window.positions, 1), self.spread[window.taps]
+            copies *= ((positions - 1) * window.step + taps) / (positions * taps)
         if could_pack(self.profile, self.walk, access):
             packed = self._moves(access, int(self.walk.along in access.moving))
             gain = self.runs[depth] * copies * (sum(cost) / 2 + waits - sum(packed) / 2)

@@ -14,6 +14,8 @@ from ...ir.body import index_cost
 from ...ir.products import Axes, axes_of_values, multiplied
 from ..context import Context
 
+_MANY_TAPS = 16  # with fewer, a window is bound by memory, which is best walked in order
+
 
 class Access(NamedTuple):
     element: Element
@@ -36,6 +38,15 @@ class Fold(NamedTuple):
     cost: int  # of one combination
     words: int  # of 32 bits, in its state
     target: Access | None
+
+
+class Window(NamedTuple):
+    """A factor's access that moves along `taps`, and `step` taps at a time along `positions`."""
+
+    access: Access
+    positions: Variable
+    taps: Variable
+    step: int
 
 
 class Profile:
@@ -75,6 +86,21 @@ class Profile:
     def iterations(self) -> int:
         return math.prod(self.sizes.values())
 
+    @functools.cached_property
+    def window(self) -> Window | None:
+        """The closest of the windows that overlap, in a product whose factor is read only so."""
+        found = (
+            Window(access, positions, taps, far // near)
+            for access in (self.accesses if self.loop.products else ())
+            if self.reuse(access) == 1 and self.count(self.folded) >= _MANY_TAPS
+            for taps in access.moving & self.folded & self.static
+            for positions in access.moving - self.folded
+            if (near := access.strides[taps]) and (far := access.strides[positions])
+            if far % near == 0 and 0 < far // near < self.sizes[taps]
+        )
+        pitch = lambda w: (abs(w.access.strides[w.taps] or 0), w.taps.name, w.positions.name)
+        return min(found, key=pitch, default=None)
+
     @property
     def signature(self) -> Hashable:
         """Equal for loops that differ only in their buffers."""
@@ -85,7 +111,7 @@ class Profile:
             tuple(map(elements.index, elements)),
             (*self.sizes.items(), self.static, self.words, frozenset(self.arithmetic.items())),
             (*map(plain, self.accesses), *((*f[:-1], plain(f.target)) for f in self.folds)),
-            (frozenset(loop.ordered), bool(loop.accumulates), loop.overwrites),
+            (frozenset(loop.ordered), bool(loop.accumulates), loop.overwrites, bool(loop.products)),
             (context.repeats, bool(context.changing), context.has_lanes),
         )
 

@@ -68,7 +68,8 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_minor: bool) ->
     if not alongs or len(profile.static) == len(axes):
         alongs.append(None)
     # Jamming a shared axis makes all the stages take several rows at once, which few repay.
-    is_reused = all(profile.reuse(access) > 1 for access in profile.accesses)
+    sliding = profile.window and profile.window.access
+    is_reused = all(profile.reuse(access) > 1 or access is sliding for access in profile.accesses)
     may_jam = (is_reused and not is_minor) or not fixed or bool(profile.context.changing)
     for along in alongs:
         counts = [machine.lanes * n for n in (1, 2, 4)] if along else [1]
@@ -128,6 +129,8 @@ def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], 
         for numbers in itertools.product(*map(counts, chosen)):
             # Beside the accumulators, one operand's vectors are held, and the other's pass through.
             operands = vectors * (min(numbers) if numbers[1:] else 1) + 1
+            if (window := profile.window) and chosen == (window.positions,):
+                operands += vectors * (numbers[0] - 1)  # which later taps use again
             used = each * math.prod(numbers) + operands
             could_grow = numbers[1:] and all(n < profile.sizes[v] for v, n in zip(chosen, numbers))
             if (machine.registers // 2 if could_grow else 0) <= used <= machine.registers:
@@ -158,7 +161,8 @@ def _unrolled(profile: Profile, walk: Walk, fixed: Collection[Variable]) -> Walk
         size *= trips
         if variable == walk.strip or variable not in profile.static:
             break
-        if trips > _MOST_UNROLLED_TRIPS or (size > budget and trips > 2):
+        slides = profile.window and walk.jams and variable == profile.window.taps
+        if trips > _MOST_UNROLLED_TRIPS or (size > budget and trips > 2 and not slides):
             break
         unrolled.add(variable)
     return walk._replace(unrolled=frozenset(unrolled))
