@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import subgraph_lower
+from subgraph_lower import lower, scan, while_loop
 
 PAGE = (Path(__file__).parent.parent / "docs" / "loops.md").read_text(encoding="utf-8")
-SCOPE = {"torch": torch, "F": torch.nn.functional, **vars(subgraph_lower)}
+SCOPE = {"torch": torch, "F": torch.nn.functional, "scan": scan, "while_loop": while_loop}
 
 
 def examples_under(heading):
@@ -24,10 +24,10 @@ def fallbacks_of(examples, target=None):
 
     def fn(xs, ids, w):
         step = lambda h, now: ((h + sum(y.sum() for y in terms(h, *now, w))).sin(), None)
-        return subgraph_lower.scan(step, xs[0], (xs, ids))[0]
+        return scan(step, xs[0], (xs, ids))[0]
 
     args = torch.randn(5, 3, 4), torch.randint(4, [5]), torch.randn(4, 4)
-    return [each.reason for each in subgraph_lower.lower(fn, *args, target=target).fallbacks]
+    return [each.reason for each in lower(fn, *args, target=target).fallbacks]
 
 
 FUSED, CALLED = examples_under("Kind"), examples_under("Needs ATen")

@@ -24,7 +24,8 @@ class Carry(NamedTuple):
     """At the end of each trip of a sequential level, `current` takes the value of `next`.
 
     Both are locals. Loops before the level give `current` its first value, and loops after it read
-    the last. A pass then computes `next` in place where that is safe, and else adds a copy.
+    the last. A pass then computes `next` in place where that is safe, and else adds a copy. A
+    CPU's schedule turns large copies back into carries, for which the two exchange their memory.
     """
 
     current: Buffer
@@ -330,7 +331,8 @@ def structure_of(tree: Nest) -> Hashable:
         )
         local = tuple((numbers[buffer], buffer.sizes) for buffer in node.locals)
         variants = node.unit.variants if node.unit else None
-        marks = node.storage, node.side_by_side, node.waits, variants
+        carries = tuple((numbers[a], numbers[b]) for a, b in node.carries)
+        marks = carries, node.storage, node.side_by_side, node.waits, variants
         return levels, local, marks, *map(of, node.children)
 
     return of(tree)

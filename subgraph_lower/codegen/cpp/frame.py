@@ -132,7 +132,7 @@ class Frame:
         owner = self.out.fresh(f"{name.rstrip('_')}_memory") if is_shared else name
         self.out.line(f"alignas(64) {kind} {owner}[{max(int(count), 1)}];")
         if is_shared:
-            self.out.line(f"{kind}* const {name} = {owner};")
+            self.out.line(f"{kind}* {name} = {owner};")
 
     def allocate_heap(self, is_per_thread: bool) -> None:
         """One block for the arrays so far. Several would go back to the system after each call."""
@@ -146,4 +146,4 @@ class Frame:
         out.line(f"const sl::Arena<{len(arrays)}> {owner}(heap, {{{sizes}}});")
         out.line(f"if (!{owner}.memory.data) return sl::kOutOfMemory;")
         for number, (name, kind, _) in enumerate(arrays):
-            out.line(f"{kind}* const {name} = {owner}.part<{kind}>({number});")
+            out.line(f"{kind}* {name} = {owner}.part<{kind}>({number});")

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ...ir import Buffer, Level, Loop, Mark, Nest, Storage, arguments_of
+from ...ir import Buffer, Carry, Level, Loop, Mark, Nest, Storage, arguments_of
 from ...ir.body_text import Line
 from ...ir.dtypes import value_dtype
 from .frame import Frame, HeapArray
@@ -69,11 +69,14 @@ class _NestPrinter:
                     found[buffer] = printer.leaf.lanes_around(buffer), is_shared
             for fold in printer.folds.values() if not threads else ():
                 fold.state.allocate()
+        moves = {buffer for nest in self.root.walk() for pair in nest.carries for buffer in pair}
         for buffer, (lanes, is_shared) in found.items():
             kind, storage = storage_type(buffer.dtype), self.root.all_storage[buffer]
             if lanes:
                 kind = f"Vec<{value_type(value_dtype(buffer.dtype))}, {lanes.lanes}>"
-            self.frame.array(self.names[buffer], kind, buffer.span, storage, is_shared)
+            self.frame.array(
+                self.names[buffer], kind, buffer.span, storage, is_shared or buffer in moves
+            )
         self.frame.allocate_heap(is_per_thread=first > 0)
 
     def _finish_streaming(self, printers: Sequence[LeafPrinter]) -> None:
@@ -93,7 +96,7 @@ class _NestPrinter:
                 else:
                     own = list(itertools.islice(remaining, len(child.leaves)))
                     self._nest(child, child.levels, own, depth)
-            return
+            return self._exchange(nest.carries)
         mark = levels[0].mark
         if mark is Mark.SQUARES:
             return printers[0].transpose()
@@ -107,6 +110,18 @@ class _NestPrinter:
             self._nest(nest, levels[count:], printers, depth + count)
         for printer in printers:
             printer.leave(depth)
+
+    def _exchange(self, carries: Sequence[Carry]) -> None:
+        """Each state takes its next value's memory, and what is given up goes to the rest."""
+        sources = dict(carries)
+        spare = [state for state in sources if state not in sources.values()]
+        sources |= zip([each for each in sources.values() if each not in sources], spare)
+        self.out.origin = None
+        kept = {each: self.out.fresh(f"{self.names[each].rstrip('_')}_was") for each in sources}
+        for buffer, name in kept.items():
+            self.out.line(f"auto* const {name} = {self.names[buffer]};")
+        for buffer, source in sources.items():
+            self.out.line(f"{self.names[buffer]} = {kept[source]};")
 
     @contextlib.contextmanager
     def _opened(

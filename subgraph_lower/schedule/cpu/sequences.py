@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ...index import ZERO, Expr, IndirectIndex, Min, Variable, as_expr, product, symbols
-from ...ir import Axis, Element, Leaf, Level, Loop, Mark, Nest
+from ...ir import Axis, Buffer, Element, Leaf, Level, Loop, Mark, Nest
 from ...ir.tree import WORK_PER_CYCLE, WORK_PER_THREAD, Choice
 from ..context import Context
 from ..independence import Analysis, Slicing
+from .bands import in_bands
 from .cost import ranked
 from .plan import Planned, plan_nest, thread_count
 from .profile import Profile
+from .rotation import with_carries
 
 _THREAD_CYCLES = WORK_PER_THREAD // WORK_PER_CYCLE
 _LEAST_CYCLES = 6  # that a loop in a step takes, since the next one waits for its result
@@ -53,7 +55,9 @@ def _sliced_within(context: Context, nest: Nest) -> Nest:
     def visit(child: Nest | Loop) -> Nest | Loop:
         if isinstance(child, Loop):
             return child
-        return _sliced_within(context, child) if child.levels else sliced(context, child)
+        if not child.levels:
+            return sliced(context, child)
+        return in_bands(context, child) or _sliced_within(context, child)
 
     return nest.but(children=tuple(map(visit, nest.children)))
 
@@ -182,7 +186,7 @@ def plan_sequence(context: Context, nest: Nest) -> Planned:
     slices = nest.levels
     has_lanes = not any(level.mark is Mark.LANES for level in slices)
     changing = context.changing.union(nest.all_locals, nest.writes)
-    planner = _TripPlanner()
+    planner = _TripPlanner(nest.all_locals if has_lanes else ())
     inside = context.but(changing=changing, has_threads=not slices, has_lanes=has_lanes)
     tree, work = planner.nest(inside, nest.but(levels=()), ())
     work *= product(level.passes for level in slices)
@@ -199,13 +203,15 @@ def plan_sequence(context: Context, nest: Nest) -> Planned:
 
 
 class _TripPlanner:
-    def __init__(self) -> None:
+    def __init__(self, arrays: Collection[Buffer]) -> None:
+        self.arrays = arrays  # the locals that have no copy for each lane
         self.copies: list[Loop] = []  # of what no trip changes, so they are made once
         self.choices: list[tuple[Choice, ...]] = []
 
     def nest(self, context: Context, nest: Nest, path: tuple[Level, ...]) -> tuple[Nest, Expr]:
         path += nest.levels
         context = context.but(repeats=_trips(context, path))
+        nest = with_carries(context, nest, self.arrays) if nest.levels else nest
         children, work = [], ZERO
         for child in nest.children:
             assert isinstance(child, Nest)
