@@ -10,7 +10,7 @@ shape [B, W] and the program's dtype, and `{new}` is the name of its result. The
 | `ids`, `i` | [B] and [], integers below 5 | `mask` | [B], bool |
 | `count` | the steps so far, an integer carry | `trips` | [], an integer from 0 to 3 |
 
-`api` has `scan` and `while_loop`: ours, or Python loops for the reference.
+`api` has `scan`, torch's `while_loop` and our own as `while_rows`, or Python loops for the reference.
 """
 
 import random
@@ -66,6 +66,20 @@ STEPS = {
         "(count * 0, {a}.clone(memory_format=torch.contiguous_format)))[1]"
     ),
     "dropout": Kind("{new} = F.dropout({a}.contiguous(), 0.25)"),
+    "noise": Kind("{new} = {a} + torch.randn(B, W, dtype=x.dtype) * torch.rand(W) * rate", SINGLE),
+    "chance": Kind(
+        "{new} = {a} * (x * bias).sigmoid().contiguous().bernoulli() + torch.randint(2, (B, 1))"
+    ),
+    "sample": Kind("{new} = {a}.cos() * table[(x @ table.T).softmax(1).multinomial(1)[:, 0]]"),
+    "branch": Kind(
+        "{new} = torch.cond(i > 1, lambda z: (z @ w).tanh(), lambda z: z * rate, "
+        "({a}.clone(memory_format=torch.contiguous_format),))"
+    ),
+    "loop by rows": Kind(
+        "{new} = api.while_rows(lambda k, z: k < ids, lambda k, z: (k + 1, (z * bias).cos()), "
+        "(ids * 0, {a}))[1]",
+        needs_scan=True,
+    ),
     "inner scan": Kind("{new} = api.scan(lambda c, r: ((c * r).cos(), None), {a}, table)[0]"),
 }
 
@@ -106,8 +120,21 @@ def python_while(test, body, carried):
     return carried
 
 
-REFERENCE = types.SimpleNamespace(scan=python_scan, while_loop=python_while)
-OURS = types.SimpleNamespace(scan=subgraph_lower.scan, while_loop=torch.while_loop)
+def python_while_rows(test, body, carried):
+    runs = test(*carried)
+    while runs.any():
+        masks = [runs.view(-1, *[1] * (x.dim() - 1)) for x in carried]
+        carried = list(map(torch.where, masks, body(*carried), carried))
+        runs = runs & test(*carried)
+    return carried
+
+
+REFERENCE = types.SimpleNamespace(
+    scan=python_scan, while_loop=python_while, while_rows=python_while_rows
+)
+OURS = types.SimpleNamespace(
+    scan=subgraph_lower.scan, while_loop=torch.while_loop, while_rows=subgraph_lower.while_loop
+)
 
 
 class RandomLoop:

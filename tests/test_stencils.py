@@ -65,18 +65,18 @@ def seen_everywhere(state, pulse):
 @pytest.mark.sampled(4)
 def test_a_grid_is_blocked_in_time_if_rows_need_only_their_neighbours(step, monkeypatch):
     monkeypatch.setattr(Options, "machine_for", lambda self, target: TWO_THREADS)
-    first = torch.randn(501, 40), torch.randn(501, 40)
+    first = torch.randn(501, 40).double(), torch.randn(501, 40).double()
     if step is staggered:
-        first = first[0], first[1][1:].clone(), torch.zeros(())
-    fn, pulses = lambda first, pulses: scan(step, first, pulses), torch.rand(37)
+        first = first[0], first[1][1:].clone(), torch.zeros(()).double()
+    fn, pulses = lambda first, pulses: scan(step, first, pulses), torch.rand(37).double()
     graph = lower(fn, first, pulses)
     assert ("_block <" in graph.ir("slice")) == (step in (wave, periodic, interior, staggered))
-    torch.testing.assert_close(graph(first, pulses), fn(first, pulses), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(graph(first, pulses), fn(first, pulses))
 
 
 def test_the_states_of_a_wave_exchange_their_memory():
     fn = lambda a, b, pulses: scan(wave, (a, b), pulses)
-    args = torch.randn(200, 20), torch.randn(200, 20), torch.rand(8)
+    args = torch.randn(260, 20), torch.randn(260, 20), torch.rand(8)
     graph = lower(fn, *args)
     assert graph.ir().count("carry ") == 2
     torch.testing.assert_close([graph(*args), graph.evaluate(*args)], [fn(*args)] * 2)
