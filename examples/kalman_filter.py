@@ -1,7 +1,8 @@
 """Learns the two noise levels of a tracker, by gradient descent through its Kalman filter.
 
-An object's velocity drifts at random, and a noisy sensor sees only its position. The filter gives
-the likelihood of what was seen. Its whole loop is one kernel, and its gradient is another.
+An object's velocity in the plane drifts at random, and a noisy sensor sees only its position. The
+filter gives the likelihood of what was seen. Its whole loop is one kernel, with the Cholesky
+factorisation and the solves inside, and its gradient is another.
 
     python examples/kalman_filter.py
 """
@@ -9,34 +10,35 @@ the likelihood of what was seen. Its whole loop is one kernel, and its gradient 
 import argparse
 
 import torch
-from torch import Tensor
+from torch import Tensor, linalg
 
 from subgraph_lower import scan
 
-MOVE = torch.tensor([[1.0, 1.0], [0.0, 1.0]])  # of (position, velocity)
-PUSHED = torch.tensor([[0.0, 0.0], [0.0, 1.0]])  # Only the velocity drifts.
+MOVE = torch.eye(4) + torch.diag(torch.ones(2), 2)  # of (x, y) and their velocities
+PUSHED = torch.diag(torch.tensor([0.0, 0.0, 1.0, 1.0]))  # Only the velocity drifts.
 DRIFT, BLUR = 0.1, 0.5  # The standard deviations to be found.
 
 
 def surprise(seen: Tensor, log_noise: Tensor) -> Tensor:
-    """The mean negative log-likelihood of positions `[time, track]`, but for a constant."""
+    """The mean negative log-likelihood of positions `[time, track, 2]`, but for a constant."""
     drift, blur = (2 * log_noise).exp()
 
     def step(belief: tuple[Tensor, Tensor], now: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
         mean, covariance = belief
         mean, covariance = mean @ MOVE.T, MOVE @ covariance @ MOVE.T + drift * PUSHED
-        miss, variance = now - mean[:, 0], covariance[0, 0] + blur
-        gain = covariance[0] / variance
-        belief = mean + miss[:, None] * gain, covariance - gain[:, None] * covariance[0]
-        return belief, (variance.log() + miss**2 / variance) / 2
+        miss, root = now - mean[:, :2], linalg.cholesky(covariance[:2, :2] + blur * torch.eye(2))
+        gain = torch.cholesky_solve(covariance[:2], root)
+        white = linalg.solve_triangular(root, miss.T, upper=False)
+        belief = mean + miss @ gain, covariance - gain.T @ covariance[:2]
+        return belief, root.diagonal().log().sum() + white.square().sum(0) / 2
 
-    return scan(step, (seen.new_zeros(seen.size(1), 2), torch.eye(2)), seen)[1].mean()
+    return scan(step, (seen.new_zeros(seen.size(1), 4), torch.eye(4)), seen)[1].mean()
 
 
 def main(steps: int = 100, length: int = 200) -> list[float]:
     """Returns the standard deviations that were learned."""
     torch.manual_seed(0)
-    positions = (DRIFT * torch.randn(length, 32)).cumsum(0).cumsum(0)
+    positions = (DRIFT * torch.randn(length, 16, 2)).cumsum(0).cumsum(0)
     seen = positions + BLUR * torch.randn_like(positions)
     log_noise = torch.zeros(2, requires_grad=True)
     compiled = torch.compile(surprise, backend="subgraph_lower", fullgraph=True)

@@ -10,7 +10,10 @@ shape [B, W] and the program's dtype, and `{new}` is the name of its result. The
 | `ids`, `i` | [B] and [], integers below 5 | `mask` | [B], bool |
 | `count` | the steps so far, an integer carry | `trips` | [], an integer from 0 to 3 |
 
-`api` has `scan`, torch's `while_loop` and our own as `while_rows`, or Python loops for the reference.
+`api` has `scan`, torch's `while_loop` and ours as `while_rows`, or Python loops for the reference.
+    ),
+`PIVOTED` is a [W, W] matrix that needs pivoting, and stays regular if no entry moves by over 1/4.
+`api` has `scan` and `while_loop`: ours, or Python loops for the reference.
 """
 
 import random
@@ -79,6 +82,28 @@ STEPS = {
         "{new} = api.while_rows(lambda k, z: k < ids, lambda k, z: (k + 1, (z * bias).cos()), "
         "(ids * 0, {a}))[1]",
         needs_scan=True,
+    ),
+    "solve": Kind(
+        "{new} = torch.linalg.solve(PIVOTED + w.tanh() / 4 * {b}.cos()[:, None], {a}[..., None])\n"
+        "{new} = {new}[..., 0].contiguous()"
+    ),
+    "determinant": Kind(
+        "{new} = PIVOTED + {a}.sin()[..., None] * w.tanh() / 4\n"
+        "{new} = {new}.slogdet()[1][:, None].cos() + {new}.inverse()[:, 0] * {new}.det()[0].sign()"
+    ),
+    "cholesky": Kind(
+        "{new} = {a}[..., None].sin() * {a}.sin()[:, None]\n"
+        "{new} = torch.linalg.cholesky(PIVOTED @ PIVOTED.T + {new})\n"
+        "{new} = torch.cholesky_solve({b}[..., None], {new})[..., 0] + {new}[:, -1].cos()"
+    ),
+    "complex": Kind(
+        "{new} = torch.complex({a}, {b}) * torch.polar(bias.cos() + 2, bias)\n"
+        "{new} = ({new}.conj() / (1 + {new}.abs()) @ (w * 1j)).exp().imag.tanh()"
+    ),
+    "sort": Kind("{new} = ({a} + x).sort(1, True).values + ({b} - x).median(0).values.cos()"),
+    "search": Kind(
+        "{new} = torch.searchsorted((x * bias).topk(2, largest=False).values, x.contiguous())\n"
+        "{new} = {a}.gather(1, {new} % W)"
     ),
     "inner scan": Kind("{new} = api.scan(lambda c, r: ((c * r).cos(), None), {a}, table)[0]"),
 }
@@ -178,6 +203,7 @@ class RandomLoop:
 
     def function(self, api):
         scope = {"torch": torch, "F": F, "api": api, "B": self.batch, "W": self.width}
+        scope["PIVOTED"] = 3 * torch.eye(self.width, dtype=self.dtype).roll(1, 0)
         exec(self.source, scope)
         with torch.no_grad():  # One step tells the type of the total.
             scope["api"], scope["ZERO"] = REFERENCE, None

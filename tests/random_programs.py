@@ -234,5 +234,32 @@ class IndexingProgram(RandomProgram):
         )
 
 
+class AlgebraProgram(RandomProgram):
+    """Also has complex numbers, small linear algebra, sorts and searches."""
+
+    def expression(self, a, b):
+        x, choose = self.env[a], self.random.choice
+        if x.dim() == 0 or self.random.random() < 0.3:
+            return super().expression(a, b)
+        dim, side = self.random.randrange(x.dim()), min(*x.shape[-2:], choose([2, 3, 5]))
+        z, view = (
+            f"torch.complex({a}, {b})",
+            choose(["", ".conj()", f".transpose({dim}, -1)", "[:1]"]),
+        )
+        turned = choose([f"({z}{view} * {z}{view}.exp())", f"({z}{view} / ({z}{view}.abs() + 2j))"])
+        matrix = f"({a}[..., :{side}, :{side}].tanh() + 7 * torch.eye({side}).roll(1, 0))"
+        root, given = f"torch.linalg.cholesky({matrix} @ {matrix}.mT)", f"{a}[..., :{side}, :]"
+        row = f"{a}.movedim({dim}, -1)[..., :40]"
+        kinds = [
+            [f"{turned}.{part}" for part in ("real", "imag", "abs()", f"sum({dim}).imag")],
+            [f"torch.view_as_real({turned}.resolve_conj())", f"{turned}.flatten()[::2].real"],
+            [f"torch.linalg.solve({matrix}, {given})", f"torch.cholesky_solve({given}, {root})"],
+            [f"{matrix}.inverse()", f"{matrix}.slogdet()[1]", f"({matrix} / 7).det()", root],
+            [f"{row}.sort(stable=True, descending={side == 3}).values", f"{row}.median(-1).values"],
+            [f"torch.searchsorted({row}.contiguous(), {row}.flip(-1).contiguous()).double()"],
+        ]
+        return choose(choose(kinds))
+
+
 def padded(shape):
     return (1,) * (5 - len(shape)) + tuple(shape)

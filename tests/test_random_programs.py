@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from random_programs import EDGES, LARGE, SMALL, IndexingProgram, RandomProgram
+from random_programs import EDGES, LARGE, SMALL, AlgebraProgram, IndexingProgram, RandomProgram
 
 import subgraph_lower
 
@@ -57,3 +57,13 @@ SEEDS = sorted({*range(8), *COLLIDING_INDICES, *SCRATCH_WITH_GAPS})
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_that_indexes_and_writes(seed):
     check_indexing_program(seed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled(3)
+def test_a_random_program_of_complex_numbers_matrices_and_sorts(seed):
+    program = AlgebraProgram(seed, SMALL, length=4)
+    function = program.function()
+    graph = subgraph_lower.lower(function, *program.inputs(), dynamic=seed % 5 == 0)
+    message = lambda text: f"{text}\n{program.source}"
+    torch.testing.assert_close(outcome(graph, program), outcome(function, program), msg=message)

@@ -41,6 +41,7 @@ __all__ = [
     "is_alias",
     "is_product",
     "is_random",
+    "is_tiny",
     "is_zero",
     "split_by",
     "trace",
@@ -273,6 +274,14 @@ def is_random(node: fx.Node) -> bool:
 
 def is_product(node: fx.Node) -> bool:
     return packet_of(node) in _PRODUCTS
+
+
+def is_tiny(rows: Any, *sides: Any) -> bool:
+    """Whether a product has so few terms and columns that its lanes run across the rows.
+
+    It is then cheaper than moving its operands or its result through memory.
+    """
+    return size_hint(rows) >= 16 and all(isinstance(n, int) and 0 < n <= 8 for n in sides)
 
 
 def has_weight(node: fx.Node, varying: Container[Any]) -> bool:

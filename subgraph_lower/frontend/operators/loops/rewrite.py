@@ -174,7 +174,8 @@ class _Rebuilder:
     def _run(self, live: list[int], dims: list[int], keeps: bool, table: Table) -> list[Tensor]:
         """Makes the new loop, whose carries are those that are `live` and then the totals."""
         step, motion, running = self.step, self.motion, self.totals.running
-        wanted = [step.outputs[i] for i in live] + [node for node, *_ in running] + motion.stacked
+        nexts, added = [step.outputs[i] for i in live], [x for each in running for x in each.nodes]
+        wanted = nexts + added + motion.stacked
         if not wanted + step.effects:
             return []
         operands = [motion.operands(wanted + step.effects)]
@@ -195,11 +196,16 @@ class _Rebuilder:
             known = dict(zip([step.inputs[i] for i in live], args))
             known |= zip(states, args[carried:])
             known |= given(operands[0], args[carried + len(states) :])
-            results = step.evaluate(known, wanted + step.effects)[: len(wanted)]
-            for n, (_, axes, dtype) in enumerate(running, len(live)):
-                term = results[n].to(dtype)
-                results[n] = args[n] + (term.sum(axes, True) if axes else term)
-            return results
+            values = dict(zip(wanted, step.evaluate(known, wanted + step.effects)))
+            totals = [
+                total + each.term(*[values[x].to(total.dtype) for x in each.nodes])
+                for total, each in zip(args[len(live) :], running)
+            ]
+            return [
+                *map(values.__getitem__, nexts),
+                *totals,
+                *map(values.__getitem__, motion.stacked),
+            ]
 
         def advance(*args: Any) -> list[Tensor]:
             graph = self.replay.graph  # type: ignore[union-attr]
@@ -209,7 +215,7 @@ class _Rebuilder:
         def traced(function: Callable[..., Any], carries: list[Tensor]) -> fx.GraphModule:
             return trace(function, Layout.of(carries, xs, captures), table)
 
-        starts = [self.carries[i] for i in live] + [self._zeros(*each) for each in running]
+        starts = [self.carries[i] for i in live] + [each.start for each in running]
         module, (length, reverse) = traced(body, starts + example(states)), self.order
         rest = starts, xs, captures, length
         if states:
@@ -225,11 +231,6 @@ class _Rebuilder:
             for node, value in needed.items():
                 (xs if node in motion.varying else captures)[id(value)] = value  # type: ignore
         return list(xs.values()), list(captures.values())
-
-    def _zeros(self, node: fx.Node, axes: list[int], dtype: torch.dtype) -> Tensor:
-        like, sizes = example(node), self.step.shape_of(node, self.motion.sizes)
-        shape = [1 if axis in axes else size for axis, size in enumerate(sizes)]
-        return torch.zeros(shape, dtype=dtype, device=like.device)
 
 
 def _live(step: StepGraph, count: int, read: Sequence[int], wanted: list[fx.Node]) -> list[int]:

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Sequence
 import networkx
 from torch import fx
 
-from ....lowering.nodes import example
+from ....lowering.nodes import example, size_hint
 from ....lowering.registry import LOOPS, POINTWISE
-from .graph import StepGraph, elements, has_weight, is_alias, is_product, is_random
+from .graph import StepGraph, elements, has_weight, is_alias, is_product, is_random, is_tiny
 
 __all__ = ["choose_saved", "chunk_for", "is_costly", "may_be_saved", "stacking_limit"]
 
@@ -78,7 +78,10 @@ def _producer(node: fx.Node) -> fx.Node:
 
 def is_costly(node: fx.Node) -> bool:
     """Products, reductions, inner loops, the library's operators, and what cannot be repeated."""
-    if is_product(node) or is_random(node):
+    if is_product(node):
+        *rows, terms = (factors := example(node.args[-2:]))[0].shape
+        return not is_tiny(math.prod(map(size_hint, rows)), terms, factors[1].size(-1))
+    if is_random(node):
         return True
     if is_alias(node) or node.target is operator.getitem or node.target in POINTWISE:
         return False

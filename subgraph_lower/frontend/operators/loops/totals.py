@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ....lowering.nodes import aten, by_schema, example, packet_of, size_hint
 from .batching import rearranges
-from .graph import elements, is_zero
+from .graph import elements, is_tiny, is_zero
 from .motion import Motion
 
 __all__ = ["Totals", "term_added_to"]
@@ -26,6 +27,14 @@ Later = Callable[[], Tensor]  # A value that can be computed once the loop has r
 _LINEAR = {aten.clone, aten.neg, aten.mul, aten._to_copy, aten.mm}
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _POSITIONS = torch.int32, torch.int64
+
+
+class Running(NamedTuple):
+    """A new carry, to which each step adds `term` of the values of these nodes."""
+
+    nodes: list[fx.Node]
+    term: Callable[..., Tensor]
+    start: Tensor
 
 
 def term_added_to(carry: fx.Node, following: fx.Node) -> fx.Node | None:
@@ -47,8 +56,7 @@ class Totals:
     def __init__(self, motion: Motion) -> None:
         self._motion, self._graph = motion, motion.graph
         self._planned: dict[tuple[fx.Node, torch.dtype], Later] = {}
-        # New carries: each adds up a node in a dtype, after summing it over some axes.
-        self.running: list[tuple[fx.Node, list[int], torch.dtype]] = []
+        self.running: list[Running] = []
         self.results: list[Tensor] = []  # their last values, once the loop has run
 
     def gains(self, term: fx.Node) -> bool:
@@ -73,6 +81,8 @@ class Totals:
             return lambda: motion.at_all_steps([node])[0].sum(0, dtype=dtype)
         if not self.gains(node):
             return self._carried(node, [], dtype)
+        if terms := self._terms_for_each_row(node):
+            return self._carried_by_rows(node, terms, dtype)
         if self._is_outer(node) or self._is_scatter(node):
             for source in self._graph.sources(node):
                 motion.stack(source, or_its_base=True)
@@ -85,9 +95,38 @@ class Totals:
         return lambda: self._apply(node, dict(zip(sources, [total() for total in totals])))
 
     def _carried(self, node: fx.Node, axes: list[int], dtype: torch.dtype) -> Later:
-        position = len(self.running)
-        self.running.append((node, axes, dtype))
+        sizes = self._graph.shape_of(node, self._motion.sizes)
+        shape = [1 if axis in axes else size for axis, size in enumerate(sizes)]
+        return self._running([node], lambda x: x.sum(axes, True) if axes else x, shape, dtype)
+
+    def _running(self, nodes: list[fx.Node], term: Any, shape: Any, dtype: torch.dtype) -> Later:
+        position, device = len(self.running), example(nodes[0]).device
+        self.running.append(Running(nodes, term, torch.zeros(shape, dtype=dtype, device=device)))
         return lambda: self.results[position]
+
+    def _terms_for_each_row(self, node: fx.Node) -> int:
+        """Of a tiny product that sums over a wide batch: how many terms a row has. Else 0."""
+        if node.target is not aten.mm.default or not self._is_outer(node):
+            return 0
+        depth = example(node.args[0]).size(1)
+        for batch in (x.size(0) for x in example(self._motion.carries) if x.dim()):
+            terms = size_hint(depth) // max(size_hint(batch), 1)
+            if is_tiny(batch, terms, *example(node).shape):  # noqa: SIM102
+                if statically_known_true(batch * terms == depth):
+                    return int(terms)
+        return 0
+
+    def _carried_by_rows(self, node: fx.Node, terms: int, dtype: torch.dtype) -> Later:
+        """A total for each row is smaller than the stacks of both factors, and as independent."""
+        left, right = self._graph.sources(node)
+        (height, depth), width = (
+            self._graph.shape_of(left, self._motion.sizes),
+            example(node).size(1),
+        )
+        by_rows = lambda x: x.unflatten(0, (-1, terms))
+        term = lambda a, b: by_rows(a.T).mT @ by_rows(b)
+        totals = self._running([left, right], term, (depth // terms, height, width), dtype)
+        return lambda: totals().sum(0)
 
     def _apply(self, node: fx.Node, totals: dict[fx.Node, Tensor]) -> Tensor:
         total = next(iter(totals.values()))
