@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from . import host_machine
 from .codegen import cpp
+from .compat.operators import outside_tracing
 from .ir import Buffer, KernelStep, Nest, arguments_of
 from .runtime import cache, launch, library
 from .schedule import cpu
@@ -78,7 +78,7 @@ def seconds_of(context: Context, found: Sequence[Candidate]) -> list[float]:
     )
     tensors: dict[Buffer, torch.Tensor] = {}
     runs = []
-    with _disable_current_modes():
+    with outside_tracing():
         for (_, kernel, source), binary in zip(found, built):
             buffers, sizes = arguments_of(kernel)
             tensors |= {each: _made_up(context, each) for each in buffers if each not in tensors}

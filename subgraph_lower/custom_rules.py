@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from .compat.operators import OpOverload, OpOverloadPacket
 from .errors import SubgraphLowerError
 from .ir import HostValue, TracingOpsHandler, Value, leaves, map_leaves
 from .lowering.nodes import Unsupported, example
@@ -46,12 +47,12 @@ def register_pointwise(operator: Any, *, promote: Promotion = "result") -> Calla
 
 def _overload(operator: Any) -> Any:
     operator = getattr(operator, "_opoverload", operator)  # what `torch.library.custom_op` returns
-    if isinstance(operator, torch._ops.OpOverloadPacket):
+    if isinstance(operator, OpOverloadPacket):
         names = operator.overloads()
         if len(names) != 1:
             raise ValueError(f"{operator} has the overloads {', '.join(names)}: pass one of them")
         return getattr(operator, names[0])
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, OpOverload):
         raise TypeError(
             f"expected an operator such as torch.ops.mylib.myop, not {type(operator).__name__}"
         )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from . import host_machine
+from .compat.operators import HIGHER_ORDER_OPERATORS, registered_names
 from .machine import MACHINES, Machine
 
 DUMP_VARIABLE = "SUBGRAPH_LOWER_DUMP"
@@ -96,9 +97,9 @@ def _operator_names(operators: str | Iterable[Any]) -> frozenset[str]:
 
 def _require_operator(name: str) -> None:
     """A misspelt name would match nothing, and so clear an operator that is at fault."""
-    registered = map(_OPERATOR_NAME.fullmatch, torch._C._dispatch_get_all_op_names())
+    registered = map(_OPERATOR_NAME.fullmatch, registered_names())
     known = {f"{m[1]}.{m[2]}.{m[3] or 'default'}" for m in registered if m}
-    known.update(torch._ops._higher_order_ops)
+    known.update(HIGHER_ORDER_OPERATORS)
     if not any(names_operator([name], operator) for operator in known):
         short = sorted({operator.split(".")[:2][-1] for operator in known})
         nearest = difflib.get_close_matches(name, short, n=1, cutoff=0)[0]

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 
+from .compat.tracing import BackendCompilerFailed, Unsupported, dynamo_config, keeping_version
 from .errors import SubgraphLowerError
 from .frontend import overlap
 from .frontend.aten_compiler import Compile, boxed, counted_compile
@@ -85,7 +85,7 @@ class TracedFunction:
 
     def _call(self, args: Sequence[Any]) -> Any:
         try:
-            with torch._dynamo.config.patch(suppress_errors=False, allow_rnn=True):
+            with dynamo_config.patch(suppress_errors=False, allow_rnn=True):
                 return self._compiled(*args)
         except BackendCompilerFailed as failure:
             if not isinstance(failure.inner_exception, (SubgraphLowerError, _Misfit)):
@@ -110,7 +110,7 @@ class TracedFunction:
             if not self._is_traced:
                 # AOTAutograd marks the inputs that the graph mutates as changed, ahead of time.
                 tensors = [x for x in inputs if torch.is_tensor(x) and not x.is_inference()]
-                self._versions = torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+                self._versions = keeping_version(tuple(tensors))
             return compiled(*inputs)
 
         return call

@@ -10,7 +10,8 @@ import sys
 import zlib
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from .compat.operators import outside_tracing
 
 BLOCK = 624  # the words that the Mersenne twister makes at a time
 STATE_BYTES = 5056
@@ -65,7 +66,7 @@ def draws_as_known(dtype: torch.dtype) -> bool:
         getattr(values, method)(0.5, generator=generator)
         return TwisterState.of(generator).position[0], values.bfloat16().tolist()
 
-    with _disable_current_modes():
+    with outside_tracing():
         if torch.Generator().get_state().numel() != STATE_BYTES or sys.byteorder != "little":
             return False
         words = {"bernoulli_": 96, "exponential_": 96, "normal_": 48, "uniform_": 48}

@@ -3,9 +3,21 @@
 import contextlib
 import os
 import pkgutil
+import re
+from pathlib import Path
 
 import pytest
 from process_support import in_new_process
+
+
+def test_private_names_are_reached_through_compat():
+    """The hooks into Dynamo's interpreter are the exception: `enable()` does without them."""
+    package = Path(__file__).parent.parent / "subgraph_lower"
+    private = re.compile(
+        r"torch\.(utils\._python|_(?!check|assert_async|foreach_|_|dynamo.config.spec))"
+    )
+    users = [x for x in package.rglob("*.py") if private.search(x.read_text(encoding="utf-8"))]
+    assert {path.parent.name for path in users} == {"compat", "dynamo_loops"}
 
 
 def speed_names():
@@ -44,7 +56,8 @@ def works_without_a_name():
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("name", speed_names(), ids=lambda name: name.partition(":")[2])
+    if "name" in metafunc.fixturenames:
+        metafunc.parametrize("name", speed_names(), ids=lambda name: name.partition(":")[2])
 
 
 @pytest.mark.sampled(2)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..compat.operators import DispatchKey, registered_names
 from ..frontend.decompositions.table import decompositions
 from ..ir import unique
 from ..ir.dtypes import dtype_name
@@ -55,7 +56,7 @@ def catalogue(containing: str = "") -> dict[str, Any]:
 
 
 def _overloads() -> Iterator[Any]:
-    for qualified in sorted(torch._C._dispatch_get_all_op_names()):
+    for qualified in sorted(registered_names()):
         namespace, _, rest = qualified.partition("::")
         name, _, overload = rest.partition(".")
         if namespace == "aten":
@@ -80,7 +81,7 @@ def _entry(op: Any, decomposed: dict[Any, Any]) -> dict[str, Any]:
 
 def _classify(op: Any, decomposed: dict[Any, Any]) -> tuple[str, str | None]:
     """In the order in which tracing and lowering meet the operator."""
-    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd) and not (
+    if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd) and not (
         op in POINTWISE or op in LOOPS
     ):
         return "composite", None

@@ -15,6 +15,7 @@ from typing import Any
 import sympy
 import torch
 
+from ..compat.operators import OpOverload
 from ..index import Expr, spell
 from ..ir import Binding, Buffer, Call, HostValue, KernelStep, Program, View, arguments_of, leaves
 from ..ir.attention import Attention
@@ -148,7 +149,7 @@ class _HostPrinter:
             self.out.line(f"{self._object(function)}({', '.join(args)}, out={name}){note}")
             return
         # An overload's `_op` is what its Python wrapper would call.
-        function = self._object(call.target) + "._op" * (type(call.target) is torch._ops.OpOverload)
+        function = self._object(call.target) + "._op" * (type(call.target) is OpOverload)
         value = f"{function}({', '.join(args)})"
         if isinstance(call.results, Mapping):  # as from a user's Triton kernel
             value = f"[_done[_] for _done in [{value}] for _ in {list(call.results)!r}]"

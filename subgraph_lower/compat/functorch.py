@@ -19,7 +19,11 @@ __all__ = [
     "Transform",
     "alive",
     "depth",
+    "has_dual_level",
     "innermost",
+    "is_batched",
+    "is_transforming",
+    "is_wrapped",
     "requiring_grad_in_place",
     "suspended",
     "unwrapped",
@@ -34,7 +38,21 @@ LEVEL_ARGUMENTS = {
     "_wrap_for_grad": 1,
 }
 
+is_transforming = torch._C._are_functorch_transforms_active
 suspended = pyfunctorch.temporarily_clear_interpreter_stack
+
+
+def has_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    return _functorch.is_legacy_batchedtensor(tensor) or _functorch.is_batchedtensor(tensor)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    return _functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
 
 
 def depth() -> int:

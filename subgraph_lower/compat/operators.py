@@ -5,23 +5,59 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
+from torch._decomp import get_decompositions
+from torch._higher_order_ops.associative_scan import associative_scan as torch_associative_scan
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._higher_order_ops.effects import _EffectType as EffectType
+from torch._higher_order_ops.effects import has_effects, with_effects
+from torch._higher_order_ops.flex_attention import sdpa_dense
 from torch._higher_order_ops.scan import scan as torch_scan
 from torch._higher_order_ops.scan import scan_autograd
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._higher_order_ops.utils import autograd_not_implemented, redirect_to_mode
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
+from torch._prims_common import (
+    ELEMENTWISE_TYPE_PROMOTION_KIND,
+    elementwise_dtypes,
+    is_contiguous_or_false,
+    suggest_memory_format,
+)
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 
 __all__ = [
+    "ELEMENTWISE_TYPE_PROMOTION_KIND",
+    "HIGHER_ORDER_OPERATORS",
     "NATIVE_FUNCTIONS",
+    "NATIVE_LAYERS",
     "NATIVE_METHODS",
     "NATIVE_MODULES",
     "SCAN_CUTS_CONSTANT_CARRIES",
+    "DispatchKey",
+    "EffectType",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "OperatorBase",
+    "associative_scan_op",
+    "autograd_not_implemented",
+    "dispatches_to_python",
+    "elementwise_dtypes",
+    "get_decompositions",
+    "has_effects",
+    "has_kernel",
+    "has_kernel_for",
+    "has_storage",
+    "is_contiguous_or_false",
     "is_opaque_to_tracing",
     "outside_tracing",
+    "redirect_to_mode",
+    "registered_names",
+    "sdpa_dense",
+    "suggest_memory_format",
+    "torch_associative_scan",
     "torch_scan",
+    "with_effects",
 ]
 
 _C: Any = torch._C
@@ -29,17 +65,26 @@ _RUN_BY_TRACING = "CompositeImplicitAutograd", "Functionalize", "AutocastCPU", "
 
 # What `torch` and `torch.Tensor` take their operators from, and other modules that hold some.
 NATIVE_FUNCTIONS, NATIVE_METHODS = _C._VariableFunctions, _C.TensorBase
-NATIVE_MODULES = _C._nn, torch._VF
+NATIVE_LAYERS = _C._nn
+NATIVE_MODULES = NATIVE_LAYERS, torch._VF
+HIGHER_ORDER_OPERATORS = torch._ops._higher_order_ops
 # Whether torch's `scan` passes no gradient along a carry whose first value needs none.
 SCAN_CUTS_CONSTANT_CARRIES = "requires_grad_" not in scan_autograd.__code__.co_names
+
+registered_names, has_storage = _C._dispatch_get_all_op_names, _C._has_storage
+has_kernel, has_kernel_for = _C._dispatch_has_kernel, _C._dispatch_has_kernel_for_dispatch_key
+
+
+def dispatches_to_python(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(DispatchKey.Python))
 
 
 def is_opaque_to_tracing(op: Any) -> bool:
     """Whether tracing without gradients records a custom operator's call, and runs none of it."""
-    has_kernel = lambda key: op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key))
+    handles = lambda key: op.has_kernel_for_dispatch_key(getattr(DispatchKey, key))
     rules = torch._library.simple_registry.singleton.find(op._name).torch_dispatch_rules._data
-    if any(map(has_kernel, _RUN_BY_TRACING)) or FunctionalTensorMode in rules:
+    if any(map(handles, _RUN_BY_TRACING)) or FunctionalTensorMode in rules:
         return False
     # The kernel that `custom_op` gives autograd only passes the call on. Another may do anything.
     is_generated = torch._library.custom_ops._maybe_get_opdef(op) is not None
-    return is_generated or not any(map(has_kernel, ("Autograd", "AutogradCPU", "AutogradCUDA")))
+    return is_generated or not any(map(handles, ("Autograd", "AutogradCPU", "AutogradCUDA")))

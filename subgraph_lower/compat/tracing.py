@@ -11,42 +11,94 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._dispatch.python import (
+    enable_python_dispatcher,
+    no_python_dispatcher,
+    suspend_functionalization,
+)
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import mark_static
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.source import ConstantSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import get_compilation_metrics, graph_break_reasons
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.functional_utils import from_fun, has_data_mutation, to_fun
+from torch._functorch._aot_autograd.logging_utils import setup_stacktrace_preservation_hooks
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper as lift
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    disable_functional_mode,
+)
 from torch.fx.experimental import _config as shape_config
+from torch.utils._python_dispatch import _get_current_dispatch_mode as innermost_dispatch_mode
+from torch.utils._python_dispatch import _pop_mode_temporarily as without_innermost_mode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 __all__ = [
+    "BackendCompilerFailed",
+    "ComptimeContext",
+    "ConstantSource",
     "FakeTensor",
+    "FakeTensorMode",
     "FunctionalTensor",
+    "FunctionalTensorMode",
+    "InstructionTranslator",
     "SerializableCallable",
     "TracingContext",
+    "TransformGetItemToIndex",
+    "Unsupported",
     "aot_autograd",
     "backend_being_traced_for",
+    "comptime",
     "detect_fake_mode",
+    "disable_functional_mode",
+    "dynamo_config",
+    "enable_python_dispatcher",
     "forget_key_orders",
+    "from_fun",
     "functorch_config",
+    "get_compilation_metrics",
+    "graph_break_reasons",
+    "has_data_mutation",
+    "innermost_dispatch_mode",
     "innermost_function_mode",
+    "is_any_autocast_enabled",
     "is_exporting",
+    "is_fake",
+    "is_traceable_wrapper_subclass",
     "keeping_version",
+    "lift",
     "mark_sizes_like",
+    "mark_static",
     "min_cut_rematerialization_partition",
+    "no_python_dispatcher",
+    "object_kept_by_dynamo",
     "refusing_side_effects",
+    "setting_getter",
+    "setup_stacktrace_preservation_hooks",
     "shape_config",
     "side_effects_in",
+    "suspend_functionalization",
+    "to_fun",
     "tracing",
     "unsavable_guard_types",
     "when_dynamo_stops",
     "without_autocast",
+    "without_innermost_mode",
 ]
 
 without_autocast = torch._C._DisableAutocast
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 keeping_version = torch.autograd._unsafe_preserve_version_counter
 innermost_function_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
 
@@ -60,6 +112,16 @@ _INNER_BACKEND = (
 def is_exporting() -> bool:
     """Where torch has this flag, Dynamo may take its function for true under `torch.compile`."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def setting_getter(name: str) -> Callable[..., Any] | None:
+    """What reads one of the settings that torch keeps in C++, if this torch has it."""
+    return getattr(torch._C, name, None)
+
+
+def object_kept_by_dynamo(number: int) -> Any:
+    """A graph names a stream or an event by such a number."""
+    return torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(number)
 
 
 def unsavable_guard_types() -> set[str]:
@@ -96,7 +158,7 @@ def when_dynamo_stops(hook: Callable[[], Any]) -> None:
 
 def refusing_side_effects() -> AbstractContextManager[Any]:
     """For a block, Dynamo refuses a function that changes Python objects which outlive it."""
-    patched: AbstractContextManager[Any] = torch._dynamo.config.patch(
+    patched: AbstractContextManager[Any] = dynamo_config.patch(
         side_effect_replay_policy="error", suppress_errors=False, allow_rnn=True
     )
     return patched

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..compat.operators import has_storage
 from ..ir import leaves
 
 _PLACE = ("stack_trace", "nn_module_stack", "source_fn_stack")
@@ -32,7 +33,7 @@ def value_of(node: Any) -> Any:
 
 def storage_of(value: Any) -> int | None:
     """The same number for tensors that share memory."""
-    has_one = isinstance(value, Tensor) and torch._C._has_storage(value)
+    has_one = isinstance(value, Tensor) and has_storage(value)
     return value.untyped_storage()._cdata if has_one else None
 
 

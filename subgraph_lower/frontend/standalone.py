@@ -9,12 +9,11 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from ..compat.tracing import FakeTensorMode, TransformGetItemToIndex
 from ..errors import SubgraphLoweringException
 from ..index import as_expr
 from ..ir import Body

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import importlib.machinery
 import sys
 import types
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..compat.operators import torch_associative_scan
 from ..compat.tracing import is_exporting
 from ..frontend.operators import flex_attention
 from ..frontend.operators.associative_scan.entry import associative_scan
@@ -20,7 +20,7 @@ from .backends import backend_is_ours
 
 __all__ = ["disable", "enable"]
 
-_torch_scan = importlib.import_module("torch._higher_order_ops.associative_scan").associative_scan
+_torch_scan = torch_associative_scan
 _replaced: list[tuple[Any, str, Any]] = []  # (owner, attribute, what it held)
 
 

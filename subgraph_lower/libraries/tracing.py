@@ -157,7 +157,8 @@ def _prepare(
 def _drop_needless_copies(graph: fx.Graph) -> None:
     """Those of `_fresh`, where the original is contiguous, whole and nobody else's."""
     taken = set()
-    for copy in list(graph.output_node().args[0]):  # type: ignore[arg-type]
+    outputs: Any = graph.output_node().args[0]
+    for copy in list(outputs):
         if getattr(copy, "target", None) is aten.clone.default and len(copy.users) == 1:
             value, base = example(copy.args[0]), base_of(copy.args[0])
             facts = [value.numel() * value.itemsize == value.untyped_storage().nbytes()]

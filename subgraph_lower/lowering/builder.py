@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sympy
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..compat.operators import outside_tracing
 from ..drivers import scalar_on
 from ..index import Expr
 from ..ir import (
@@ -110,7 +110,7 @@ class ProgramBuilder:
 
     def constant(self, name: str, tensor: torch.Tensor) -> View:
         buffer = self.buffer_like(name, tensor)
-        with _disable_current_modes():
+        with outside_tracing():
             self.constants[buffer] = tensor.detach()
         return buffer.whole
 

@@ -10,8 +10,8 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from ..compat.operators import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from ..ir import TracingOpsHandler, Value, leaves
 from ..ir.dtypes import HALVES, highest, lowest, value_dtype
 from .nodes import Unsupported, by_schema, call_by_schema, example

@@ -42,7 +42,8 @@ class Generator(NamedTuple):
         return [self.start, self.spare] + [self.words] * (not self.is_ample)
 
     def holding(self, parts: Sequence[View]) -> Generator:
-        return self._replace(**dict(zip(("start", "spare", "words"), parts)))
+        start, spare, words = [*parts, self.words][:3]
+        return self._replace(start=start, spare=spare, words=words)
 
     def after(self, count: Expr | int) -> Generator:
         return self._replace(used=expand(self.used + count))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..compat.operators import HigherOrderOperator
 from ..ir import Buffer, FoldingTracer, HostValue, Program, View, leaves, map_leaves
 from ..options import Options
 from .builder import InLibrary, ProgramBuilder, never
@@ -141,7 +142,7 @@ class GraphLowering(fx.Interpreter):
                 return self.program.sizes(result)
             if self.options.forces_fallback(operator_name(target)):
                 raise Unsupported("the fallback_ops option names it", expected=True)
-            if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in HIGHER_ORDER:
+            if isinstance(target, HigherOrderOperator) and target.name() in HIGHER_ORDER:
                 return HIGHER_ORDER[target.name()](self, node, *args, **kwargs)
             if target in DRAWS and self.program.generator:
                 return self._apply_rule(node, by_schema(target, args, kwargs), DRAWS[target].rule)

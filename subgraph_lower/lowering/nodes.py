@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..compat.operators import OpOverload
 from ..ir import Origin
 
 aten = torch.ops.aten
@@ -37,7 +38,7 @@ class Unsupported(Exception):
 
 
 def operator_name(target: Any) -> str:
-    if isinstance(target, (torch._ops.OpOverload, str)):
+    if isinstance(target, (OpOverload, str)):
         return str(target)
     return str(getattr(target, "__name__", type(target).__name__))
 
@@ -98,9 +99,7 @@ def _keyword_only(op: Any) -> list[str]:
 
 
 def is_view(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and (
-        target.is_view or target in _UNMARKED_VIEWS
-    )
+    return isinstance(target, OpOverload) and (target.is_view or target in _UNMARKED_VIEWS)
 
 
 def base_of(node: fx.Node) -> fx.Node:
@@ -119,7 +118,7 @@ def users_through_views(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def mutates(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
 def is_plain(tensor: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..compat.operators import HigherOrderOperator, OpOverload
 from ..ir import leaves
 from ..ir.dtypes import NAMES
 from ..options import Options
@@ -50,9 +51,9 @@ _BOOKKEEPING = re.compile(
 
 def missing_rule(target: Any) -> Unsupported | None:
     """The reason for an operator that has no rule. None if it does no work on tensors."""
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return Unsupported("a higher-order operator that runs as torch defines it", expected=True)
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, OpOverload):
         return None
     name = target._schema.name.partition("::")[2]
     if target.namespace not in ("aten", "prims"):

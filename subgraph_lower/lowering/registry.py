@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
-import torch
+from ..compat.operators import OpOverload, has_kernel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Promotion = Literal["result", "operands", "none"]
@@ -93,7 +93,7 @@ def higher_order(*names: str) -> Callable[[Function], Function]:
 def _overloads(operators: tuple[Any, ...]) -> Iterator[Any]:
     """A packet such as `aten.add` stands for its functional overloads that return tensors."""
     for operator in operators:
-        if isinstance(operator, torch._ops.OpOverload):
+        if isinstance(operator, OpOverload):
             yield operator
             continue
         for name in operator.overloads():
@@ -101,9 +101,7 @@ def _overloads(operators: tuple[Any, ...]) -> Iterator[Any]:
             if (
                 not schema.is_mutable
                 and all(str(result.type) == "Tensor" for result in schema.returns)
-                and torch._C._dispatch_has_kernel(
-                    f"{schema.name}.{schema.overload_name}".strip(".")
-                )
+                and has_kernel(f"{schema.name}.{schema.overload_name}".strip("."))
             ):
                 yield getattr(operator, name)
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import sympy
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..compat.operators import outside_tracing
 from ..errors import SubgraphLoweringException
 from ..index import ZERO, Expr, dot
 from ..ir import FoldingTracer, Value, View, leaves, map_leaves
@@ -210,7 +210,7 @@ class PointwiseSubgraphLowering(fx.Interpreter):
             return tensor
         if tensor.dim() or tensor.dtype not in NAMES:
             return self.program.constant(node.name, tensor)
-        with _disable_current_modes():
+        with outside_tracing():
             return self.ops.constant(tensor.item(), tensor.dtype)
 
     def _as_float(self, number: Any) -> Value:

@@ -36,10 +36,8 @@ def _without_unused_allocations(program: Program) -> Program:
     """Lowering allocates each result that its rule leaves out, which would end a run."""
     users, kept = program.users(), program.kept_buffers
     is_blank = lambda step: isinstance(step, Call) and step.target is torch.empty_strided
-    is_unused = lambda buffer: len(users[buffer]) == 1 and buffer not in kept
-    return program.with_steps(
-        s for s in program.steps if not is_blank(s) or not is_unused(s.results)
-    )
+    is_unused = lambda call: len(users[call.results]) == 1 and call.results not in kept
+    return program.with_steps(s for s in program.steps if not (is_blank(s) and is_unused(s)))
 
 
 @dataclasses.dataclass

@@ -9,10 +9,12 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx
-from torch._dynamo import utils as dynamo
 
-_TORCH = os.path.dirname(os.path.dirname(dynamo.__file__)) + os.sep
+from ..compat.tracing import get_compilation_metrics, graph_break_reasons
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +70,7 @@ class BreakWatcher:
 
 
 def _records() -> list[Any]:
-    return [*dynamo.graph_break_reasons, *dynamo.get_compilation_metrics()]
+    return [*graph_break_reasons, *get_compilation_metrics()]
 
 
 def _break_in(record: Any) -> GraphBreak | None:

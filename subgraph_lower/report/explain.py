@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
+from ..compat.operators import HigherOrderOperator
 from ..frontend.fallbacks import fallbacks_of, generic_scan_nodes, nodes_of
 from ..ir import Call, leaves, unique
 from ..lowering.nodes import operator_name, origin_of
@@ -152,7 +152,7 @@ def _subgraphs(compiled: CompiledGraph) -> Iterator[tuple[str, str, str]]:
     calls = {step.origin: step for step in compiled.program.all_steps() if isinstance(step, Call)}
     kernels = [(step.name, set(origins_in(step))) for step, _ in launches(compiled)]
     for node in nodes_of(compiled.module):
-        if not isinstance(node.target, torch._ops.HigherOrderOperator):
+        if not isinstance(node.target, HigherOrderOperator):
             continue
         origin = origin_of(node)
         its_own = [(name, origins) for name, origins in kernels if origin in origins]

@@ -14,6 +14,7 @@ import torch
 
 from ..codegen.cpp import CppSource
 from ..codegen.source import KernelSource
+from ..compat.operators import HigherOrderOperator, OpOverload
 from ..index import size_symbol
 from ..ir import Call
 from ..ir.body_text import Line
@@ -111,9 +112,9 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         value = self._overloads.get(id(value), value)
-        if isinstance(value, torch._ops.OpOverload):
+        if isinstance(value, OpOverload):
             return _operator, (str(value).split("."),)
-        if isinstance(value, torch._ops.HigherOrderOperator):
+        if isinstance(value, HigherOrderOperator):
             return _operator, (["higher_order", value.name()],)
         if isinstance(value, sympy.Symbol) and hasattr(value, "least"):
             return size_symbol, (value.name, value.least)

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
+from ..compat.operators import outside_tracing
+from ..compat.tracing import ConstantSource, FakeTensorMode
 from ..lowering.nodes import size_hint
 from ..options import Options, parse_options
 from ..pipeline import CompiledGraph, compile_graph
@@ -81,7 +80,7 @@ def _classes(module: fx.GraphModule, name: str) -> Iterator[str]:
 def _constant(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return f"None  # a {type(value).__name__}, which cannot be written down"
-    with _disable_current_modes():
+    with outside_tracing():
         if math.prod(value.shape) <= _LARGEST_LITERAL and value.numel():
             return f"torch.tensor({value.tolist()!r}, dtype={value.dtype}, device='{value.device}')"
     return _example(value)

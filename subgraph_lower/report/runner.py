@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
 
+from ..compat.tracing import detect_fake_mode
 from ..frontend.python_loops.notes import Note
 from ..frontend.rewrites.context import Context
 from ..ir import Buffer, Program

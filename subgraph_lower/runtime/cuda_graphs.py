@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from ..compat.functorch import is_wrapped
+from ..compat.operators import has_storage
 from ..ir import Buffer, Call, HostValue, Program, leaves
 from . import memory
 from .inputs import LastInputs
@@ -175,7 +177,7 @@ class Replayer:
 
 def _is_plain_memory(x: Any) -> bool:
     is_dense = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    is_dense = is_dense and torch._C._has_storage(x) and not torch._is_functional_tensor(x)
+    is_dense = is_dense and has_storage(x) and not is_wrapped(x)
     return is_dense and not (x.is_neg() or x.is_conj() or x._is_zerotensor())
 
 

@@ -15,11 +15,13 @@ from torch.autograd import forward_ad
 
 from .. import counters, drivers
 from ..compat import speed
+from ..compat.functorch import has_dual_level, is_batched, is_wrapped
+from ..compat.operators import dispatches_to_python
+from ..compat.tracing import is_any_autocast_enabled, without_autocast
 from ..ir.buffer import span_of
 
 Host = Callable[[list[Any]], Any]
 
-_functorch: Any = torch._C._functorch
 _log = logging.getLogger("subgraph_lower")
 
 
@@ -55,9 +57,9 @@ class Gate(LastInputs):
     def detour(self, host: Host, args: list[Any], calls_aten: bool) -> Any:
         """The graph's results, if the host cannot simply go on. Otherwise None."""
         obstacle = next(filter(None, map(_obstacle, args)), None)
-        if obstacle is None and not (calls_aten and torch._C._is_any_autocast_enabled()):
+        if obstacle is None and not (calls_aten and is_any_autocast_enabled()):
             return None
-        with torch._C._DisableAutocast():  # the graph holds every cast that it needs
+        with without_autocast():  # the graph holds every cast that it needs
             if obstacle is None:
                 return (host(args),)
             self._diversion.report(obstacle)
@@ -117,13 +119,13 @@ def _obstacle(value: Any) -> str | None:
     """Why no copy could stand for an input."""
     if not isinstance(value, torch.Tensor):
         return None
-    if _functorch.is_legacy_batchedtensor(value) or _functorch.is_batchedtensor(value):
+    if is_batched(value):
         return "an input is batched, as under vmap"
-    if _functorch.is_functorch_wrapped_tensor(value) or torch._is_functional_tensor(value):
+    if is_wrapped(value):
         return "an input is wrapped by a function transform"
-    if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
+    if dispatches_to_python(value):
         return f"an input is a {type(value).__name__}"
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+    if has_dual_level() and forward_ad.unpack_dual(value).tangent is not None:
         return "an input has a tangent for forward-mode differentiation"
     return None
 

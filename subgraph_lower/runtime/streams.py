@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+
+from ..compat.tracing import object_kept_by_dynamo
 
 
 def enter_stream(number: int) -> None:
-    _stream(number).__enter__()
+    object_kept_by_dynamo(number).__enter__()
 
 
 def leave_stream(number: int, joins: bool) -> None:
     """With `joins`, later work on the outer stream waits for this one's. The host never waits."""
-    stream = _stream(number)
+    stream = object_kept_by_dynamo(number)
     stream.__exit__(None, None, None)
     if joins and stream.device.type != "cpu":
         torch.accelerator.current_stream(stream.device).wait_stream(stream)
@@ -24,7 +24,3 @@ def use_on_current_stream(*tensors: torch.Tensor) -> None:
     for tensor in tensors:
         if not tensor.is_cpu:
             tensor.record_stream(torch.accelerator.current_stream(tensor.device))
-
-
-def _stream(number: int) -> Any:
-    return torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(number)

@@ -10,7 +10,8 @@ import torch
 from ... import drivers
 from ...faults import Fault
 from ...index import ZERO, Expr, Max, is_nonnegative
-from ...ir import Buffer, Call, Program, View, arguments_of, leaves, unique
+from ...ir import Buffer, Call, KernelStep, Program, View, arguments_of, leaves, unique
+from ...ir.attention import Attention
 from ...ir.body_text import as_text
 from ...ir.runs import aligned
 from ..cpp import CppSource
@@ -188,6 +189,7 @@ class _HostPrinter:
             out.line(f"const i64 {self._address(buffer)} = space + {at};")
         for step in program.steps:
             if not isinstance(step, Call):
+                assert isinstance(step, (KernelStep, Attention))
                 buffers, sizes = arguments_of(step)
                 args = [self.entries[step.name], *map(self._address, buffers), *map(str, sizes)]
                 out.origin = next(iter(step.origins), None)

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ... import compat
+from ...compat.operators import is_contiguous_or_false, suggest_memory_format
 from ...lowering.nodes import aten
 
 _ALWAYS_CONTIGUOUS = [aten.isin.Tensor_Tensor, aten.log_sigmoid_forward.default, aten.pow.Scalar]

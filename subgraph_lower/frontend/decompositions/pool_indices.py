@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...compat.operators import suggest_memory_format
 from ...lowering.nodes import aten, is_plain
 
 _BACKWARDS = [

@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
-from torch._prims_common import suggest_memory_format
 
 from ... import compat
+from ...compat.operators import get_decompositions, suggest_memory_format
 from ...ir.dtypes import HALVES
 from ...lowering.nodes import aten
 from ...lowering.registry import LOOPS, POINTWISE

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.nn.attention.flex_attention as torch_flex
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._higher_order_ops.flex_attention import sdpa_dense
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
+from ...compat.operators import sdpa_dense
+from ...compat.tracing import ComptimeContext, comptime, mark_static
 from ...lowering.attention.unfused import NO_BLOCKS, attend, check_shapes, format_shape
 from ..rewrites.context import Context
 
@@ -112,7 +112,7 @@ def _attend(
     # call down the plain path. Torch's operator, run eagerly, would drop the gradients of captures.
     for _ in range(int(torch.compiler.is_dynamo_compiling())):
         for tensor in (query, key, value):  # kernels are built for one head size
-            torch._dynamo.mark_static(tensor, -1)
+            mark_static(tensor, -1)
         out, logsumexp, top = torch.ops.higher_order.flex_attention(
             query,
             key,

@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper as lift
-from torch._subclasses.fake_tensor import is_fake
+
+from ...compat.tracing import InstructionTranslator, is_fake, lift
 
 __all__ = ["Region", "is_traced_for_us", "lift", "requiring_grad", "runner"]
 

@@ -43,7 +43,8 @@ class Access(NamedTuple):
         if name in ("select", "narrow"):
             return Access(((args[1] % rank, *args[2:]),), (...,))
         index = args[1] if isinstance(args[1], tuple) else (args[1],)
-        cuts, rest, axis = [], [], 0
+        cuts: list[tuple[int, Any]] = []
+        rest, axis = [], 0
         for item in index:
             if isinstance(item, Changing):
                 cuts.append((axis, item))

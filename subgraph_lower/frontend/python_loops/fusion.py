@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...ir import leaves
 from ...lowering.nodes import size_hint
 from ..dynamo_nodes import (
     add_call,
@@ -111,9 +112,9 @@ class _Fusion:
         if not loops or not isinstance(value_of(node), Tensor):
             return False
         # A row that is computed is no view of anything, so nobody may be able to tell.
-        if any(node in loop.loop.args[2] for loop in loops) or self._is_seen(node):
+        if any(node in leaves(loop.loop.args[2]) for loop in loops) or self._is_seen(node):
             return False
-        readers = [(user, node, None) for user in node.users if not is_loop(user)]
+        readers: list[Any] = [(user, node, None) for user in node.users if not is_loop(user)]
         for loop in loops:
             readers += [(user, loop.captures[node], loop) for user in loop.captures[node].users]
         rows = [_row_axis(user, base) for user, base, _ in readers]

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from ...compat.tracing import InstructionTranslator
 from ..dynamo_nodes import name_of, value_of
 from .notes import FEWEST_TRIPS, LONG, ROLLED, UNROLLED, Note, loop_around, warn_if_long
 from .signatures import can_be_in_a_body, depends_on_data, type_of

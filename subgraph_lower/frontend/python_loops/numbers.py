@@ -123,7 +123,7 @@ _DIVISIONS: dict[Any, Callable[..., Tensor]] = {
     operator.floordiv: torch.floor_divide,
     operator.mod: torch.remainder,
 }
-_REAL = {"sym_float": Tensor.double, "_sym_sin": torch.sin, "_sym_cos": torch.cos}
+_REAL: dict[str, Any] = {"sym_float": Tensor.double, "_sym_sin": torch.sin, "_sym_cos": torch.cos}
 _REAL |= {"sym_sin": torch.sin, "sym_cos": torch.cos}
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -29,7 +30,7 @@ def order_by_trip(graph: fx.Graph) -> None:
     for base in [node for node in graph.nodes if len(node.users) >= FEWEST_TRIPS]:
         rows = [user for user in base.users if _is_row_of(base, user)]
         movable += rows if len(rows) >= FEWEST_TRIPS else []
-    moved = collections.defaultdict(list)  # what goes just ahead of each node
+    moved: dict[fx.Node, list[fx.Node]] = collections.defaultdict(list)  # to just ahead of the key
     for row in sorted(movable, key=position.__getitem__):
         if (place := min(row.users, key=position.__getitem__, default=None)) is None:
             graph.erase_node(row)
@@ -100,12 +101,11 @@ def _index_directly(split: fx.Node) -> None:
     is_unbind = name_of(split) == "unbind"
     starts = [0, *itertools.accumulate(1 if is_unbind else x.size(axis) for x in parts)]
     for item in list(split.users):
-        n = item.args[1] % len(parts)  # type: ignore[operator]
+        n: Any = item.args[1] % len(parts)  # type: ignore[operator]
         where = (n,) if is_unbind else (starts[n], starts[n + 1] - starts[n])
         with graph.inserting_before(split):
-            row = graph.call_method(
-                "select" if is_unbind else "narrow", (split.args[0], axis, *where)
-            )
+            args: Any = split.args[0], axis, *where
+            row = graph.call_method("select" if is_unbind else "narrow", args)
         item.replace_all_uses_with(placed(row, split, value_of(item)))
         graph.erase_node(item)
     graph.erase_node(split)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch._aot_autograd.functional_utils import has_data_mutation
-from torch._guards import detect_fake_mode
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from ...compat.tracing import (
+    FunctionalTensorMode,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    has_data_mutation,
+)
 from ...lowering.nodes import size_hint
 from ..dynamo_nodes import storage_of
 from ..operators.loops.graph import apart
@@ -83,7 +85,7 @@ class Probe:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         ]
         self._is_recording = torch.is_grad_enabled()
-        self._written: set[int] = set()
+        self._written: set[int | None] = set()
         ever_written: set[int] = set()
         for _ in range(_MOST_ROUNDS):
             self._run()

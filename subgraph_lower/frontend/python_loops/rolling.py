@@ -195,7 +195,8 @@ class _Roller:
         """Has a `stack` or a `cat` of many trips' values take them from the loop's stacks."""
         graph = join.graph
         runs: list[Any] = []  # nodes, and for a run of rows its stack and their numbers
-        for part in join.args[0]:  # type: ignore[union-attr]
+        joined_parts: Any = join.args[0]
+        for part in joined_parts:
             stack, trip = self._rows.get(part, (None, 0))
             is_changed = part in self._changed
             last = runs[-1] if runs and isinstance(runs[-1], tuple) else (None, [])

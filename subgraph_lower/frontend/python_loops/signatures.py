@@ -7,14 +7,13 @@ of the same type. They say nothing of which nodes it reads, nor of the numbers t
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from ...compat.tracing import FakeTensor
 from ...ir import leaves
 from ..dynamo_nodes import changes_metadata, name_of, subgraph_of, value_of
 from .numbers import changing_positions
@@ -22,6 +21,8 @@ from .numbers import changing_positions
 MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BY_VALUE = (str, bool, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+
+Key = Any  # hashable
 
 
 def can_be_in_a_body(node: fx.Node) -> bool:
@@ -46,7 +47,7 @@ def depends_on_data(node: fx.Node) -> bool:
     return any(free_unbacked_symbols(n) for n in sizes if isinstance(n, SYMBOLS))
 
 
-def type_of(value: Any) -> Hashable:
+def type_of(value: Any) -> Key:
     if isinstance(value, Tensor):
         sizes = tuple(n if isinstance(n, int) else n.node.expr for n in value.shape)
         return value.dtype, value.device, sizes
@@ -65,23 +66,23 @@ class Signatures(dict[fx.Node, int]):
 
     def __init__(self, is_in_a_body: bool) -> None:
         super().__init__()
-        self._numbers: dict[Hashable, int] = {}
+        self._numbers: dict[Key, int] = {}
         self._is_in_a_body = is_in_a_body
 
     def __missing__(self, node: fx.Node) -> int:
-        key: Hashable = node
+        key: Key = node
         is_of_the_trip = self._is_in_a_body and isinstance(value_of(node), SYMBOLS)
         if can_be_in_a_body(node) and (is_of_the_trip or not depends_on_data(node)):
             key = self._call(node, changing_positions(node), None), node.stack_trace
         self[node] = self._numbers.setdefault(key, len(self._numbers))
         return self[node]
 
-    def _call(self, node: fx.Node, free: tuple[int, ...], names: dict[Any, int] | None) -> Hashable:
+    def _call(self, node: fx.Node, free: tuple[int, ...], names: dict[Any, int] | None) -> Key:
         args = tuple(self._argument(x, n in free, names) for n, x in enumerate(node.args))
         kwargs = self._argument(node.kwargs, False, names)
         return node.op, node.target, args, kwargs, type_of(value_of(node))
 
-    def _argument(self, x: Any, is_free: bool, names: dict[Any, int] | None) -> Hashable:
+    def _argument(self, x: Any, is_free: bool, names: dict[Any, int] | None) -> Key:
         if isinstance(x, fx.Node):
             if x.op == "get_attr":
                 return self.of_attribute(subgraph_of(x))
@@ -98,7 +99,7 @@ class Signatures(dict[fx.Node, int]):
             return type(x) if is_free and fits else (type(x), repr(x))
         return (type(x), x) if isinstance(x, _BY_VALUE) else ("object", id(x))
 
-    def of_attribute(self, attribute: Any) -> Hashable:
+    def of_attribute(self, attribute: Any) -> Key:
         """Dynamo makes new subgraphs in every trip, so they count by what they hold."""
         if not isinstance(attribute, fx.GraphModule):
             return "object", id(attribute)

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ...compat.functorch import has_dual_level, is_transforming
+from ...compat.tracing import is_traceable_wrapper_subclass, keeping_version
 from ...ir import leaves
 from ..dynamo_nodes import is_loop, name_of, storage_of
 from ..operators.loops.scan import run_loop
@@ -102,7 +102,7 @@ class Steps:
 
     def _check_modes(self) -> None:
         tensors = [x for x in self._operands if isinstance(x, Tensor)]
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if is_transforming() or has_dual_level():
             raise Unrollable("it runs under a function transform")
         if any(is_traceable_wrapper_subclass(x) or x.layout != torch.strided for x in tensors):
             raise Unrollable("it reads a sparse tensor or a subclass of Tensor")
@@ -180,7 +180,7 @@ class Steps:
         for n in self._updated:
             # A batch norm updates its statistics unseen by autograd, which may have saved them.
             unseen = () if probe.inputs[n]._version else (operands[n],)
-            with torch.autograd._unsafe_preserve_version_counter(unseen):
+            with keeping_version(unseen):
                 operands[n].copy_(probe.kinds[n].imposed_on(next(lasts)))
         for window, behind in zip(windows.values(), stacks):
             window.write([next(lasts) for _ in window.cells[1:]], behind)
@@ -263,8 +263,8 @@ class Steps:
             is_carried = node in [self._inputs[n] for n in self._carried]
             return not is_carried and node not in self._changing
         is_view = name_of(node) in _VIEWS and not self._switches_modes
-        values = self._probe.values
-        is_view = is_view and storage_of(values[node]) == storage_of(values[node.args[0]])
+        values, bases = self._probe.values, node.all_input_nodes
+        is_view = is_view and storage_of(values[node]) == storage_of(values[bases[0]])
         is_free = is_view or isinstance(values[node], _NUMBERS)
         return is_free and all(map(self._is_invariant, node.all_input_nodes))
 

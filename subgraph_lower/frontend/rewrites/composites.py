@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import no_python_dispatcher
 
+from ...compat.operators import NATIVE_LAYERS
+from ...compat.tracing import no_python_dispatcher
 from .context import Context
 
 
@@ -47,9 +48,9 @@ def pad_by_cat(
 
 _RESAMPLERS = [
     torch.nn.functional.interpolate,
-    *(value for name, value in vars(torch._C._nn).items() if "upsample_" in name),
+    *(value for name, value in vars(NATIVE_LAYERS).items() if "upsample_" in name),
 ]
 _REPLACEMENTS: dict[Any, Any] = {
     **{function: _as_in_eager(function) for function in _RESAMPLERS},
-    **dict.fromkeys([torch.nn.functional.pad, torch._C._nn.pad], pad_by_cat),
+    **dict.fromkeys([torch.nn.functional.pad, NATIVE_LAYERS.pad], pad_by_cat),
 }

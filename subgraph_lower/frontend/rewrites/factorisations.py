@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
@@ -32,8 +33,9 @@ def fix_matrix_sizes(root: fx.GraphModule, context: Context) -> None:
 
 def checked_factorisation(node: fx.Node) -> fx.Node | None:
     """If this node only raises for a small factorisation that has failed, that one."""
-    call = node.args[1:] if node.target is torch.ops.higher_order.with_effects else None
-    op, info, *_ = call or (node.target, *node.args, None)
+    has_token = node.target is torch.ops.higher_order.with_effects
+    call: Any = node.args[1:] if has_token else [node.target, *node.args, None]
+    op, info, *_ = call
     if op is not _CHECK or not isinstance(info, fx.Node) or info.target is not operator.getitem:
         return None
     (source,) = info.all_input_nodes

@@ -20,7 +20,13 @@ from torch import fx
 from ... import host_machine
 from ...compat import speed
 from ...compat.operators import OpOverload, OpOverloadPacket, is_opaque_to_tracing
-from ...compat.tracing import FakeTensor, TracingContext, functorch_config, shape_config
+from ...compat.tracing import (
+    FakeTensor,
+    TracingContext,
+    functorch_config,
+    setting_getter,
+    shape_config,
+)
 from ...ir import leaves
 from ...lowering.nodes import is_plain, origin_of
 from ...lowering.registry import POINTWISE
@@ -80,8 +86,8 @@ def _package_digest() -> str:
 def _settings(options: Options) -> dict[str, Any]:
     machines = [options.machine_for(target) for target in ("cpp", "triton")]
     names = _TORCH_SETTINGS.split()
-    read = {name: getter() for name in names if (getter := getattr(torch._C, name, None))}
-    precision = getattr(torch._C, "_get_fp32_precision_getter", lambda *_: None)
+    read = {name: getter() for name in names if (getter := setting_getter(name))}
+    precision = setting_getter("_get_fp32_precision_getter") or (lambda *_: None)
     devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
     functorch = functorch_config.get_config_copy().items()
     shapes = shape_config.get_config_copy(), dataclasses.asdict(_shape_env().settings)  # type: ignore[attr-defined]
@@ -172,7 +178,8 @@ def _custom_operators(graph: Sequence[fx.Node]) -> Iterator[str]:
         raise Uncacheable(f"tracing may run the derivative of {nodes[0].target}")
     for node in nodes:
         yield from map(_layout, leaves(node.meta.get("example_value")))
-    for target in dict.fromkeys(node.target for node in nodes):
+    targets: list[Any] = [node.target for node in nodes]
+    for target in dict.fromkeys(targets):
         is_packet = isinstance(target, OpOverloadPacket)
         for op in [getattr(target, name) for name in target.overloads()] if is_packet else [target]:
             if op in POINTWISE or not is_opaque_to_tracing(op):

@@ -41,7 +41,7 @@ _JOINS = {torch.stack: False, torch.cat: True, torch.concat: True}  # whether ea
 
 
 def patches() -> Iterator[tuple[Any, str, Any]]:
-    methods = [
+    methods: list[tuple[Any, str, Method]] = [
         (InstructionTranslator, "run", _run),
         (InstructionTranslatorBase, "call_function", _call_function),
         (SideEffects, "mutation", _mutation),

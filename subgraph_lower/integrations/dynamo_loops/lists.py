@@ -141,7 +141,8 @@ class Growth:
         if self._list.growth:
             site.give_up("it adds to the list of the loop around it")
         self._list.growth = self
-        self._plan: Any = site.plan
+        assert site.plan is not None
+        self._plan = site.plan
         newest = self._list.parts[:: 1 if at_front else -1][: self._plan.depth]
         self.recent = list(itertools.takewhile(lambda x: not isinstance(x, Stack), newest))
         # The trackers of carried tensors are about to be pointed at other nodes.

@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 import sympy
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...compat.operators import outside_tracing
 from ...errors import InternalError
 from ...index import Expr, estimate, is_nonnegative, separates, stride_of, symbols, variables
 from ..buffer import Buffer, Element
@@ -101,7 +101,7 @@ class _TreeVerifier:
                 if write.op == "reduce":
                     self.unfinished[element.buffer] = leaf.scope(write)
         self.ready.update(leaf.loop.writes)
-        with _disable_current_modes():
+        with outside_tracing():
             self._bounds(leaf)
 
     def _bounds(self, leaf: Leaf) -> None:
@@ -144,7 +144,7 @@ class _TreeVerifier:
                 return path[depth]
         # A loop that does not overwrite vouches for offsets that cannot be proved apart.
         is_plain = not masks and len(write.inputs) == len(write.args)
-        with _disable_current_modes():
+        with outside_tracing():
             return self._collision(leaf, element, doubtful) if is_plain else None
 
     def _collision(self, leaf: Leaf, element: Element, doubtful: list[int]) -> Level | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...compat.operators import HigherOrderOperator
 from ...index import ONE, ZERO
 from ...ir import Body, FoldingTracer, HostValue, Value, View
 from ...ir.attention import Attention, Gradients, position_axes
@@ -25,7 +26,7 @@ from .places import Matrix, Size, shape_of, strides_as
 INPUT_GRADIENTS = "of_query", "of_key", "of_value"
 
 
-class AttentionRegion(torch._ops.HigherOrderOperator):
+class AttentionRegion(HigherOrderOperator):
     """`attention_region(graph, *operands)` means `graph(*operands)`, as one node.
 
     A forward graph returns the output and a stand-in for the logsumexp, which is all NaN. A

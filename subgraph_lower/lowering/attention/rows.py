@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...compat.operators import outside_tracing
 from ...index import as_expr
 from ...ir import Combiner, Value, View, combiners, leaves, map_leaves
 from ...ir.dtypes import NAMES, value_dtype
@@ -125,7 +125,7 @@ class RowLowering(PointwiseSubgraphLowering):
         dtype = value_dtype(next(leaves(example(node))).dtype)
         is_reshape = packet_of(node) in (aten.view, aten._unsafe_view)
         operator_: Any = aten.reshape if is_reshape else node.target
-        with _disable_current_modes():
+        with outside_tracing():
             return map_leaves(looked_up, operator_(*map_leaves(numbered, args), **kwargs))
 
     def _fold(self, node: fx.Node, arguments: dict[str, Any]) -> Row | Value:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -154,7 +155,7 @@ def _integers(site: Site, generator: Generator, low: Any, high: Any) -> Generato
         least = -(most := int(2 / torch.finfo(dtype).eps))
     else:
         least, most = (0, 1) if dtype == torch.bool else _limits(dtype)
-    if not all(isinstance(each, (int, Expr)) for each in (low, high)):
+    if not all(isinstance(each, (int, sympy.Expr)) for each in (low, high)):
         raise Unsupported("its bounds are not whole numbers")
     count = as_expr(high - low)
     is_valid = all(map(is_nonnegative, (count - 1, as_expr(low - least))))

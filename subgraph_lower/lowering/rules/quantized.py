@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...compat.operators import outside_tracing
 from ...index import ONE, FloorDiv, as_expr, exact_quotient
 from ...ir import FoldingTracer, Value, View
 from ...ir.dtypes import value_dtype
@@ -47,7 +47,7 @@ def _panels(columns: int, block: int, is_halved: bool) -> list[tuple[int, int, i
 @functools.cache
 def _packing() -> tuple[int, bool] | None:
     """It depends on the vectors that ATen uses on this processor, so ask ATen to pack a sample."""
-    with _disable_current_modes():
+    with outside_tracing():
         generator = torch.Generator().manual_seed(0)
         sample = torch.randint(16, (208, 32), generator=generator, dtype=torch.int32, device="cpu")
         packed = aten._convert_weight_to_int4pack_for_cpu(sample, 1).flatten()

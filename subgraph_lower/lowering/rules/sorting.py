@@ -152,7 +152,8 @@ def topk(site: Site, x: View, k: Any, dim: int, largest: bool, is_sorted: bool) 
     _require_any_order_of_ties(site)
     length = size_hint(example(site.node.args[0]).size(dim))
     if isinstance(k, int) and k <= min(_MOST_ROUNDS, length // _MOST_ROUNDS):
-        _require_short(site, dim, highest(_RANK) if site.program.is_step else _LONGEST_IN_A_STEP)
+        longest = int(highest(_RANK)) if site.program.is_step else _LONGEST_IN_A_STEP
+        _require_short(site, dim, longest)
         places = _in_rounds(site, _keys(site, x, largest), k)
     else:
         _require_short(site, dim)

@@ -22,13 +22,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import traceback
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
+from ....compat.operators import associative_scan_op
+from ....compat.tracing import FunctionalTensor, innermost_dispatch_mode, without_innermost_mode
 from .combiner import PointwiseCombiner
 
 __all__ = ["outside_checkpoints", "pointwise_scan", "snapshot"]
@@ -105,8 +104,8 @@ def outside_checkpoints() -> Iterator[None]:
     """The modes that checkpoints trace with, one for each, do not know torch's loop operators."""
     modes = _CachingTorchDispatchMode, _CachedTorchDispatchMode
     with contextlib.ExitStack() as stack:
-        while isinstance(_get_current_dispatch_mode(), modes):
-            stack.enter_context(_pop_mode_temporarily())
+        while isinstance(innermost_dispatch_mode(), modes):
+            stack.enter_context(without_innermost_mode())
         yield
 
 

@@ -14,16 +14,13 @@ from typing import Any
 import torch
 import torch.fx.traceback
 from torch import Tensor
-from torch._dispatch.python import suspend_functionalization
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch._subclasses.functional_tensor import disable_functional_mode
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true, sym_eq
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ....compat.operators import OpOverload, outside_tracing
+from ....compat.tracing import detect_fake_mode, disable_functional_mode, suspend_functionalization
 from ....lowering.nodes import aten, mutates, packet_of
 from ....lowering.registry import POINTWISE
 from ...rewrites.complex_numbers.formulas import has_formula, is_complex
@@ -174,7 +171,7 @@ def _trace(step: Step, xs: Sequence[Tensor], captures: Sequence[Any]) -> tuple[G
         suspend_functionalization(),
         disable_functional_mode(),
         disable_proxy_modes_tracing(),
-        _disable_current_modes(),
+        outside_tracing(),
         fake_mode,
     ):
         samples = [torch.empty(x.shape[1:], dtype=x.dtype, device=x.device) for x in [*xs, *xs]]

@@ -14,10 +14,9 @@ from typing import Any
 import torch
 import torch.fx.traceback
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ....compat.tracing import is_fake, is_traceable_wrapper_subclass
 from ..lifting import is_traced_for_us
 from ..loops.combiners import scan_by_steps
 from .autograd import pointwise_scan

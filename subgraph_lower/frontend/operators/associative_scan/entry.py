@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
-from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from ....compat.functorch import is_transforming
+from ....compat.tracing import comptime
 from .. import exported
 from ..lifting import Region, lift, requiring_grad, runner
 from . import leaves as scan_leaves
@@ -61,7 +62,7 @@ def associative_scan(
     if not torch.compiler.is_dynamo_compiling():
         return pytree.tree_unflatten(_scan_untraced(step, leaves, (), dim, reverse), spec)
 
-    if torch._C._are_functorch_transforms_active():  # Dynamo lifts no closure under those.
+    if is_transforming():  # Dynamo lifts no closure under those.
         ys = generic_scan(step, [leaf.movedim(dim, 0) for leaf in leaves], (), reverse)
         return pytree.tree_unflatten([y.movedim(0, dim) for y in ys], spec)
 

@@ -94,7 +94,7 @@ class Tape:
         unrounded = dict.fromkeys(_last_roundings(terms), _without_rounding)
 
         def back(*args: Any) -> list[Tensor]:
-            counts = map(len, (carried, summed, states, flags))
+            counts = len(carried), len(summed), len(states), len(flags)
             now, totals, replayed, exist, others = split_by(args, counts)
             inputs = [*cotangents[: len(carried)], *twin(states), *shared]
             known = dict(zip(inputs, [*now, *replayed, *others], strict=True))

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from .... import compat
 from ....compat import functorch
+from ....compat.operators import OpOverload, has_kernel_for
+from ....compat.tracing import ConstantSource, FakeTensorMode, enable_python_dispatcher
 from ....ir import leaves
 from ....lowering.nodes import aten, example, packet_of, size_hint
 from ....lowering.registry import POINTWISE
@@ -56,10 +55,10 @@ def can_batch(node: fx.Node, varying: Container[fx.Node], is_counted: bool) -> b
     if node.target is operator.getitem or node.target in _RESHAPES:
         return True
     batched = [source for source in node.all_input_nodes if source in varying]
-    if not isinstance(node.target, torch._ops.OpOverload) or not _is_known(node, batched):
+    if not isinstance(node.target, OpOverload) or not _is_known(node, batched):
         return False
     name = node.target.name()
-    if not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, x) for x in _RULES):
+    if not any(has_kernel_for(name, x) for x in _RULES):
         return False
     describe = lambda source: (source in batched, _kind(example(source)))
     case = repr((name, is_counted, fx.map_arg((node.args, dict(node.kwargs)), describe)))

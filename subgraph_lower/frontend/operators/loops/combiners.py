@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ....compat.operators import OperatorBase
+from ....compat.tracing import is_traceable_wrapper_subclass
 from ....ir.dtypes import NAMES
 from ....lowering.nodes import example
 from ....lowering.registry import LOOPS, POINTWISE
@@ -67,5 +68,5 @@ def _runs_in_a_kernel(node: fx.Node) -> bool:
     if is_product(node):
         sides = [size for operand in example(node.args[-2:]) for size in operand.shape[-1:]]
         return not any(statically_known_true(side > _LARGEST_SIDE) for side in sides)
-    is_operator = isinstance(node.target, torch._ops.OperatorBase)
+    is_operator = isinstance(node.target, OperatorBase)
     return not is_operator or is_alias(node) or node.target in POINTWISE or node.target in LOOPS

@@ -16,17 +16,20 @@ from typing import Any
 import torch
 import torch.fx.traceback
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
-from torch._guards import detect_fake_mode
-from torch._higher_order_ops.effects import has_effects, with_effects
-from torch._subclasses.functional_tensor import disable_functional_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ....compat import functorch
+from ....compat.operators import HigherOrderOperator, has_effects, outside_tracing, with_effects
+from ....compat.tracing import (
+    detect_fake_mode,
+    disable_functional_mode,
+    enable_python_dispatcher,
+    suspend_functionalization,
+    without_autocast,
+)
 from ....errors import InternalError
 from ....ir import leaves
 from ....lowering.nodes import aten, example, is_view, packet_of, size_hint
@@ -115,11 +118,11 @@ def apart() -> Iterator[None]:
         suspend_functionalization(),
         disable_functional_mode(),
         disable_proxy_modes_tracing(),
-        _disable_current_modes(),
+        outside_tracing(),
         torch.inference_mode(False)
         if torch.is_inference_mode_enabled()
         else contextlib.nullcontext(),
-        torch._C._DisableAutocast(),
+        without_autocast(),
         torch.no_grad(),
     ):
         yield
@@ -257,7 +260,7 @@ def _has_effect(node: fx.Node) -> bool:
 
 
 def _inner_nodes(node: fx.Node) -> list[fx.Node]:
-    if node.op != "call_function" or not isinstance(node.target, torch._ops.HigherOrderOperator):
+    if node.op != "call_function" or not isinstance(node.target, HigherOrderOperator):
         return []
     root: Any = node.graph.owning_module
     named = [getattr(root, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr"]

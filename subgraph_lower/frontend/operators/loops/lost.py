@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.utils import graph_break_reasons
 
+from ....compat.tracing import graph_break_reasons
 from ....lowering.nodes import LIBRARIES
 
 __all__ = ["warn_if_lost"]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ....compat.operators import HigherOrderOperator
 from ....lowering.nodes import aten, example, size_hint
 from .batching import can_batch, for_all_steps
 from .graph import StepGraph, elements, has_weight, is_alias
@@ -164,4 +165,4 @@ def _is_pinned(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
     reads_data = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
     is_lookup = node.target is aten.index.Tensor and not node.meta.get("unbacked_bindings")
-    return isinstance(node.target, torch._ops.HigherOrderOperator) or (reads_data and not is_lookup)
+    return isinstance(node.target, HigherOrderOperator) or (reads_data and not is_lookup)

@@ -32,10 +32,6 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
-from torch._C import DispatchKey
-from torch._higher_order_ops.utils import autograd_not_implemented, redirect_to_mode
-from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, track_tensor_tree
 from torch.utils.checkpoint import (
     _CachedTorchDispatchMode,
@@ -43,6 +39,13 @@ from torch.utils.checkpoint import (
 )
 
 from .... import drivers
+from ....compat.operators import (
+    DispatchKey,
+    HigherOrderOperator,
+    autograd_not_implemented,
+    redirect_to_mode,
+)
+from ....compat.tracing import FakeTensorMode
 from ....lowering.nodes import example
 from .graph import StepGraph
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ....compat import functorch
-from ....compat.tracing import innermost_function_mode, when_dynamo_stops
+from ....compat.tracing import innermost_function_mode, is_fake, when_dynamo_stops
 from ..lifting import Region, requiring_grad
 from .picks import Picks
 from .step import is_inexact
@@ -86,7 +85,7 @@ class StepRegion(Region):
         target: Any = node.target
         if at := _level_argument(node):
             return target(*args[:at], args[at] + self._shift, *args[at + 1 :])
-        value = node.meta.get("example_value")
+        value: Any = node.meta.get("example_value")
         if target == "item" and _is_known_float(value) and is_fake(args[0]):
             if not _is_only_arithmetic(node):
                 return guard_scalar(value)

@@ -11,10 +11,9 @@ import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ....compat import functorch
-from ....compat.tracing import keeping_version
+from ....compat.tracing import is_traceable_wrapper_subclass, keeping_version
 from .. import exported
 from ..lifting import is_traced_for_us, lift, runner
 from . import checks

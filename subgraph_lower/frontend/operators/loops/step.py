@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
-from torch._functorch._aot_autograd.functional_utils import from_fun, has_data_mutation, to_fun
-from torch._functorch._aot_autograd.logging_utils import setup_stacktrace_preservation_hooks
-from torch._higher_order_ops.effects import _EffectType
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ....compat.operators import EffectType, get_decompositions
+from ....compat.tracing import (
+    FunctionalTensorMode,
+    from_fun,
+    has_data_mutation,
+    setup_stacktrace_preservation_hooks,
+    to_fun,
+)
 from ....lowering.nodes import aten, example, size_hint
 from ...decompositions.table import decompositions
 from .graph import Layout, StepGraph, trace
@@ -107,7 +110,7 @@ class TracedLoop:
 
         def step(*args: Any) -> list[Any]:
             mode = FunctionalTensorMode()
-            mode._tokens[_EffectType.ORDERED] = torch.empty(0)
+            mode._tokens[EffectType.ORDERED] = torch.empty(0)
             with mode, torch.set_grad_enabled(self._has_grad):
                 inputs = list(map(to_fun, args))
                 outputs = self._run(inputs[: len(self.operands)])

@@ -136,7 +136,7 @@ def _gradients(
 
     def back(*args: Any) -> list[Tensor]:
         now, totals, exist, arriving, inputs = split_by(
-            args, map(len, (carried, summed, flags, stacked))
+            args, [len(carried), len(summed), len(flags), len(stacked)]
         )
         cotangents, exists = dict(zip(carried + stacked, now + arriving)), unreached.named(exist)
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ....compat.functorch import is_transforming
+from ....compat.tracing import is_fake
 from .. import exported
 from ..lifting import is_traced_for_us, lift, runner
 from . import checks
@@ -73,7 +74,7 @@ def while_loop(cond: Callable[..., Tensor], step: Callable[..., Any], init: Any)
         lasts = dict(zip(by_rows, carries[1 + len(firsts) :]))
         return filled(init, [lasts.get(n, carries[1 + n]) for n in range(len(firsts))])
 
-    is_plain = not (exported.is_exporting() or torch._C._are_functorch_transforms_active())
+    is_plain = not (exported.is_exporting() or is_transforming())
     if is_plain and torch.compiler.is_dynamo_compiling():
         return lift(_as_loop, region)
     return region(untraced=True)
@@ -126,7 +127,8 @@ def _as_test(*args: Any) -> list[Tensor]:
 
 def _with_plain_captures(step: Step, count: int, captures: Sequence[Any]) -> tuple[Step, list[Any]]:
     """torch's operator takes only sizes, and tensors that share no memory."""
-    constants, passed, seen = {}, [], set()
+    passed: list[Any] = []
+    constants, seen = {}, set()
     for position, each in enumerate(captures):
         if isinstance(each, Tensor):
             memory = StorageWeakRef(each.untyped_storage())

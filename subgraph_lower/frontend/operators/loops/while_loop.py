@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 
+from ....compat.tracing import detect_fake_mode
 from ..associative_scan.autograd import outside_checkpoints, snapshot
 from .autograd import Tape, run_traced
 from .generators import generator_state, rewind_generator

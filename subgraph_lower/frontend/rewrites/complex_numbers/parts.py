@@ -63,10 +63,10 @@ class Builder:
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Real:
         as_node = lambda x: x.node if isinstance(x, Real) else x
-        operands: Any = fx.node.map_aggregate((args, kwargs), as_node)
-        given, named = example(operands)
+        args, kwargs = fx.node.map_aggregate((args, kwargs), as_node)
+        given, named = example((args, kwargs))
         with self.fake_mode, torch.no_grad():
-            return Real(self, self.node(op, *operands, op(*given, **named)))
+            return Real(self, self.node(op, args, kwargs, op(*given, **named)))
 
     def node(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         graph, meta = self.origin.graph, self.origin.meta

@@ -327,7 +327,8 @@ class _Splitter:
         if name in _STEPS:
             stacks = zip(args[-1], results[len(node.args[-7]) :])  # type: ignore[arg-type]
             args[-1] = [dim for dim, y in stacks for _ in range(1 + y.is_complex())]
-        values, starts = [], []
+        values: list[Any] = []
+        starts = []
         for result in results:
             starts.append(len(values))
             rooms = (self._room_for_part(result, name in _STEPS) for _ in Pair._fields)
