@@ -1,4 +1,4 @@
-"""More loops for a GPU: plain Python ones, and steps that hold more than arithmetic.
+"""More loops: plain Python ones, and steps that hold more than arithmetic.
 
 They are written like those of `programs.py`. `n` scales the number of independent rows.
 """

@@ -18,12 +18,13 @@ import time
 import warnings
 from pathlib import Path
 
+import loop_programs
 import measure
+import programs
 import report
 import torch
 from contenders import OURS, Contender, JaxContender, check, tensors
 from models import MODELS
-from programs import PROGRAMS
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
@@ -31,6 +32,7 @@ from subgraph_lower import host_machine
 from subgraph_lower.runtime import compiler
 
 GROWTH = 10
+PROGRAMS = programs.PROGRAMS | loop_programs.PROGRAMS
 
 
 def prepare(build, row, args, show):

@@ -1,4 +1,4 @@
-"""Compiles a small gated recurrent model, compares it with eager, times it, and shows a kernel."""
+"""Compiles a model with a plain Python loop, compares it with eager, times it, shows its kernel."""
 
 import statistics
 import time
@@ -9,22 +9,19 @@ from torch import nn
 import subgraph_lower
 
 
-def affine(earlier, later):
-    """Composes two steps of `state = gate * state + value`."""
-    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
-
-
 class GatedRecurrence(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.project = nn.Linear(width, 3 * width)
+        self.project = nn.Linear(width, 2 * width)
+        self.recur = nn.Linear(width, width, bias=False)
 
     def forward(self, x):
-        forget, value, gate = self.project(self.norm(x)).chunk(3, dim=-1)
-        forget = forget.sigmoid()
-        _, state = subgraph_lower.associative_scan(affine, (forget, (1 - forget) * value), dim=1)
-        return x + state * nn.functional.silu(gate)
+        state, states = torch.zeros_like(x[0]), []
+        for now in x:
+            forget, value = self.project(now).chunk(2, dim=-1)
+            state = torch.lerp(state, torch.tanh(value + self.recur(state)), forget.sigmoid())
+            states.append(state)
+        return torch.stack(states)
 
 
 def milliseconds(function, x):
@@ -39,19 +36,17 @@ def milliseconds(function, x):
 @torch.no_grad()
 def main():
     torch.manual_seed(0)
-    model = nn.Sequential(GatedRecurrence(64), GatedRecurrence(64))
-    x = torch.randn(8, 2048, 64)
+    model, x = GatedRecurrence(32), torch.randn(2000, 8, 32)
 
     compiled = torch.compile(model, backend="subgraph_lower")
     start = time.perf_counter()
-    with subgraph_lower.capture() as graphs:
+    with subgraph_lower.enable(), subgraph_lower.capture() as graphs:
         result = compiled(x)
     first_call = time.perf_counter() - start
     expected = model(x)
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
 
-    scan = next(k for k in graphs[0].kernels if "associative_scan" in k.operators)
-    print(scan.source)
+    print(*[kernel.source for kernel in graphs[0].kernels], graphs[0].explain(), sep="\n")
     print(f"first call, with compiling   {first_call:8.2f} s")
     print(f"largest difference to eager  {(result - expected).abs().max():8.1e}")
     eager, ours = milliseconds(model, x), milliseconds(compiled, x)

@@ -11,7 +11,7 @@ import subgraph_lower
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|text)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SHOW_OUTPUT = {"tutorial", "subgraphs", "inspecting", "testing", "simulator"}
+SHOW_OUTPUT = {"tutorial", "subgraphs", "inspecting", "testing", "simulator", "python-loops"}
 NEEDS = {
     "tutorial": "triton",
     "triton": "triton",

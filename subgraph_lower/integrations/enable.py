@@ -25,12 +25,15 @@ _replaced: list[tuple[Any, str, Any]] = []  # (owner, attribute, what it held)
 
 
 def enable() -> contextlib.ExitStack:
-    """Makes torch's `associative_scan` ours, and lets its `flex_attention` train on CPU.
+    """Patches torch and transformers, so that more of an unmodified model reaches this backend.
 
-    When they are compiled, the recurrent layers of Hugging Face's models then run through `scan`.
-    What other backends compile stays as it was.
-    Modules that have already imported the scan by its name are updated too. Calling this again
-    changes nothing. It lasts until `disable()`, or with `with enable():` until the block ends.
+    - Dynamo traces a `for` loop's body once, and traces `nn.RNN`, `nn.LSTM` and `nn.GRU`.
+    - Torch's `associative_scan` is ours, also in modules that have imported it by its name.
+    - Torch's `flex_attention` trains on CPU.
+    - The recurrent layers of Hugging Face's models run through `scan` when they are compiled.
+
+    What other backends compile stays as it was. Calling this again changes nothing. It lasts until
+    `disable()`, or with `with enable():` until the block ends.
     """
     undo = contextlib.ExitStack()
     if not _replaced:
