@@ -8,6 +8,7 @@ from torch import fx
 
 import subgraph_lower
 from subgraph_lower.frontend.aten_compiler import boxed
+from subgraph_lower.frontend.layers.sharing import sharing_layers
 from subgraph_lower.frontend.rewrites.context import Context
 from subgraph_lower.frontend.splitting import split
 from subgraph_lower.options import parse_options
@@ -46,7 +47,8 @@ def agree(function, make_inputs, kernels=True, tolerance=2e-3, **settings):
 
     @functools.wraps(subgraph_lower.backend)
     def front_end(module, example_inputs):
-        return split(module, example_inputs, parse_options(None), interpreted)[0]
+        compile = lambda graph, inputs: split(graph, inputs, parse_options(None), interpreted)[0]
+        return sharing_layers(module, example_inputs, compile)
 
     backend = "subgraph_lower" if kernels else front_end
     compiled = torch.compile(function, backend=backend, fullgraph=True, **settings)

@@ -46,7 +46,7 @@ def test_each_rewrite_that_changes_the_graph_is_saved(tmp_path):
 
     subgraph_lower.lower(powers, torch.randn(4), torch.randn(4)).save(tmp_path)
     saved = {path.stem[3:]: path.read_text() for path in sorted((tmp_path / "fx").iterdir())}
-    assert {"simplify_loops", "mark_weights"} & set(saved) == {"simplify_loops"}
+    assert "simplify_loops" in saved and "mark_weights" not in saved
     assert [text.count("tanh(") for text in (saved["dynamo_graph"], saved["roll_loops"])] == [16, 1]
 
 

@@ -58,6 +58,7 @@ __all__ = [
     "TransformGetItemToIndex",
     "Unsupported",
     "aot_autograd",
+    "as_made_by_dynamo",
     "backend_being_traced_for",
     "comptime",
     "detect_fake_mode",
@@ -122,6 +123,18 @@ def setting_getter(name: str) -> Callable[..., Any] | None:
 def object_kept_by_dynamo(number: int) -> Any:
     """A graph names a stream or an event by such a number."""
     return torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(number)
+
+
+def as_made_by_dynamo(part: Any, whole: Any) -> Any:
+    """Lets AOTAutograd see which inputs of a part of Dynamo's graph are weights.
+
+    They have no sources, so it adds no guards on how they overlap. Every call checks that.
+    """
+    part.meta.update(whole.meta)
+    part._param_name_to_source = {}
+    for node in part.graph.find_nodes(op="placeholder"):
+        node._dynamo_source = None
+    return part
 
 
 def unsavable_guard_types() -> set[str]:

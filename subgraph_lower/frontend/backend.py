@@ -10,6 +10,7 @@ from torch import fx
 from ..options import parse_options
 from . import inspector
 from .compilation import compile_function
+from .layers.sharing import sharing_layers
 from .saving.wrappers import is_compiling_ahead
 
 
@@ -22,6 +23,14 @@ def backend(
     **unused: Any,
 ) -> Callable[..., Any]:
     """Splits a Dynamo graph into forward and backward ATen graphs, and compiles each."""
-    given = module, example_inputs, parse_options(options, mode)
-    inspected = None if is_compiling_ahead() else inspector.current.compile(*given)
-    return inspected or compile_function(*given)
+    chosen = parse_options(options, mode)
+
+    def compile(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        given = graph, inputs, chosen
+        return inspector.current.compile(*given) or compile_function(*given)
+
+    if is_compiling_ahead():  # A saved program is one function.
+        return compile_function(module, example_inputs, chosen)
+    if chosen.mode == "reduce-overhead":  # A CUDA graph records its weights' addresses.
+        return compile(module, example_inputs)
+    return sharing_layers(module, example_inputs, compile)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ..lowering.nodes import is_ordinary
+
 Function = Callable[..., Any]
 
 
@@ -28,7 +30,7 @@ class Edges(NamedTuple):
         trained = tuple(n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False))
         gradients: Any = backward.graph.output_node().args[0]
         is_one_to_one = len(gradients) == len(facts.input_info) == len(inputs) and all(
-            type(inputs[number]) in (torch.Tensor, torch.nn.Parameter) for number in trained
+            is_ordinary(inputs[number]) for number in trained
         )
         if not is_one_to_one or not any(gradients):
             return cls(trained)

@@ -17,7 +17,7 @@ from torch import fx
 
 from ..compat import speed
 from ..ir.buffer import span_of
-from ..lowering.nodes import is_plain
+from ..lowering.nodes import is_ordinary, is_plain
 from ..runtime.inputs import Diversion
 
 REASON = "an argument that it writes in place overlaps another, and not as when it was traced"
@@ -27,7 +27,6 @@ Function = Callable[..., Any]
 # that out. Arguments in two storages over one piece of memory have positions only.
 Pair = tuple[int, ...]
 
-_ORDINARY = torch.Tensor, torch.nn.Parameter
 _storage = torch.Tensor.untyped_storage
 _owns_memory = torch.UntypedStorage.resizable
 
@@ -42,7 +41,7 @@ class Aliasing(NamedTuple):
 
 def aliasing_of(traced: fx.GraphModule, inputs: Sequence[Any], facts: Any) -> Aliasing:
     """`traced` is Dynamo's graph, and `facts` is AOTAutograd's metadata."""
-    tensors = [n for n, x in enumerate(inputs) if type(x) in _ORDINARY and is_plain(x)]
+    tensors = [n for n, x in enumerate(inputs) if is_ordinary(x) and is_plain(x)]
     if facts is not None and len(facts.input_info) == len(inputs):
         is_written = [use.mutates_data for use in facts.input_info]
     else:  # AOTAutograd has merged or unwrapped some, so ask Dynamo's stand-ins.

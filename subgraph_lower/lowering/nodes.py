@@ -121,6 +121,12 @@ def mutates(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a tensor of no subclass, or is known to stand for one while tracing."""
+    is_of_torch = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_of_torch or getattr(value, "stands_for_an_ordinary_tensor", False) is True
+
+
 def is_plain(tensor: Any) -> bool:
     """Whether sizes, strides and memory say all there is to say about the tensor."""
     return (

@@ -14,11 +14,10 @@ from torch import fx
 
 from ...compat import speed
 from ...ir import leaves
+from ...lowering.nodes import is_ordinary
 from ...pipeline import CompiledGraph
 from ...runtime.launch import Host
 from ..aot_record import metadata, unusual_fields
-
-_ORDINARY = torch.Tensor, torch.nn.Parameter, torch.SymInt, int
 
 
 class Bookkeeping(NamedTuple):
@@ -67,7 +66,7 @@ def passes_through(facts: Any, inputs: Sequence[Any]) -> bool:
         not unusual_fields(facts)
         and facts.grad_enabled_mutation is None
         and len(facts.input_info) == len(inputs)
-        and all(type(each) in _ORDINARY for each in inputs)
+        and all(is_ordinary(each) or type(each) in (torch.SymInt, int) for each in inputs)
         and all(type(each).__name__ == "PlainTensorMeta" for each in outputs)
     )
 

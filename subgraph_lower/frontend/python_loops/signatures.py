@@ -77,6 +77,10 @@ class Signatures(dict[fx.Node, int]):
         self[node] = self._numbers.setdefault(key, len(self._numbers))
         return self[node]
 
+    def exact(self, node: fx.Node, names: dict[Any, int]) -> Key:
+        """With every number as it is, and with these names for the nodes that it reads."""
+        return self._call(node, (), names)
+
     def _call(self, node: fx.Node, free: tuple[int, ...], names: dict[Any, int] | None) -> Key:
         args = tuple(self._argument(x, n in free, names) for n, x in enumerate(node.args))
         kwargs = self._argument(node.kwargs, False, names)

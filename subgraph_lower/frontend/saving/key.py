@@ -28,7 +28,7 @@ from ...compat.tracing import (
     shape_config,
 )
 from ...ir import leaves
-from ...lowering.nodes import is_plain, origin_of
+from ...lowering.nodes import is_ordinary, is_plain, origin_of
 from ...lowering.registry import POINTWISE
 from ...options import Options
 from ...runtime import cache
@@ -127,7 +127,7 @@ def _shape_env() -> Any:
 def _inputs(inputs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:
     storages: dict[torch.UntypedStorage, int] = {}
     for given, example in zip(inputs, examples, strict=True):
-        if type(given) in (torch.Tensor, torch.nn.Parameter) and is_plain(given):
+        if is_ordinary(given) and is_plain(given):
             if type(example) is not FakeTensor:
                 raise Uncacheable("an input has no stand-in")
             storage = given.untyped_storage()
