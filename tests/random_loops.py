@@ -93,7 +93,7 @@ STEPS = {
     ),
     "cholesky": Kind(
         "{new} = {a}[..., None].sin() * {a}.sin()[:, None]\n"
-        "{new} = torch.linalg.cholesky(PIVOTED @ PIVOTED.T + {new})\n"
+        "{new} = torch.linalg.cholesky(9 * torch.eye(W) + {new})\n"
         "{new} = torch.cholesky_solve({b}[..., None], {new})[..., 0] + {new}[:, -1].cos()"
     ),
     "complex": Kind(

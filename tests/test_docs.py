@@ -37,7 +37,7 @@ def test_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys)
     if page.stem == "deploying":  # A bundle holds cached graphs.
         monkeypatch.setenv("SUBGRAPH_LOWER_CACHE_GRAPHS", "1")
     try:
-        runpy.run_path(str(script))
+        runpy.run_path(str(script), run_name=f"page_{PAGES.index(page)}")  # Dynamo caches by name
     finally:
         subgraph_lower.disable()
     printed, position = capsys.readouterr().out, 0

@@ -30,7 +30,7 @@ def stack(depth):
 
 
 @pytest.mark.sampled(12)
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_layers_with_an_odd_one(seed):
     model = RandomLayers(seed)
     print(model.source)

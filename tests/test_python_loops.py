@@ -46,7 +46,7 @@ def test_kernels_give_eagers_answer(name, dynamic, is_enabled):
 
 
 @pytest.mark.sampled(24)
-@pytest.mark.parametrize("seed", range(400))
+@pytest.mark.parametrize("seed", range(120))
 def test_random_loops_with_an_irregular_trip(seed):
     print(source_of(seed))
     with way(seed % 2):

@@ -102,8 +102,8 @@ def test_a_deep_graph_needs_no_deep_recursion(shape):
 
 
 def test_a_graph_past_the_limit_is_refused_before_any_work(monkeypatch):
-    monkeypatch.setenv("SUBGRAPH_LOWER_MAX_NODES", "30")
+    monkeypatch.setenv("SUBGRAPH_LOWER_MAX_NODES", "10")
     monkeypatch.setattr(pipeline, "lower_graph", None)
-    with pytest.raises(subgraph_lower.SubgraphLowerError, match=r"42 nodes.* 30\b") as caught:
-        torch.compile(lambda x: chain(x, 20), backend="subgraph_lower")(torch.ones(3))
+    with pytest.raises(subgraph_lower.SubgraphLowerError, match=r"16 nodes.* 10\b") as caught:
+        torch.compile(lambda x: chain(x, 7), backend="subgraph_lower")(torch.ones(3))
     assert not isinstance(caught.value, subgraph_lower.InternalError)

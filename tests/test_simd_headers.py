@@ -1,6 +1,7 @@
 """simd.h and memory.h: the Vec forms against the scalar forms, and both against eager."""
 
 import itertools
+import re
 import shutil
 from pathlib import Path
 
@@ -72,7 +73,9 @@ def test_avx512_assembles(tmp_path):
 
 
 def test_no_header_includes_a_system_header():
-    assert [path.name for path in INCLUDE.glob("*.h") if "#include <" in path.read_text()] == []
+    """The exception is in a saved library, if its user builds that with OpenMP."""
+    found = {x.name: re.findall("#include <(.*)>", x.read_text()) for x in INCLUDE.glob("*.h")}
+    assert {name: each for name, each in found.items() if each} == {"library.h": ["omp.h"]}
 
 
 CASTS = list(itertools.product(STORAGE_TYPES, repeat=2))

@@ -56,7 +56,7 @@ def test_state_and_random_numbers_are_compared_and_put_back():
 def test_a_kernel_that_is_more_accurate_than_eager_passes():
     def drifting(x):
         total = x
-        for _ in range(20):
+        for _ in range(11):  # too short to be rolled, which would round each carry
             total = total + x / 512
         return total
 
@@ -152,7 +152,7 @@ def test_a_wrong_kernel_is_named(monkeypatch):
     def emit_wrongly(steps, emit=cpp.emit_cpp):
         spoil = lambda lines: tuple(Line(line.text.replace("sl::sin", "sl::cos")) for line in lines)
         return {
-            name: cpp.CppSource.of(name, s.entry, s.headers, map(spoil, s.definitions))
+            name: cpp.CppSource.of(name, s.entry, s.headers, map(spoil, s.definitions), s.demands)
             for name, s in emit(steps).items()
         }
 

@@ -59,12 +59,12 @@ def observed(x, on):
     [
         (observed, "waits for the GPU"),
         (lambda x, on: torch.zeros(3, layout=torch.sparse_coo, device=x.device), "waits for"),
-        (lambda x, on: x.sort()[0], "tagged as unsafe"),
+        (lambda x, on: x.histc(), "tagged as unsafe"),
     ],
 )
 def test_calls_that_cannot_be_recorded_are_declined(function, why, monkeypatch, caplog):
     monkeypatch.setattr(cuda_graphs, "_GPU", "cpu")
-    monkeypatch.setattr(torch.ops.aten.sort.default, "_tags", [torch.Tag.cudagraph_unsafe])
+    monkeypatch.setattr(torch.ops.aten.histc.default, "_tags", [torch.Tag.cudagraph_unsafe])
     specs = ((4,), torch.float32, "cpu"), ((1,), torch.int64, "cpu")
     graph = for_fake_gpu(lambda x, on: (function(x, on), -x), *specs)
     assert cuda_graphs.recordable(graph.program) is None and why in caplog.text

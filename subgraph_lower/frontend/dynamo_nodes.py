@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ..compat.operators import has_storage
+from ..compat.tracing import FakeTensor
 from ..ir import leaves
 
 _PLACE = ("stack_trace", "nn_module_stack", "source_fn_stack")
@@ -77,7 +78,7 @@ def add_call(like: fx.Node, graph: fx.Graph, target: Callable[..., Any] | str, *
     is_method = isinstance(target, str)
     node = graph.create_node("call_method" if is_method else "call_function", target, args)
     run = getattr(Tensor, target) if isinstance(target, str) else target
-    modes = [x.fake_mode for x in leaves(values) if isinstance(x, Tensor)]  # type: ignore[attr-defined]
+    modes = [x.fake_mode for x in leaves(values) if isinstance(x, FakeTensor)]
     with modes[0] if modes else contextlib.nullcontext():
         return placed(node, like, run(*values))
 

@@ -19,6 +19,7 @@ from ..index import (
     Mod,
     as_expr,
     ceil_div,
+    estimate,
     exact_quotient,
     expand,
     is_nonnegative,
@@ -154,8 +155,12 @@ class Sizes:
             raise Unbound(str(expr))
         source = f"lambda {', '.join(map(str, params))}: int({PythonPrinter().doprint(expr)})"
         symbol = sympy.Symbol(f"size{len(self.hints)}", integer=True)
-        self.hints[symbol] = 1024
-        self._compute(formula(source), args, symbol)
+        function = formula(source)
+        try:
+            self.hints[symbol] = function(*[estimate(arg, self.hints) for arg in args])
+        except (ArithmeticError, ValueError):  # The hint of a size that depends on data is a guess.
+            self.hints[symbol] = 1024
+        self._compute(function, args, symbol)
         return symbol
 
 

@@ -95,6 +95,7 @@ def _why(nodes: Sequence[fx.Node]) -> str:
         return f"it calls {name}, which has an effect that a loop cannot carry"
     if depends_on_data(nodes[0]):
         return "it reads a number or a size from a tensor's values"
-    if len({type_of(value_of(node)) for node in nodes}) >= FEWEST_TRIPS // 2:
+    types = {type_of([*map(value_of, [node, *node.all_input_nodes])]) for node in nodes}
+    if len(types) >= FEWEST_TRIPS // 2:
         return "its shapes change from trip to trip"
     return ""

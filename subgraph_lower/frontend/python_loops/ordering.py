@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ..dynamo_nodes import add_call, changes_metadata, name_of, placed, value_of
+from ..dynamo_nodes import changes_metadata, name_of, placed, value_of
 from .notes import FEWEST_TRIPS
 from .signatures import MODES, arguments_of, is_item
 
@@ -119,6 +119,7 @@ def _take_all_items(node: fx.Node) -> None:
     for n in reversed(range(len(values))):
         if n not in taken:
             with node.graph.inserting_after(node):
-                taken[n] = add_call(node, node.graph, operator.getitem, node, n)
+                item = node.graph.call_function(operator.getitem, (node, n))
+            taken[n] = placed(item, node, values[n])
         node.append(taken[n])
         taken[n].stack_trace = node.stack_trace

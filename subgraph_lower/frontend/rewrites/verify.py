@@ -12,6 +12,8 @@ from torch import fx
 from ...errors import InternalError
 from ...ir import leaves
 from ...lowering.nodes import size_hint
+from ..dynamo_nodes import is_loop
+from ..python_loops.notes import Note
 
 _MADE_BY = "subgraph_lower_made_by"
 
@@ -55,6 +57,9 @@ def _nodes(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def _operand_types(node: fx.Node) -> list[str]:
+    """A Python loop may gain and lose operands and results. Those who use it are checked."""
+    if is_loop(node) or (node.op == "output" and Note.of(node.graph.owning_module)):  # type: ignore[arg-type]
+        return []
     operands = (x for x in leaves((node.args, node.kwargs)) if isinstance(x, fx.Node))
     return [_type_of(x.meta.get("val", x.meta.get("example_value"))) for x in operands]
 
