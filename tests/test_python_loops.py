@@ -163,6 +163,20 @@ def test_a_long_loop_that_stays_unrolled_warns_once(caplog):
     assert f":{inspect.getsourcelines(prefixes)[1] + 2} " in message and "shapes change" in message
 
 
+@BOTH_WAYS
+@pytest.mark.parametrize(("side", "became"), [(8, {"rolled", "traced once"}), (64, {"unrolled"})])
+def test_a_few_large_trips_stay_apart(side, became, is_enabled):
+    def automaton(x, w):
+        for _ in range(9):
+            x = x + torch.conv2d(x, w, padding=1).tanh()
+        return x
+
+    make = lambda: (torch.randn(1, 32, side, side), torch.randn(32, 32, 3, 3) / 50)
+    with way(is_enabled):
+        (note,) = agree(automaton, make, kernels=False)
+    assert note.became in became
+
+
 RECURRENT = {
     "lstm": lambda: nn.LSTM(5, 6, 2, batch_first=True, bidirectional=True, dropout=0.3),
     "projected": lambda: nn.LSTM(5, 6, 2, bias=False, proj_size=4),

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from ...ir import leaves
 from ...lowering.nodes import size_hint
 from ..dynamo_nodes import name_of, storage_of, value_of, written_storages
+from ..python_loops.large_trips import are_few_and_large
 from ..python_loops.repeats import Repeat, repeats
 from ..python_loops.signatures import Key, Signatures, can_be_in_a_body, depends_on_data
 
@@ -122,10 +123,11 @@ def _kind(node: fx.Node) -> Key:
 
 
 def _are_layers(pieces: Sequence[Piece]) -> bool:
-    """With no inputs of their own they are trips, which are rolled."""
+    """With no inputs of their own they are trips, which are rolled unless they are large."""
     first, second, *_ = pieces
     has_own = any(x.op == "placeholder" and x not in second.inputs for x in first.inputs)
-    return has_own and _elements([*first.inputs, *first.nodes]) >= _FEWEST_ELEMENTS
+    stay_apart = has_own or are_few_and_large(first.nodes, len(pieces))
+    return stay_apart and _elements([*first.inputs, *first.nodes]) >= _FEWEST_ELEMENTS
 
 
 def _elements(nodes: Sequence[fx.Node]) -> int:

@@ -10,6 +10,7 @@ from torch import fx
 
 from ...compat.tracing import InstructionTranslator
 from ..dynamo_nodes import name_of, value_of
+from .large_trips import FEW_AND_LARGE
 from .notes import FEWEST_TRIPS, LONG, ROLLED, UNROLLED, Note, loop_around, warn_if_long
 from .signatures import can_be_in_a_body, depends_on_data, type_of
 
@@ -66,8 +67,8 @@ class LoopNotes:
             if len(nodes) > 1 and name_of(nodes[0]) not in ("getitem", "clone")
         ]
         self._lines += lines
-        has_layers = any(line.why == _LAYERS and line.trips >= LONG for line in lines)
-        if not has_layers and any(line.trips >= LONG for line in lines):
+        is_meant = any(x.why in (_LAYERS, FEW_AND_LARGE) and x.trips >= LONG for x in lines)
+        if not is_meant and any(line.trips >= LONG for line in lines):
             for note in self._unrolled(lines):
                 warn_if_long(note)
 

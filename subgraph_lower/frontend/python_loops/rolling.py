@@ -23,6 +23,7 @@ from ..dynamo_nodes import (
 )
 from ..rewrites.context import Context
 from .bodies import Body
+from .large_trips import FEW_AND_LARGE, are_few_and_large
 from .loop import joined
 from .notes import FEWEST_TRIPS, ROLLED, Note, Unrollable, first_frame, loop_around
 from .numbers import at_trip
@@ -77,6 +78,8 @@ def _next_loop(
         )
         if computes and repeat.stop - repeat.start >= fewest:
             try:
+                if not is_body and are_few_and_large(first, repeat.count):
+                    raise Unrollable(FEW_AND_LARGE)
                 return prove(order(), repeat)
             except Unrollable as reason:
                 reasons |= {node.stack_trace: str(reason) for node in first} | reasons

@@ -13,6 +13,7 @@ from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from ...frontend.dynamo_nodes import value_of
+from ...frontend.python_loops.large_trips import FEW_AND_LARGE, are_few_and_large
 from ...frontend.python_loops.notes import TRACED_ONCE, Note, Unrollable, Unsettled
 from ...frontend.python_loops.signatures import type_of
 from ...lowering.nodes import size_hint
@@ -104,6 +105,8 @@ class _Tracer:
         nodes = [node_of(trip)]
         while nodes[-1].next.op != "root":
             nodes.append(nodes[-1].next)
+        if are_few_and_large(nodes, size_hint(integer(self._items.count))):
+            raise Unrollable(FEW_AND_LARGE)
         unchanged = [each for each in firsts.values() if node_of(each[0]) not in carries]
         for variable, first in unchanged:
             self._restore(variable, first, nodes, carries)
