@@ -16,8 +16,8 @@ from ..operators.loops.scan import run_loop
 from ..rewrites.context import Context
 from .notes import BUILT_IN, Note, first_frame
 
-# Multiplications in one step's recurrent product, from which oneDNN's LSTM is the faster.
-_LIBRARY_WINS_FROM = 2**25
+# Multiplications in a step's recurrent product at which oneDNN's LSTM is the faster, in inference.
+_LIBRARY_WINS = range(2**23, 2**26)
 
 
 def _lstm_cell(ahead: Tensor, behind: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
@@ -45,17 +45,11 @@ def is_packed(args: Sequence[Any]) -> bool:
     return len(args) != 9 or not isinstance(args[3], bool)
 
 
-def library_is_faster(kind: str, x: Tensor, states: Any, weights: Sequence[Tensor]) -> bool:
-    if x.device.type != "cpu":
-        return True  # Nobody has timed our loops against cuDNN.
+def _library_is_faster(kind: str, x: Tensor, states: Any, weights: Sequence[Tensor]) -> bool:
     has_kernel = kind == "lstm" and x.dtype == torch.float32 and states[0].shape == states[1].shape
     work = size_hint(states[0].size(1)) * size_hint(weights[1].numel()) if has_kernel else 0
-    return work >= _LIBRARY_WINS_FROM and torch.backends.mkldnn.is_available()
-
-
-def can_call_library(x: Tensor, trains: bool) -> bool:
-    """Elsewhere, AOTAutograd unrolls the layers or cannot differentiate them."""
-    return x.device.type == "cpu" and not trains
+    is_there = x.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return work in _LIBRARY_WINS and is_there
 
 
 def recurrent_layers_as_loops(root: fx.GraphModule, context: Context) -> None:
@@ -69,8 +63,7 @@ def recurrent_layers_as_loops(root: fx.GraphModule, context: Context) -> None:
             trips = size_hint(x.size(int(bool(node.args[8]))))
             note = Note(*first_frame(node.stack_trace or ""), trips, BUILT_IN)
             context.loops.add(note)
-            trains = value_of(node)[0].requires_grad
-            if library_is_faster(kind, x, states, weights) and can_call_library(x, trains):
+            if not value_of(node)[0].requires_grad and _library_is_faster(kind, x, states, weights):
                 note.became, note.why = "the library's kernel", "it is faster at this size"
             else:
                 node.target, node.args = (

@@ -17,7 +17,6 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTra
 
 from ...frontend.dynamo_nodes import value_of
 from ...frontend.python_loops import recurrent
-from ...ir import leaves
 from ..backends import backend_is_ours
 from .attempts import Attempts, Site
 from .extraction import without_offset
@@ -155,13 +154,10 @@ def _leave_to_library(tx: Any, function: Any, args: Any) -> None:
     values = fx.node.map_aggregate(
         [x.as_proxy() for x in args], lambda x: value_of(getattr(x, "node", x))
     )
-    if not recurrent.is_packed(values):
-        x, states, weights = values[:3]
-        trains = torch.is_grad_enabled() and any(each.requires_grad for each in leaves(values[:3]))
-        stays = tx.one_graph or tx.error_on_graph_break or recurrent.can_call_library(x, trains)
-        if stays or not recurrent.library_is_faster(kind, x, states, weights):
-            return
-    raise Unsupported(f"subgraph_lower leaves torch.{kind} to the library for such inputs")
+    # Nobody has timed our loops against cuDNN.
+    stays = values[0].is_cpu or tx.one_graph or tx.error_on_graph_break
+    if recurrent.is_packed(values) or not stays:
+        raise Unsupported(f"subgraph_lower leaves torch.{kind} to the library for such inputs")
 
 
 def _of_long_list(tx: Any, function: Variable, args: Any, kwargs: Any) -> Variable | None:
