@@ -27,7 +27,7 @@ from .source import Writer, comment_text
 
 _HELPERS = """
     _empty _empty_small _empty_large _empty_on _view _conform _gate _forward_ad _profiler _labelled
-    _prepared _chain _workspace _space _at
+    _prepared _chain _workspace _space _at _places _cached
 """
 
 
@@ -47,7 +47,8 @@ def emit_host(program: Program, large_bytes: int) -> HostSource:
     printer = _HostPrinter(large_bytes)
     printer.function(program, is_outermost=True)
     chains = [Line(f"{name} = _chain({kernels})") for kernels, name in printer.chains.items()]
-    return HostSource(program.name, (*chains, *printer.out.lines), printer.objects)
+    layouts = [line for lines in printer.layouts.values() for line in lines]
+    return HostSource(program.name, (*chains, *layouts, *printer.out.lines), printer.objects)
 
 
 class _HostPrinter:
@@ -56,6 +57,7 @@ class _HostPrinter:
         self.large_bytes = large_bytes
         self.objects: dict[str, Any] = {}
         self.chains: dict[str, str] = {}  # a name for each list of kernels that is one call
+        self.layouts: dict[str, list[Line]] = {}  # functions from sizes to a workspace's offsets
         self._object_names: dict[Any, str] = {}
 
     def function(self, program: Program, is_outermost: bool = False) -> None:
@@ -118,10 +120,8 @@ class _HostPrinter:
         released = [b for n in run.steps for b in program.releases.get(n, ())]
         names = [buffer.name for buffer in released if buffer not in run.offsets]
         if run.offsets:
-            out.line(f"_space = _workspace({spell(aligned(run.nbytes))}); _at = _space.data_ptr()")
+            self._workspace(run)
             names.append("_space")
-        for buffer, offset in run.offsets.items():
-            out.line(f"{buffer.name} = _at" + f" + {spell(aligned(offset))}" * (offset != 0))
         kernels = ", ".join(step.name for step in steps)
         if kernels not in self.chains:
             self.chains[kernels] = out.fresh(f"_run{len(self.chains)}")
@@ -133,6 +133,24 @@ class _HostPrinter:
                 out.line(f"{', '.join([*words, *map(str, sizes)])},  # {step.name}")
         if names:
             out.line(f"del {', '.join(names)}")
+
+    def _workspace(self, run: KernelRun) -> None:
+        """Formulas for dynamic sizes would take longer than a small kernel, so they are cached."""
+        places = [aligned(each) for each in (run.nbytes, *run.offsets.values())]
+        texts = list(map(spell, places))
+        if sizes := ", ".join(sorted({str(x) for each in places for x in each.free_symbols})):
+            name = self.out.fresh(f"_layout{len(self.layouts)}")
+            formulas = [Line(f"    {text},") for text in texts]
+            self.layouts[name] = [
+                Line(f"{name} = _cached(lambda {sizes}: ("),
+                *formulas,
+                Line("))"),
+            ]
+            self.out.line(f"_places = {name}({sizes})")
+            texts = [f"_places[{number}]" for number in range(len(places))]
+        self.out.line(f"_space = _workspace({texts[0]}); _at = _space.data_ptr()")
+        for buffer, text in zip(run.offsets, texts[1:]):
+            self.out.line(f"{buffer.name} = _at" + f" + {text}" * (text != "0"))
 
     def _call(self, call: Call) -> None:
         self.out.origin = call.origin

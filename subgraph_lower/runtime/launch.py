@@ -145,6 +145,7 @@ _HELPERS = {
     "_empty_small": memory.empty_small,
     "_empty_large": memory.empty_large,
     "_workspace": memory.workspace,
+    "_cached": functools.lru_cache(64),
     "_empty_on": _empty_on,
     "_view": memory.view,
     "_conform": conform,
