@@ -95,6 +95,33 @@ def test_only_what_holds_for_every_size_is_proved():
     assert not is_nonnegative(sympy.Symbol("argument", integer=True))
 
 
+wide = size_symbol("wide", 7)
+quotients = st.builds(
+    lambda size, shift, by: FloorDiv(size + shift, by),
+    *(st.sampled_from([m, wide]), st.integers(-3, 3), st.sampled_from([1, 2, 3, 4])),
+)
+extents = st.builds(
+    lambda scale, size, shift: scale * size + shift,
+    *(st.integers(1, 4), quotients, st.integers(-4, 2)),
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(extents, extents, extents)
+def test_what_is_proved_of_quotients_of_sizes_holds(a, b, c):
+    for size in a - b, a * b - c, a * (b - c):
+        if is_nonnegative(size):
+            value = as_function(size)
+            assert min(value({"m": x, "wide": y}) for x in range(1, 14) for y in range(7, 20)) >= 0
+
+
+def test_the_planes_of_a_strided_or_pooled_image_are_told_apart():
+    height, width = FloorDiv(wide, 2) - 2, FloorDiv(size_symbol("other", 9), 2) - 3
+    pooled = ranges_of([(i, simplify(FloorDiv(height, 2))), (j, width), (k, as_expr(6))])
+    place = height * width * k + width * (2 * i + 1) + j
+    assert simplify(FloorDiv(place, height * width), pooled) == k
+
+
 def test_strides_and_widths():
     assert stride_of(n * i + FloorDiv(j, 2), i) == n
     assert stride_of(n * i + FloorDiv(j, 2), j) is None

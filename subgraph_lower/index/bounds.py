@@ -21,8 +21,8 @@ from .expr import (
     exact_quotient,
     expand,
     linear,
+    operations,
     size_symbol,
-    substitute,
     symbols,
     variables,
 )
@@ -79,15 +79,50 @@ def is_nonnegative(size: Expr) -> bool:
     if constant < 0 < scale and isinstance(quotient, FloorDiv) and quotient.args[1].is_Integer:
         dividend, divisor = quotient.args
         return bool(divisor > 0) and is_nonnegative(dividend + divisor * (constant // scale))
-    # In terms of how far each size is above its least value, no term may be negative.
-    positive = (symbol for symbol in symbols(size) if symbol.is_positive)
-    excess = {s: size_symbol(f"{s.name}+", 0) + getattr(s, "least", 1) for s in positive}
-    shifted = substitute(size, excess)
-    return all(
-        _factor_is_nonnegative(factor)
-        for term in sympy.Add.make_args(shifted)
-        for factor in sympy.Mul.make_args(term)
-    )
+    if _has_no_negative_term(_in_excesses(size)):
+        return True
+    divided = _in_quotient_and_remainder(size)
+    return divided is not None and is_nonnegative(divided)
+
+
+def _in_quotient_and_remainder(size: Expr) -> Expr | None:
+    """With `s + k` written as `c * ((s + k) // c) + r`, which shows how the two are related."""
+    quotients = [
+        (int(each.args[1]), str(symbol), int(offset), symbol, each)
+        for each in operations(size)
+        for offset, symbol in [each.args[0].as_coeff_Add()]
+        if isinstance(each, FloorDiv) and each.args[1].is_Integer and each.args[1] > 1
+        if symbol.is_Symbol and symbol.is_nonnegative
+    ]
+    if not quotients:
+        return None
+    divisor, name, start, symbol, _ = max(quotients, key=lambda each: each[:3])
+    least = (getattr(symbol, "least", int(bool(symbol.is_positive))) + start) // divisor
+    whole, rest = size_symbol(f"{name}/{divisor}", least), size_symbol(f"{name}%{divisor}", 0)
+    known = {symbol: divisor * whole + rest - start}
+    for by, _, offset, other, each in quotients:
+        if other == symbol and divisor % by == 0:
+            is_coarsest = (by, offset) == (divisor, start)
+            beyond = ZERO if is_coarsest else FloorDiv(rest + offset - start, by)
+            known[each] = divisor // by * whole + beyond
+    return expand(size.xreplace(known))
+
+
+@cached
+def _in_excesses(size: Expr) -> Expr:
+    """In terms of how far each size, and each quotient of sizes, is above its least value."""
+    least = {s: getattr(s, "least", 1) for s in symbols(size) if s.is_positive}
+    for each in operations(size):
+        if isinstance(each, FloorDiv) and each.args[1].is_Integer and each.args[1] > 0:
+            constant, rest = _in_excesses(expand(each.args[0])).as_coeff_Add()
+            if _has_no_negative_term(rest):
+                least[each] = constant // each.args[1]
+    return expand(size.xreplace({x: size_symbol(f"{x}+", 0) + low for x, low in least.items()}))
+
+
+def _has_no_negative_term(size: Expr) -> bool:
+    terms = sympy.Add.make_args(size)
+    return all(_factor_is_nonnegative(x) for term in terms for x in sympy.Mul.make_args(term))
 
 
 def _factor_is_nonnegative(factor: Expr) -> bool:
