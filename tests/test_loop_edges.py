@@ -171,3 +171,36 @@ def test_gradients_with_conjugates_and_masks():
         return scan(step, w[:2], x)[1]
 
     check(fn, (rand(3, 2, 3), rand(3, 3, dtype=torch.complex128), torch.tensor([True, False])))
+
+
+def inverted(z):
+    return torch.linalg.inv(z) @ torch.ones(3, 3).tril()
+
+
+def twice(loop, step, z):
+    return loop(lambda k, z: k < 2, lambda k, z: (k + 1, step(z)), (torch.tensor(0), z))[1]
+
+
+def branched(z):
+    return torch.cond(z.sum() >= 0, inverted, lambda z: z * 2, (z,))
+
+
+CHECKED = {
+    "torch's loop": lambda api, z: twice(api.while_loop, inverted, z),
+    "our loop": lambda api, z: twice(api.while_rows, inverted, z),
+    "a branch": lambda api, z: branched(z),
+    "a branch in a step": lambda api, z: api.scan(lambda c, _: (branched(c), None), z, length=2)[0],
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("place", CHECKED)
+def test_a_factorisation_in_a_subgraph_is_right_and_raises_when_it_fails(place, trains):
+    fast = torch.compile(lambda z: CHECKED[place](OURS, z), backend="subgraph_lower")
+    z = (torch.eye(3) + 0.1).requires_grad_(trains)
+    results = fast(z), CHECKED[place](REFERENCE, z)
+    torch.testing.assert_close(*results)
+    if trains:
+        torch.testing.assert_close(*[torch.autograd.grad(y.sum(), z) for y in results])
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(torch.zeros(3, 3, requires_grad=trains))

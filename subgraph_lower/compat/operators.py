@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._C import DispatchKey
@@ -42,6 +46,7 @@ __all__ = [
     "associative_scan_op",
     "autograd_not_implemented",
     "dispatches_to_python",
+    "effects_kept_in_subgraphs",
     "elementwise_dtypes",
     "get_decompositions",
     "has_effects",
@@ -58,10 +63,15 @@ __all__ = [
     "torch_associative_scan",
     "torch_scan",
     "with_effects",
+    "without_tokens",
 ]
 
 _C: Any = torch._C
-_RUN_BY_TRACING = "CompositeImplicitAutograd", "Functionalize", "AutocastCPU", "AutocastCUDA"
+_RUN_BY_TRACING = (
+    *("CompositeImplicitAutograd", "Functionalize", "AutocastCPU", "AutocastCUDA"),
+    *("FuncTorchBatched", "FuncTorchBatchedDecomposition"),
+)
+_CONTROL_FLOW = "cond", "map_impl", "switch", "while_loop", "while_loop_stack_output"
 
 # What `torch` and `torch.Tensor` take their operators from, and other modules that hold some.
 NATIVE_FUNCTIONS, NATIVE_METHODS = _C._VariableFunctions, _C.TensorBase
@@ -77,6 +87,32 @@ has_kernel, has_kernel_for = _C._dispatch_has_kernel, _C._dispatch_has_kernel_fo
 
 def dispatches_to_python(tensor: torch.Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(DispatchKey.Python))
+
+
+def without_tokens() -> Any:
+    """Has tracing record an operator with an effect, such as a factorisation's check, as it is.
+
+    The token that would order it cannot leave a loop's body or a branch. Torch then drops the
+    operator as dead code, or fails on the token that the subgraph left behind.
+    """
+    return mock.patch("torch._higher_order_ops.effects.has_effects", lambda op, *args: False)
+
+
+@contextlib.contextmanager
+def effects_kept_in_subgraphs() -> Iterator[None]:
+    """Traces the subgraphs of torch's branches and loops `without_tokens`, in the backward too."""
+
+    def functionalize(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with without_tokens():
+            return original(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in HIGHER_ORDER_OPERATORS.keys() & _CONTROL_FLOW:
+            rules = HIGHER_ORDER_OPERATORS[name].python_key_table
+            original = rules[FunctionalTensorMode]
+            rules[FunctionalTensorMode] = functools.partial(functionalize, original)
+            stack.callback(rules.__setitem__, FunctionalTensorMode, original)
+        yield
 
 
 def is_opaque_to_tracing(op: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import fx
 
 from .. import compat
 from ..compat.inductor import keeping_random_draws
+from ..compat.operators import effects_kept_in_subgraphs
 from ..compat.tracing import aot_autograd, functorch_config
 from ..options import Options
 from . import overlap
@@ -96,7 +97,8 @@ def split(
         )(module, example_inputs)
         return function
 
-    with compat.functorch_settings(_settings(module, bool(snapshot))), keeping_random_draws():
+    settings = compat.functorch_settings(_settings(module, bool(snapshot)))
+    with settings, keeping_random_draws(), effects_kept_in_subgraphs():
         try:
             function = run(updates_in_graph=True)
         except _MixedUpdates:

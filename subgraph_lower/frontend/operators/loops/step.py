@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ....compat.operators import EffectType, get_decompositions
+from ....compat.operators import EffectType, get_decompositions, without_tokens
 from ....compat.tracing import (
     FunctionalTensorMode,
     from_fun,
@@ -111,7 +111,7 @@ class TracedLoop:
         def step(*args: Any) -> list[Any]:
             mode = FunctionalTensorMode()
             mode._tokens[EffectType.ORDERED] = torch.empty(0)
-            with mode, torch.set_grad_enabled(self._has_grad):
+            with mode, without_tokens(), torch.set_grad_enabled(self._has_grad):
                 inputs = list(map(to_fun, args))
                 outputs = self._run(inputs[: len(self.operands)])
                 results = list(map(from_fun, outputs))
