@@ -176,6 +176,16 @@ def test_an_input_behind_a_stop_gradient_stays_out_of_the_graph(starts_as_a_leaf
     torch.testing.assert_close(fast(teacher, student), torch.tensor(3.0))
 
 
+def test_a_leaf_behind_a_stop_gradient_has_no_hook_called():
+    fast = compiled(lambda target, w: (w - target.detach()).square().sum())
+    teacher, student = torch.ones(3, requires_grad=True), torch.zeros(3, requires_grad=True)
+    teacher.register_hook(calls := lambda _: pytest.fail("eager calls no hook"))
+    teacher.register_post_accumulate_grad_hook(calls)
+    for _ in range(3):
+        fast(teacher, student).backward()
+    assert student.grad.tolist() == [-6] * 3
+
+
 def test_a_view_of_an_input_that_is_otherwise_unused_keeps_its_gradient():
     x, w = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
     view, y = compiled(lambda x, w: (x[1:], w * x.detach()))(x * 2, w)

@@ -68,11 +68,10 @@ class Edges(NamedTuple):
 
 
 def _detached(args: Sequence[Any], numbers: Sequence[int]) -> tuple[Any, ...]:
-    """An edge to a leaf does no harm, since no gradient arrives there."""
+    """Leaves too. No gradient would arrive there, but their hooks would be called, with None."""
     changed = list(args)
     for number in numbers:
-        if not changed[number].is_leaf:
-            changed[number] = changed[number].detach()
+        changed[number] = changed[number].detach()
     return tuple(changed)
 
 
