@@ -115,6 +115,16 @@ def test_one_graph_keeps_each_modules_results_until_the_module_goes(preparations
     assert [each() is not None for each in preparations] == [True, False]
 
 
+def test_a_weight_whose_storage_moves_leaves_no_results_behind(preparations):
+    prepared, weight, obstacles = frozen.Prepared(), torch.ones(1000), []
+    for value in range(3):
+        weight.untyped_storage().resize_(0)
+        obstacles.append(torch.empty(1000))
+        weight.untyped_storage().resize_(4000)
+        assert prepared(lambda weights: [weights[0] * 2], [weight.fill_(value)])[0][0] == 2 * value
+    assert [run() is not None for run in preparations] == [False, False, True]
+
+
 def test_a_weight_with_no_version_counter_is_read_afresh():
     with torch.inference_mode():
         fast, x = compiled(lambda m, x: m(x)), torch.randn(5, 6)

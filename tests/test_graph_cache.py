@@ -194,6 +194,17 @@ def test_a_graph_with_a_users_rule_or_derivative_is_never_cached(monkeypatch):
         assert (restarted(call)(torch.ones(3))[0], hits()) == (factor, 0)
 
 
+def test_a_graph_with_a_users_rule_for_vmap_is_never_cached():
+    @torch.library.custom_op("graph_cache_tests::mapped", mutates_args=())
+    def mapped(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    mapped.register_fake(torch.empty_like)
+    for factor in (2, 3):
+        mapped.register_vmap(lambda _, axes, x, factor=factor: (x * factor, axes[0]))
+        assert not is_hit(lambda x: torch.vmap(mapped)(x), torch.ones(2, 3))
+
+
 def test_a_replaced_operator_of_torchs_makes_a_miss(monkeypatch):
     layer, x = torch.nn.MultiheadAttention(4, 2).requires_grad_(False), torch.randn(3, 2, 4)
     attend = lambda x: layer(x, x, x)[0]

@@ -44,9 +44,16 @@ class Prepared:
                 return prepare(weights)
             del entry  # so that two copies never exist at once
             self._entries.pop(addresses, None)
+            self._drop_moved()
             entry = _Entry(weights, state, prepare(list(weights)), self._forgetting(addresses))
             self._entries[addresses] = entry
         return entry.results
+
+    def _drop_moved(self) -> None:
+        """A storage that is resized, as for offloading, or shared lives on at another address."""
+        for addresses, entry in list(self._entries.items()):
+            if entry.starts != entry.current_starts():
+                self._entries.pop(addresses, None)
 
     def _forgetting(self, addresses: tuple[int, ...]) -> Callable[[Any], None]:
         owner = weakref.ref(self)  # or the results would wait for the cycle collector
@@ -69,9 +76,14 @@ class _Entry:
         self.state, self.results = state, results
         # Not on the tensors: `torch.utils.swap_tensors` refuses one that has a weak reference.
         self.storages = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        self.starts = self.current_starts()
         # Comparing the two lists is one call, which copies nothing and runs no Python.
         self.watched = [view for weight in weights for view in _samples(weight)]
         self.samples = [memoryview(view.tobytes()).cast(view.format) for view in self.watched]  # type: ignore[call-overload]
+
+    def current_starts(self) -> list[int | None]:
+        storages = (each() for each in self.storages)
+        return [None if each is None else each.data_ptr() for each in storages]
 
 
 def _samples(weight: torch.Tensor) -> list[memoryview]:

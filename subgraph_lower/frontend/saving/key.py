@@ -19,7 +19,7 @@ from torch import fx
 
 from ... import host_machine
 from ...compat import speed
-from ...compat.operators import OpOverload, OpOverloadPacket, is_opaque_to_tracing
+from ...compat.operators import OpOverload, OpOverloadPacket, has_effects, is_opaque_to_tracing
 from ...compat.tracing import (
     FakeTensor,
     TracingContext,
@@ -184,7 +184,7 @@ def _custom_operators(graph: Sequence[fx.Node]) -> Iterator[str]:
         for op in [getattr(target, name) for name in target.overloads()] if is_packet else [target]:
             if op in POINTWISE or not is_opaque_to_tracing(op):
                 raise Uncacheable(f"compiling runs the rule or the body of {op}")
-            yield f"{op._schema} {op.tags}"
+            yield f"{op._schema} {op.tags} {has_effects(op)}"
 
 
 def _differentiates(nodes: Sequence[fx.Node]) -> bool:
