@@ -1,5 +1,6 @@
 """Programs that `aot_compile` saves, and modules that `torch.export` takes."""
 
+import enum
 import io
 import json
 import pickletools
@@ -212,3 +213,19 @@ def test_export_gives_a_program_that_trains_and_saves(function, dynamic):
     x = torch.randn(9 if dynamic else 6, 4, requires_grad=True)
     assert_like_eager(program.module(), module, x)
     assert_like_eager(torch.export.load(io.BytesIO(file.getvalue())).module(), module, x)
+
+
+class Direction(enum.Enum):
+    UP, DOWN = 1, 2
+
+
+def moved(x, direction):
+    return x + 1 if direction is Direction.UP else x - 1
+
+
+def test_a_saved_program_refuses_another_member_of_an_enum(tmp_path):
+    save(moved, (x := torch.ones(3), Direction.UP), tmp_path / "program")
+    loaded = load(tmp_path / "program")
+    assert_like_eager(loaded, moved, x, Direction.UP)
+    with pytest.raises(RuntimeError, match="direction"):
+        loaded(x, Direction.DOWN)

@@ -23,8 +23,8 @@ from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.exc import BackendCompilerFailed, Unsupported
-from torch._dynamo.guards import CheckFunctionManager
-from torch._dynamo.source import ConstantSource
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
+from torch._dynamo.source import AttrSource, ConstantSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_compilation_metrics, graph_break_reasons
 from torch._functorch import config as functorch_config
@@ -70,6 +70,7 @@ __all__ = [
     "functorch_config",
     "get_compilation_metrics",
     "graph_break_reasons",
+    "guard_attribute_instead",
     "has_data_mutation",
     "innermost_dispatch_mode",
     "innermost_function_mode",
@@ -139,6 +140,13 @@ def as_made_by_dynamo(part: Any, whole: Any) -> Any:
 
 def unsavable_guard_types() -> set[str]:
     return set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+
+
+def guard_attribute_instead(guard: Any, name: str) -> None:
+    """For a `guard_filter_fn`: makes one of Dynamo's guards compare an attribute of its object."""
+    guard.originating_source = AttrSource(guard.originating_source, name)
+    guard.create_fn = GuardBuilder.EQUALS_MATCH
+    guard.guard_types = guard.code_list = guard.obj_weakref = guard.guarded_class_weakref = None
 
 
 def forget_key_orders(is_dropped: Callable[[str], Any]) -> None:
