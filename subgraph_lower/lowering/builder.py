@@ -74,6 +74,7 @@ class ProgramBuilder:
         self.sizes: Sizes = Sizes(self._compute_size, outer.sizes if outer else None)
         self.steps: list[Any] = []
         self.constants: dict[Buffer, torch.Tensor] = {}
+        self.kept_if_frozen: set[Buffer] = set()  # made of frozen weights, and larger than they are
         self.looped: dict[Buffer, list[Loop]] = {}  # the loops that fill each buffer
         self.updated: set[Buffer] = set()  # inputs that will be overwritten, and their next values
         self.versions: dict[Buffer, int] = {}  # how many partial writes led to each buffer

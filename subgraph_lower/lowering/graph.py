@@ -71,7 +71,7 @@ class GraphLowering(fx.Interpreter):
             self.call(node, node.target, args, {}, barrier=True)
         program = self.program.finish(self._inputs, bindings, outputs, self._updates.items())
         weights = (holder for node, holder in zip(nodes, self._inputs) if node.meta.get("frozen"))
-        return dataclasses.replace(program, frozen=frozenset(weights))
+        return dataclasses.replace(program, frozen=frozenset(weights) | self.program.kept_if_frozen)
 
     def nested(self, module: fx.GraphModule, name: str) -> Program:
         """A subgraph as a program of its own, which sees this one's sizes."""

@@ -127,7 +127,10 @@ def _keeps_its_tile(
     extent = lambda axes: math.prod(program.estimate(n) for v, n in stage.axes if v in axes)
     if reduced & shared or all(v in shared | reduced for v, _ in stage.axes):
         return not reduced & shared
-    rows = extent(shared)
+    rows, (first, *_) = extent(shared), stage.products
+    if first.batch - shared and (own_rows := shared & first.rows):  # noqa: SIM102
+        if _weights(program, stage, own_rows) > 2 * limits.cached_bytes:
+            return False  # Each row would go through the weights of the whole batch.
     if not (size := _weights(program, stage, shared)):
         return rows >= limits.fewest_tasks
     is_repaid = size <= limits.cached_bytes or rows >= 4 * extent(reduced)

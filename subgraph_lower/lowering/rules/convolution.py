@@ -23,6 +23,7 @@ from ...ir import FoldingTracer, Value, View, combiners
 from ...ir.dtypes import value_dtype
 from ..nodes import Unsupported, aten
 from ..site import Formula, Position, Site
+from . import winograd
 from .movement import narrowed
 from .products import contract, sum_of_products
 from .reductions import with_kept_dims
@@ -268,6 +269,14 @@ def _require_operands(x: View, y: View, weight: View, transposed: bool, groups: 
     require(not Mod(weight.sizes[0], groups).is_positive, "its channels")
 
 
+def _suits_winograd(site: Site, weight: View, windows: Sequence[_Window], groups: Expr) -> bool:
+    operands: Any = site.node.args
+    is_frozen = operands[1].meta.get("frozen") and weight.numel.is_Integer
+    is_plain = [(w.taps, w.stride, w.dilation) for w in windows] == [(3, 1, 1)] * 2 and groups == 1
+    fits = is_frozen and is_plain and weight.dtype in (torch.float32, torch.float64)
+    return bool(fits) and winograd.pays(site, weight, site.result)
+
+
 @sum_of_products(aten.convolution.default)
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> None:
     stride, padding, dilation, transposed, extra, groups = settings
@@ -277,7 +286,12 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
     if transposed:
         fits = (0 <= n < max(w.stride, w.dilation) for n, w in zip(itertools.cycle(extra), windows))
         require(all(isinstance(n, int) for n in extra) and all(fits), "its output padding")
-    total = (_spread if transposed else _gather)(site, result, x, weight, windows, groups)
+    if not transposed and _suits_winograd(site, weight, windows, groups):
+        sides = [2 * n + 2 for n in winograd.tiles_of(result.sizes[2:])]
+        image = _bordered(site, x, [each.padding for each in windows], sides)
+        total = winograd.convolve(site, image, weight)
+    else:
+        total = (_spread if transposed else _gather)(site, result, x, weight, windows, groups)
     if bias is None:
         return site.define(result, total)
     require_dtype([bias], x.dtype)
