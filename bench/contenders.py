@@ -4,6 +4,7 @@ import functools
 import types
 
 import torch
+import torch._inductor.config
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.scan import scan
 from torch.nn.attention.flex_attention import flex_attention
@@ -55,8 +56,13 @@ class Contender:
         with torch.device(device):
             program = build(operators(who, device), lambda size: max(round(size * scale), 1))
             function = program.by_hand() if who == "eager" and program.by_hand else program.function
+        freezes = program.network is not None and device == "cpu"
+        if who == OURS and freezes:
+            options = {"freezing": True, **(options or {})}
         if who != "eager":
             function = torch.compile(function, backend=who, dynamic=False, options=options)
+        if who == "inductor" and freezes:  # Dynamo reads this before any `options` apply.
+            function = torch.no_grad()(torch._inductor.config.patch(freezing=True)(function))
         self.program = program
         self._function = program.driver(function) if program.driver else function
         self._leaves = [each for each in tensors(program.args) if each.requires_grad]
@@ -100,6 +106,30 @@ class JaxContender:
 
     def first_result(self):
         return [torch.from_dlpack(each) for each in tree_leaves(self())]
+
+
+class OnnxContender:
+    """The network of `eager`, exported and run by ONNX Runtime."""
+
+    def __init__(self, eager):
+        import onnxruntime
+
+        program, module = eager.program, torch.nn.Module().eval()
+        inputs, weights = program.args
+        module.network, module.forward = program.network, lambda x: program.function([x], weights)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Its threads would spin into the next contender's turn.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        exported = torch.onnx.export(module, inputs, dynamo=True, verbose=False).model_proto
+        self._session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
+        self._feed = {self._session.get_inputs()[0].name: inputs[0].numpy()}
+
+    def __call__(self):
+        return self._session.run(None, self._feed)
+
+    def first_result(self):
+        return [torch.from_numpy(each) for each in self()]
 
 
 def check(got, want, program):

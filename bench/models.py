@@ -33,6 +33,7 @@ def of_network(network, function, *inputs, **fields):
         lambda inputs, weights: function(*inputs),
         (inputs, list(network.parameters())),
         **{"trains": network.training, "flops": None, "tolerance": 1e-3, **fields},
+        network=None if network.training else network,
     )
 
 
@@ -92,6 +93,18 @@ def model_distilgpt2_generate(ops, n):
 
     rereads = (NEW_TOKENS - 1) * sum(each.nbytes for each in weights)
     return Program(forward, (prompt, weights), driver=driver, extra_bytes=rereads, tolerance=1e-3)
+
+
+@model
+def model_minilm(ops, n):
+    network = load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", trains=False)
+    return of_network(network, lambda ids: network(ids)[0], torch.randint(30_000, (n(4), 48)))
+
+
+@model
+def model_whisper_encoder(ops, n):
+    network = load("AutoModel", "openai/whisper-tiny", trains=False).encoder
+    return of_network(network, lambda sound: network(sound)[0], torch.randn(n(1), 80, 3000))
 
 
 @model

@@ -22,6 +22,7 @@ class Program:
     by_hand: Callable | None = None  # Makes what an eager user would call in place of `function`.
     in_jax: Callable | None = None  # Makes the same function from the `jax` module.
     driver: Callable | None = None  # Wraps the compiled function in Python that is not compiled.
+    network: torch.nn.Module | None = None  # In inference, compilers may freeze its weights.
     flops: int | None = 0  # Of the matrix products that cannot be avoided. None: count eager's.
     extra_bytes: int = 0  # What must be moved beside one pass over arguments and results.
     tolerance: float = 1e-4

@@ -11,6 +11,7 @@ from pathlib import Path
 
 OURS = "subgraph_lower"
 NAMES = {OURS: OURS, "eager": "eager", "inductor": "Inductor", "jax": "JAX"}
+NAMES["onnxruntime"] = "ONNX Runtime"
 WIN, LOSS = "#2166ac", "#d6401d"
 
 
@@ -46,7 +47,7 @@ def one_line(row):
 def markdown(results):
     rows, machine = results["programs"], results["machine"]
     ran = [who for who in NAMES if any(who in {*row["seconds"], *row["errors"]} for row in rows)]
-    in_torch = [who for who in ran if who != "jax"]
+    in_torch = [who for who in ran if who not in ("jax", "onnxruntime")]
     compilers = [who for who in ran if who != "eager"]
     speed = _table(
         ["Program", *(f"{NAMES[who]}, ms" for who in ran), "Ratio", "Share of the limit"],
@@ -165,6 +166,9 @@ def _cell(row, field, key, spell):
 
 
 def _table(header, rows):
+    """A column that no row fills is left out."""
+    columns = [column for column in zip(header, *rows) if any(column[1:]) or not rows]
+    header, *rows = zip(*columns)
     rule = ["---"] + ["--:"] * (len(header) - 1)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
 

@@ -1,4 +1,4 @@
-"""Times subgraph_lower beside eager, Inductor and JAX, in turns, after checking their results.
+"""Times subgraph_lower beside eager, Inductor, JAX and ONNX Runtime, in turns, once checked.
 
     python bench/suite.py                        everything; writes suite.json and suite.svg
     python bench/suite.py -k scan optimizer      programs whose name holds one of these words
@@ -23,7 +23,7 @@ import measure
 import programs
 import report
 import torch
-from contenders import OURS, Contender, JaxContender, check, tensors
+from contenders import OURS, Contender, JaxContender, OnnxContender, check, tensors
 from models import MODELS
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
@@ -32,6 +32,7 @@ from subgraph_lower import host_machine
 from subgraph_lower.runtime import compiler
 
 GROWTH = 10
+OUTSIDE = {"jax": JaxContender, "onnxruntime": OnnxContender}  # of torch
 PROGRAMS = programs.PROGRAMS | loop_programs.PROGRAMS
 
 
@@ -41,11 +42,11 @@ def prepare(build, row, args, show):
     want = eager.first_result()
     runs = {"eager": eager}
     for who in (OURS, *args.peers):
-        if who == "jax" and not eager.program.in_jax:
+        if not {"jax": eager.program.in_jax, "onnxruntime": eager.program.network}.get(who, True):
             continue
         show(f"compiling with {who}")
         try:
-            run = JaxContender(eager) if who == "jax" else Contender(build, who, args.scale)
+            run = OUTSIDE[who](eager) if who in OUTSIDE else Contender(build, who, args.scale)
             start = time.perf_counter()
             got = run.first_result()
             waited = time.perf_counter() - start
@@ -82,9 +83,9 @@ def run_program(name, build, args, show):
     row |= least_work(runs["eager"], results)
     del results
     row["seconds"] = measure.race(runs, args.rounds, args.turn)
-    if sys.platform == "linux":  # JAX keeps its buffers, which hides them from the resident set.
-        row["peak_bytes"] = {who: measure.peak_bytes(runs[who]) for who in runs if who != "jax"}
-    if OURS in runs and (name in PROGRAMS or args.grow_models):
+    if sys.platform == "linux":  # The others keep their buffers, which the resident set hides.
+        row["peak_bytes"] = {x: measure.peak_bytes(runs[x]) for x in runs if x not in OUTSIDE}
+    if OURS in runs and args.grow:
         show(f"{GROWTH} times the size")
         runs.clear()
         larger = Contender(build, OURS, args.scale * GROWTH)
@@ -109,18 +110,18 @@ def describe_machine(scale):
 
 
 def parse_arguments():
-    has_jax = importlib.util.find_spec("jax") is not None
+    installed = list(filter(importlib.util.find_spec, OUTSIDE))
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("-k", nargs="+", default=[""], metavar="WORD", help="only names that hold one of these")
-    add("--peers", nargs="*", choices=["inductor", "jax"], default=["inductor"] + ["jax"] * has_jax)
+    add("--peers", nargs="*", choices=["inductor", *OUTSIDE], default=["inductor", *installed])
     add("--out", type=Path, default=Path("suite.json"), help="the chart goes beside it")
     add("--rounds", type=int, default=7)
     add("--turn", type=float, default=0.05, help="seconds that each one runs in a round")
     add("--scale", type=float, default=1.0, help="multiplies every program's size")
-    add("--grow-models", action="store_true", help=f"run the models at {GROWTH} times the size too")
+    add("--grow", action="store_true", help=f"run ours at {GROWTH} times the size too")
     add("--warm", action="store_true", help="use the usual caches, and report no compile times")
     args = parser.parse_args()
     known = PROGRAMS | MODELS
@@ -137,7 +138,7 @@ def parse_arguments():
 def run_suite(args):
     results = {"machine": describe_machine(args.scale), "scale": args.scale, "programs": []}
     with tqdm(args.chosen.items(), unit="program", disable=None, leave=False) as progress:
-        for backend in {OURS, *args.peers} - {"jax"}:
+        for backend in {OURS, *args.peers} - OUTSIDE.keys():
             progress.set_description(f"starting {backend}")
             x = torch.ones(64, requires_grad=True)
             torch.compile(lambda x: x.exp().sum(), backend=backend)(x).backward()

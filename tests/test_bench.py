@@ -19,7 +19,7 @@ def suite(monkeypatch):
 
 
 def run(suite, monkeypatch, out, *words):
-    tiny = ["--scale", "0.002", "--rounds", "1", "--turn", "0", "--warm", "--peers"]
+    tiny = ["--scale", "0.002", "--rounds", "1", "--turn", "0", "--warm", "--grow", "--peers"]
     monkeypatch.setattr(sys, "argv", ["suite.py", *tiny, "--out", str(out), "-k", *words])
     return suite.main(), json.loads(out.read_text())
 
