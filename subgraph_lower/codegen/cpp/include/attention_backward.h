@@ -293,7 +293,7 @@ template <class S, int kKeyDim, int kValueDim> struct BackwardWorker {
   }
 };
 
-// Into how many shares to deal the tiles of each head of keys, so that all threads stay busy.
+// Into how many shares to split the tiles of each head of keys, so that all threads stay busy.
 inline i64 share_count(i64 key_heads, i64 tiles_per_head, i64 threads) {
   i64 shares = 1;
   const auto idle = [&](i64 tasks) { return round_up(tasks, threads) - tasks; };
@@ -301,7 +301,7 @@ inline i64 share_count(i64 key_heads, i64 tiles_per_head, i64 threads) {
   return shares;
 }
 
-// Deals out tiles back and forth, which evens out work that grows along the queries.
+// Distributes tiles back and forth, which evens out work that grows along the queries.
 inline i64 distributed_tile(i64 round, i64 share, i64 shares) {
   return round * shares + (round % 2 ? shares - 1 - share : share);
 }

@@ -68,7 +68,7 @@ template <int N, class S> SL_INLINE void prefetch(const S* p) {
     __builtin_prefetch(reinterpret_cast<const char*>(p) + byte, 0, 2);
 }
 
-// to[c * to_stride + r] = from[r * from_stride + c], by squares that are turned in registers.
+// to[c * to_stride + r] = from[r * from_stride + c], by squares that are transposed in registers.
 template <class S>
 SL_OUTLINE void copy_transposed(S* to, i64 to_stride, const S* from, i64 from_stride, i64 rows,
                                 i64 columns) {

@@ -55,7 +55,7 @@ template <class T> struct PlainProduct {
 };
 
 // How far the operands and the result move from one register tile to the next, and how many tiles.
-struct Walk {
+struct TileSteps {
   i64 a, b, c;
   int tiles;
 };
@@ -65,10 +65,10 @@ struct Walk {
 template <class Product, int kRows, int kARow, int kAStep, int kBStep, bool kAdd, class T,
           class Element>
 SL_OUTLINE void multiply_rows(const Element* a_tile, const Element* b_tile, T* c_tile, i64 c_row,
-                              int depth, const Walk& walk) {
+                              int depth, const TileSteps& steps) {
   constexpr int N = kPanel<T>;
-  for (int left = walk.tiles; left > 0;
-       --left, a_tile += walk.a, b_tile += walk.b, c_tile += walk.c) {
+  for (int left = steps.tiles; left > 0;
+       --left, a_tile += steps.a, b_tile += steps.b, c_tile += steps.c) {
     Panel<T> sums[kRows];
     SL_UNROLL for (int r = 0; r < kRows; ++r)
       sums[r] = T(0);
@@ -89,13 +89,13 @@ SL_OUTLINE void multiply_rows(const Element* a_tile, const Element* b_tile, T* c
 
 template <class Product, int kARow, int kAStep, int kBStep, bool kAdd, class T>
 SL_INLINE void multiply(int height, const T* a, const T* b, T* c, i64 c_row, int depth,
-                        const Walk& walk) {
+                        const TileSteps& steps) {
   using Element = typename Product::Element;
   const auto kernel =
       height == kTallStrip
           ? multiply_rows<Product, kTallStrip, kARow, kAStep, kBStep, kAdd, T, Element>
           : multiply_rows<Product, kShortStrip, kARow, kAStep, kBStep, kAdd, T, Element>;
-  kernel((const Element*)a, (const Element*)b, c, c_row, depth / Product::kPerElement, walk);
+  kernel((const Element*)a, (const Element*)b, c, c_row, depth / Product::kPerElement, steps);
 }
 
 }  // namespace sl
