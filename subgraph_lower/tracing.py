@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from .compat.tracing import BackendCompilerFailed, Unsupported, dynamo_config, keeping_version
+from .compat.tracing import (
+    BackendCompilerFailed,
+    Unsupported,
+    dynamo_config,
+    keeping_version,
+    tracing_rnns,
+)
 from .errors import SubgraphLowerError
 from .frontend import overlap
 from .frontend.aten_compiler import Compile, boxed, counted_compile
@@ -85,7 +91,7 @@ class TracedFunction:
 
     def _call(self, args: Sequence[Any]) -> Any:
         try:
-            with dynamo_config.patch(suppress_errors=False, allow_rnn=True):
+            with dynamo_config.patch(suppress_errors=False), tracing_rnns():
                 return self._compiled(*args)
         except BackendCompilerFailed as failure:
             if not isinstance(failure.inner_exception, (SubgraphLowerError, _Misfit)):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._decomp import decompositions
 from torch._dispatch.python import (
     enable_python_dispatcher,
     no_python_dispatcher,
@@ -40,6 +42,7 @@ from torch._subclasses.functional_tensor import (
     disable_functional_mode,
 )
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode as innermost_dispatch_mode
 from torch.utils._python_dispatch import _pop_mode_temporarily as without_innermost_mode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -72,6 +75,7 @@ __all__ = [
     "graph_break_reasons",
     "guard_attribute_instead",
     "has_data_mutation",
+    "has_met_python_random",
     "innermost_dispatch_mode",
     "innermost_function_mode",
     "is_any_autocast_enabled",
@@ -93,6 +97,7 @@ __all__ = [
     "suspend_functionalization",
     "to_fun",
     "tracing",
+    "tracing_rnns",
     "unsavable_guard_types",
     "when_dynamo_stops",
     "without_autocast",
@@ -180,9 +185,40 @@ def when_dynamo_stops(hook: Callable[[], Any]) -> None:
 def refusing_side_effects() -> AbstractContextManager[Any]:
     """For a block, Dynamo refuses a function that changes Python objects which outlive it."""
     patched: AbstractContextManager[Any] = dynamo_config.patch(
-        side_effect_replay_policy="error", suppress_errors=False, allow_rnn=True
+        side_effect_replay_policy="error", suppress_errors=False
     )
     return patched
+
+
+@contextlib.contextmanager
+def tracing_rnns() -> Iterator[None]:
+    """For a block, Dynamo traces `nn.RNN`, `nn.LSTM` and `nn.GRU`, with a length that can vary.
+
+    It would learn the shapes of their results by running every step, which fixes the length.
+    """
+    names = "one_layer_rnn", "one_layer_lstm"
+    layers = {x: y for x, y in vars(decompositions).items() if x in names}
+    vars(decompositions).update({x: _by_first_step(layer) for x, layer in layers.items()})
+    try:
+        with dynamo_config.patch(allow_rnn=True):
+            yield
+    finally:
+        vars(decompositions).update(layers)
+
+
+def _by_first_step(layer: Callable[..., Any]) -> Callable[..., Any]:
+    def run(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is not FakeTensor or get_proxy_mode() is not None:  # Its values matter.
+            return layer(x, *args, **kwargs)
+        first, state = layer(x.narrow(0, 0, 1), *args, **kwargs)
+        return first.repeat(x.size(0), 1, 1), state
+
+    return run
+
+
+def has_met_python_random() -> bool:
+    """Whether the graph that Dynamo has just traced takes numbers from the module `random`."""
+    return bool(InstructionTranslator.current_tx().output.random_calls)
 
 
 def side_effects_in(error: Exception) -> str | None:

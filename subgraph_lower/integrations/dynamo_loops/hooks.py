@@ -15,6 +15,7 @@ from torch._dynamo.exc import Unsupported
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 
+from ...compat.tracing import tracing_rnns
 from ...frontend.dynamo_nodes import value_of
 from ...frontend.python_loops import recurrent
 from ..backends import backend_is_ours
@@ -76,7 +77,7 @@ def _is_ours(output: Any) -> bool:
 def _run(tx: Any, original: Method) -> None:
     attempts = Attempts.of(tx)
     attempts.begin()
-    with torch._dynamo.config.patch(allow_rnn=True):
+    with tracing_rnns():
         original(tx)
     attempts.finish()
 
