@@ -167,6 +167,14 @@ def memory_bytes() -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(limit for (limit,) in limits)])
 
 
+def is_in_c_library(symbol: str) -> bool:
+    """Whether libm or libc, on which that depends, defines it."""
+    for name in "libm.so.6", "libm.dylib", "libc.so":
+        with contextlib.suppress(OSError):
+            return hasattr(ctypes.CDLL(name), symbol)
+    return False
+
+
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
     """The numbers in these files, for each control group around this process that sets a limit.
 

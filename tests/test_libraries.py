@@ -1,6 +1,7 @@
 """Functions saved as libraries, built by a plain compiler and called from C."""
 
 import os
+import random
 import re
 import runpy
 import shutil
@@ -151,6 +152,61 @@ def test_branches_and_open_loops(tmp_path):
     Library(tmp_path, function, x, w, flags=SANITIZED).check(x, w, **NEAR).check(-x, w, **NEAR)
 
 
+def test_a_recurrent_layer_takes_any_length(tmp_path):
+    torch._dynamo.decorators.mark_unbacked(x := randn(9, 1, 3), 0)
+    with torch.no_grad():
+        library = Library(tmp_path, nn.GRU(3, 4), x)
+    assert "was 9 when traced" in library.header
+    library.check(randn(1, 1, 3), **NEAR).check(randn(40, 1, 3), **NEAR)
+
+
+def test_an_lstm_that_torch_would_run_faster_is_saved(tmp_path):
+    with torch.no_grad():
+        lower(nn.LSTM(3, 256), randn(5, 40, 3)).save_library(tmp_path, "model")
+
+
+def test_arithmetic_on_sizes(tmp_path):
+    def function(x, measured):
+        length = measured.size(0)
+        y = torch.cond(length > 6, torch.sin, lambda x: x.cumsum(0), [x])
+        return y / (length / 2), F.scaled_dot_product_attention(*[x[None, None]] * 3)
+
+    with torch.no_grad():
+        library = Library(tmp_path, function, randn(5, 3), randn(4), dynamic=True)
+    assert "[measured_size0], is not used" in library.header
+    library.check(randn(5, 3), randn(4), **NEAR).check(randn(2, 7), randn(9), **NEAR)
+
+
+def test_complex_numbers_are_pairs(tmp_path):
+    rates, mixing = randn(4, dtype=torch.cfloat) / 4, randn(4, 3, dtype=torch.cfloat).t()
+
+    def function(x, state):
+        last, states = subgraph_lower.scan(lambda h, now: (h * rates + now, h), state, x)
+        state.copy_(last)
+        return (states @ mixing.t()).real, states.conj(), mixing
+
+    args = randn(9, 4), randn(4, dtype=torch.cfloat)
+    library = Library(tmp_path, function, *args, flags=SANITIZED).check(*args, **NEAR)
+    assert "float32[4, 2], is updated in place" in library.header
+
+
+def test_what_eager_checks_gives_codes(tmp_path):
+    def function(matrix, choice):
+        torch._assert_async(choice.sum() < 4, 'too "much"\n??/')
+        return torch.linalg.solve(matrix, F.one_hot(choice, 3)[0].float()).topk(2)
+
+    matrix, choice = torch.eye(3) * 3 + torch.rand(3, 3), torch.tensor([1, 0])
+    library = Library(tmp_path, function, matrix, choice).check(matrix, choice, **NEAR)
+    refusals = {
+        "a matrix is singular": (matrix * 0, choice),
+        "smaller than num_classes": (matrix, choice * 3),
+        re.escape('too "much"\n??/'): (matrix, choice + 2),
+    }
+    for message, args in refusals.items():
+        with pytest.raises(ReturnCode, match=message):
+            library([*args, randn(2), choice])
+
+
 def test_a_transformer_layer(tmp_path):
     layer, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), randn(1, 5, 16)
     with torch.no_grad():
@@ -186,15 +242,24 @@ def test_large_weights_are_not_text(tmp_path):
     assert not list(folder.glob("*.bin"))
 
 
-def test_the_users_names_stay_text(tmp_path):
-    def function(int, linux, größe, workspace, I):  # noqa: E741
-        return int + linux + größe + workspace + sum(I.values())  # */ ??/
+def test_large_weights_survive_link_time_optimisation(tmp_path):
+    need("cmake")
+    with torch.no_grad():
+        lower(nn.Embedding(700, 600), torch.tensor(3)).save_library(tmp_path, "model")
+    run("cmake", "-B", "built", "-DCMAKE_INTERPROCEDURAL_OPTIMIZATION=ON", cwd=tmp_path)
+    run("cmake", "--build", "built", cwd=tmp_path)
+    assert run(tmp_path / "built/example").startswith("all went well")
 
-    args = *randn(4, 2), {"a\n#error */\\": randn(2), 'b"??/': randn(2)}
+
+def test_the_users_names_stay_text(tmp_path):
+    def function(int, linux, größe, SL_BYTES, workspace, I):  # noqa: E741
+        return int + linux + größe + SL_BYTES + workspace + sum(I.values())  # */ ??/
+
+    args = *randn(5, 2), {"a\n#error */\\": randn(2), 'b"??/': randn(2)}
     library = Library(tmp_path, function, *args).check(*args)
     assert "größe: float32[2]" in library.header
     run("gcc", "-std=c11", "-pedantic", "-Wall", "-Werror", "-c", "example.c", cwd=tmp_path)
-    for name in "a b", "x;", "1x", "../x", "int", "main", "":
+    for name in "a b", "x;", "1x", "../x", "int", "main", "", "exp", "features":
         with pytest.raises(ValueError, match="library"):
             lower(torch.neg, args[0]).save_library(tmp_path, name)
 
@@ -223,6 +288,7 @@ def spectrum(x):
         (spectrum, FallbackError, r"(?s)_fft_r2c.*test_libraries.py:\d+: return torch.fft.rfft"),
         (Counting("total"), SubgraphLowerError, "changes .*total.*keeps no state"),
         (Counting("calls"), SubgraphLowerError, "changes .*keeps no state"),
+        (lambda x: x * random.uniform(0, 1), SubgraphLowerError, "Python's `random`"),
         (lambda x: (x + 1, "text"), SubgraphLowerError, "only tensors and numbers"),
     ],
 )

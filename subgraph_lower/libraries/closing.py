@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..codegen.library.host import DRIVERS, deliver
+from .. import drivers
+from ..codegen.library.host import can_run, deliver
 from ..codegen.library.interface import C_TYPES, Interface, Parameter, Role
 from ..errors import FallbackError, SubgraphLowerError
-from ..index import as_expr
 from ..ir import Buffer, Call, Origin, Program, View, contiguous_strides, leaves, unique
 from ..ir.attention import Attention
 from ..ir.buffer import has_strides
@@ -23,12 +23,15 @@ from ..passes.workspace import place
 from .guards import guards_of
 from .tracing import KEEPS_NO_STATE, Traced
 
+_GENERATOR = drivers.lend_generator, drivers.return_generator
+
 
 def close(traced: Traced, name: str) -> tuple[Program, Interface]:
     program = traced.compiled.program
+    program = dataclasses.replace(program, outputs=program.outputs[traced.tokens :])
     values = dict(zip(program.inputs, traced.inputs))
     holders: dict[int, Any] = {id(value): holder for holder, value in values.items()}
-    given = [holders.get(id(each.tensor)) for each in traced.arguments]
+    given = [holders[id(each.tensor)] for each in traced.arguments]
     weights = {x: values[x] for x in program.inputs if isinstance(x, Buffer) and x not in given}
     program = _with_weights(program, weights)
     _refuse_obstacles(program)
@@ -36,12 +39,9 @@ def close(traced: Traced, name: str) -> tuple[Program, Interface]:
     if changed := [buffer.name for buffer in weights if buffer in written]:
         raise SubgraphLowerError(f"The function changes {', '.join(changed)}. {KEEPS_NO_STATE}")
 
-    parameters = [
-        Parameter(each.name, buffer, Role.UPDATED if buffer in written else Role.READ)
-        if buffer
-        else Parameter(each.name, _like(f"unused{number}_", each.tensor), Role.UNUSED)
-        for number, (each, buffer) in enumerate(zip(traced.arguments, given))
-    ]
+    read = program.output_buffers.union(*(step.reads for step in program.steps))
+    role = lambda x: Role.UPDATED if x in written else Role.READ if x in read else Role.UNUSED
+    parameters = [Parameter(each.name, x, role(x)) for each, x in zip(traced.arguments, given)]
     program, results = _with_results(program, written)
     for number, result in enumerate(results):
         parameters.append(Parameter(f"result{number if results[1:] else ''}", result, Role.RESULT))
@@ -49,6 +49,10 @@ def close(traced: Traced, name: str) -> tuple[Program, Interface]:
         if each.buffer.dtype not in C_TYPES:
             raise SubgraphLowerError(f"A library has no type for {each.name}: {each.buffer.dtype}.")
     sizes = {binding.symbol: program.hints[binding.symbol] for binding in program.bindings}
+    for (_, tensor), buffer in zip(
+        traced.arguments, given
+    ):  # The hint of an unbacked size is a guess.
+        sizes.update((x, n) for x, n in zip(buffer.sizes, tensor.shape) if x in sizes)
     inputs = tuple(each.buffer for each in parameters)
     program = dataclasses.replace(program, inputs=inputs).transformed(_in_one_workspace)
     machine = traced.compiled.options.machine_for("cpp")
@@ -83,16 +87,15 @@ def _obstacles(step: Any) -> Iterator[str]:
 
     if isinstance(step, Attention) and step.gradients:
         yield described("it is the gradient of attention")
-    elif isinstance(step, Call) and step.target not in DRIVERS:
+    elif isinstance(step, Call) and step.target in _GENERATOR:
+        yield described("it draws from torch's generator of random numbers")
+    elif isinstance(step, Call) and not can_run(step):
         yield described(step.reason or "it runs in Python")
     elif isinstance(step, Call) and step.programs:
-        choice, operands = step.args[0], step.args[-1]
         returned = [each for nested in step.programs for each in leaves(nested.outputs)]
-        if not isinstance(choice, (View, Program)):
-            yield described("its choice is not a tensor")
-        elif step.bindings or not all(isinstance(each, View | None) for each in returned):
+        if step.bindings or not all(isinstance(each, View | None) for each in returned):
             yield described("it returns a size")
-        elif not all(_fits(nested, operands) for nested in step.programs):
+        elif not all(_fits(nested, step.args[-1]) for nested in step.programs):
             yield described("it was traced for operands of other strides")
 
 
@@ -130,8 +133,3 @@ def _in_one_workspace(program: Program) -> Program:
     written = unique(x for step in program.steps for x in step.writes if x.name not in outside)
     run = place(program, range(len(program.steps)), written)
     return dataclasses.replace(program, runs=(run,), releases={})
-
-
-def _like(name: str, tensor: torch.Tensor) -> Buffer:
-    sizes = tuple(map(as_expr, tensor.shape))
-    return Buffer(name, tensor.dtype, tensor.device, sizes, contiguous_strides(sizes))

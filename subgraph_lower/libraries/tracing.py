@@ -12,8 +12,15 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from ..compat.tracing import mark_sizes_like, refusing_side_effects, side_effects_in
+from ..compat.tracing import (
+    has_met_python_random,
+    mark_sizes_like,
+    refusing_side_effects,
+    side_effects_in,
+    tracing_rnns,
+)
 from ..errors import SubgraphLowerError
+from ..frontend.aot_record import metadata
 from ..frontend.aten_compiler import boxed, counted_compile
 from ..frontend.splitting import split
 from ..lowering.nodes import aten, base_of, example, is_plain
@@ -36,6 +43,7 @@ class Traced(NamedTuple):
     compiled: CompiledGraph
     arguments: Sequence[Argument]
     inputs: Sequence[Any]  # a value for each of the program's inputs
+    tokens: int  # so many of the first inputs and outputs only keep effects in order
 
 
 class _Stop(Exception):
@@ -51,9 +59,16 @@ def trace(
     found: list[Traced] = []
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if has_met_python_random():
+            raise SubgraphLowerError(
+                "A library cannot call Python's `random`. Pass the numbers in as a tensor."
+            )
+
         def compile(graph: fx.GraphModule, kind: str) -> Any:
-            _prepare(graph, kind, inputs, arguments)
-            found.append(Traced(counted_compile(options, graph, kind), arguments, list(inputs)))
+            tokens = [torch.empty(0) for _ in metadata().tokens]
+            _prepare(graph, kind, values := [*tokens, *inputs], arguments)
+            compiled = counted_compile(options, graph, kind)
+            found.append(Traced(compiled, arguments, values, len(tokens)))
             return boxed(lambda inputs: None)
 
         def stop(*inputs: Any) -> None:
@@ -64,7 +79,7 @@ def trace(
 
     compiled = torch.compile(private_caller(flat), backend=backend, fullgraph=True, dynamic=False)
     try:
-        with torch.no_grad(), refusing_side_effects(), _without_fused_layers():
+        with torch.no_grad(), refusing_side_effects(), _without_fused_layers(), tracing_rnns():
             compiled(*(each.tensor for each in arguments))
     except _Stop:
         return found[-1]
@@ -106,10 +121,11 @@ def _flattened(
         if isinstance(value, torch.Tensor)
     ]
     is_tensor = [isinstance(value, torch.Tensor) for _, value in paths]
+    is_complex = [value.is_complex() for _, value in paths if isinstance(value, torch.Tensor)]
     others = [None if each else value for each, (_, value) in zip(is_tensor, paths)]
 
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        given = iter(tensors)
+        given = iter([_as_given(x, each) for x, each in zip(tensors, is_complex)])
         leaves = [next(given) if each else other for each, other in zip(is_tensor, others)]
         results = pytree.tree_leaves(function(*pytree.tree_unflatten(leaves, structure)))
         return [_fresh(result) for result in results if result is not None]
@@ -118,20 +134,27 @@ def _flattened(
 
 
 def _argument(name: str, value: torch.Tensor, dynamic: bool) -> Argument:
-    """Its stand-in is contiguous, and shares memory with nothing."""
+    """Its stand-in is real and contiguous, and shares memory with nothing."""
     if not is_plain(value) or not value.is_cpu:
         raise SubgraphLowerError(
             f"A library takes dense tensors on the CPU, and {name} is not one."
         )
-    tensor = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+    shape = *value.shape, *[2] * value.is_complex()
+    tensor = torch.empty(shape, dtype=value.dtype.to_real(), device="cpu")
     mark_sizes_like(tensor, value, all_dynamic=dynamic)
     return Argument(name, tensor)
+
+
+def _as_given(stand_in: torch.Tensor, is_complex: bool) -> torch.Tensor:
+    stand_in.detach()  # Dynamo would drop an input of which only the sizes are used.
+    return torch.view_as_complex(stand_in) if is_complex else stand_in
 
 
 def _fresh(result: Any) -> torch.Tensor:
     """So each result is an output of the graph, in order, even if it is an argument or a view."""
     if isinstance(result, torch.Tensor):
-        return result.clone(memory_format=torch.contiguous_format)
+        real = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+        return real.clone(memory_format=torch.contiguous_format)
     for kind, dtype in (bool, torch.bool), (int, torch.int64), (float, torch.float64):
         if isinstance(result, kind):
             return torch.full((), result, dtype=dtype)
@@ -146,11 +169,14 @@ def _prepare(
         raise SubgraphLowerError("A library has no backward, but the function turns gradients on.")
     if len(nodes) != len(inputs):
         raise SubgraphLowerError(
-            "A library cannot hold this function: it has effects such as printing, writes to "
-            "weights that overlap, or has weights of a tensor subclass."
+            "A library cannot hold this function: it writes to weights that overlap, or has "
+            "weights of a tensor subclass."
         )
     for node, value in zip(nodes, inputs):
         node.meta["frozen"] = id(value) not in own and is_plain(example(node))
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            node.meta["has_no_aten"] = True
     _drop_needless_copies(graph.graph)
 
 

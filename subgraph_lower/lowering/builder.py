@@ -36,8 +36,8 @@ from .sizes import Sizes, is_size
 if TYPE_CHECKING:
     from .generator import Generator
 
-# Names that generated code gives to axes, kernels, values and sizes, or calls.
-_TAKEN = re.compile(r"([abijkstuvx]|size)\d+(_.*)?|min|max")
+# Names that generated code gives to axes, kernels, values, sizes and macros, or calls.
+_TAKEN = re.compile(r"([abijkstuvx]|size)\d+(_.*)?|min|max|SL_.*")
 
 Store = Callable[[FoldingTracer, tuple[Expr, ...], View], None]
 InLibrary = Callable[[LibraryCall], str | None]  # why the library runs a product, if it does

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from ... import drivers
 from ...faults import Fault
-from ...index import ZERO, Expr, Max, is_nonnegative
-from ...ir import Buffer, Call, KernelStep, Program, View, arguments_of, leaves, unique
+from ...index import ONE, ZERO, Expr, FloorDiv, Max, is_nonnegative
+from ...ir import Buffer, Call, HostValue, KernelStep, Program, View, arguments_of, leaves, unique
 from ...ir.attention import Attention
 from ...ir.body_text import as_text
 from ...ir.runs import aligned
 from ..cpp import CppSource
-from ..cpp.spelling import ScalarSpeller, cpp_writer, storage_type
+from ..cpp.spelling import ScalarSpeller, cpp_writer, literal, storage_type
 from .interface import Interface
 
 _MESSAGES = {
     Fault.BAD_INDEX: "an index is out of range",
     Fault.ZERO_DIVISION: "an integer was divided by zero",
     Fault.BAD_PROBABILITY: "a probability is not between 0 and 1",
+    Fault.SINGULAR: "a matrix is singular",
+    Fault.NOT_POSITIVE_DEFINITE: "a matrix is not positive-definite",
 }
 _BAD_WORKSPACE = -1  # and each guard has a code below this
+_FIRST_ASSERTION = 2 * max(Fault).value
 
 
 def deliver(*outputs: View) -> Any:
@@ -31,10 +36,39 @@ def deliver(*outputs: View) -> Any:
     return outputs
 
 
-DRIVERS: set[Callable[..., Any]] = {
-    *(drivers.cond, drivers.switch, drivers.invoke),
-    *(torch.empty_strided, deliver),
+_aten = torch.ops.aten
+_ASSERTIONS = {_aten._assert_async.default, _aten._assert_async.msg, _aten._assert_scalar.default}
+_DRIVERS = {drivers.cond, drivers.switch, drivers.invoke}
+_ON_MEMORY = {torch.empty_strided, torch.scalar_tensor, _aten.view.dtype, deliver}
+# Python's arithmetic on what comes from sizes, where the result is a float or a bool.
+_ARITHMETIC: dict[Callable[..., Any], str] = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.neg: "-{}",
+    operator.truediv: "f64({}) / f64({})",
+    operator.pow: "sl::pow(f64({}), f64({}))",
+    operator.lt: "{} < {}",
+    operator.le: "{} <= {}",
+    operator.gt: "{} > {}",
+    operator.ge: "{} >= {}",
+    operator.eq: "{} == {}",
+    operator.ne: "{} != {}",
+    operator.and_: "{} && {}",
+    operator.or_: "{} || {}",
+    torch.sym_not: "!{}",
+    torch.sym_float: "f64({})",
 }
+
+
+def can_run(call: Call) -> bool:
+    """Whether the host has C++ for it."""
+    if call.target in _ARITHMETIC:
+        are_numbers = all(isinstance(x, HostValue | sympy.Expr | int | float) for x in call.args)
+        return are_numbers and not call.bindings
+    if call.target is _aten.view.dtype:
+        return isinstance(call.args[0], View) and call.args[0].rank > 0
+    return call.target in _DRIVERS | _ON_MEMORY | _ASSERTIONS
 
 
 def host_source(
@@ -47,7 +81,7 @@ def host_source(
     printer = _HostPrinter(program, interface, weights)
     printer.print(kernels)
     name = interface.name
-    headers = unique(["kernel.h", *(x for kernel in kernels.values() for x in kernel.headers)])
+    headers = unique([*printer.headers, *(x for each in kernels.values() for x in each.headers)])
     includes = "".join(f'#include "{name}_include/{x}"\n' for x in [*headers, "library_host.h"])
     sizes = [f"int64_t {symbol}_" for symbol in interface.symbols]
     given = ", ".join(f"{symbol}_" for symbol in interface.symbols)
@@ -82,20 +116,27 @@ size_t {name}_workspace_bytes({", ".join(sizes)}) {{
 
 const char* {name}_message(int code) {{
   switch (code) {{
-{_cases(interface)}
+{_cases(interface, printer.assertions)}
     default: return "this is not a code of {name}";
   }}
 }}
 """
 
 
-def _cases(interface: Interface) -> str:
+def _cases(interface: Interface, assertions: Mapping[str, int]) -> str:
     messages = {0: "all went well", _BAD_WORKSPACE: "the workspace is not aligned to 64 bytes"}
     for number, guard in enumerate(interface.guards, 1):
         messages[_BAD_WORKSPACE - number] = f"the sizes must satisfy {interface.rule(guard)}"
     for fault in Fault:
         messages[fault.value] = _MESSAGES.get(fault, str(fault.name).lower().replace("_", " "))
-    return "\n".join(f'    case {code}: return "{text}";' for code, text in messages.items())
+    messages.update({code: text for text, code in assertions.items()})
+    return "\n".join(f"    case {code}: return {_quoted(text)};" for code, text in messages.items())
+
+
+def _quoted(text: str) -> str:
+    is_plain = lambda byte: 32 <= byte < 127 and chr(byte) not in '"\\?'
+    encoded = text.encode(errors="backslashreplace")
+    return '"' + "".join(chr(x) if is_plain(x) else f"\\{x:03o}" for x in encoded) + '"'
 
 
 def _nbytes(program: Program) -> Expr:
@@ -105,6 +146,14 @@ def _nbytes(program: Program) -> Expr:
         size = _nbytes(nested)
         most = size if is_nonnegative(size - most) else Max(most, size)
     return aligned(program.runs[0].nbytes) + most
+
+
+def _strides_in(dtype: torch.dtype, view: View) -> Sequence[Expr]:
+    """Those of the view's memory as a dtype that is no narrower."""
+    ratio = dtype.itemsize // view.dtype.itemsize
+    if ratio == 1:
+        return view.strides
+    return [*(FloorDiv(stride, ratio) for stride in view.strides[:-1]), ONE]
 
 
 class _HostPrinter:
@@ -118,6 +167,8 @@ class _HostPrinter:
         self.sizes = [f"i64 {symbol}" for symbol in interface.symbols]
         self.given = [str(symbol) for symbol in interface.symbols]
         self.entries: dict[str, str] = {}
+        self.headers = ["kernel.h"]
+        self.assertions: dict[str, int] = {}  # the code of each message
 
     def print(self, kernels: Mapping[str, CppSource]) -> None:
         self._kernels(kernels)
@@ -201,12 +252,43 @@ class _HostPrinter:
             elif step.programs:
                 out.origin = step.origin
                 self._control_flow(step, start + aligned(run.nbytes))
+            else:
+                out.origin = step.origin
+                self._small_call(step)
         out.origin = None
+
+    def _small_call(self, call: Call) -> None:
+        out, target = self.out, call.target
+        if target in _ASSERTIONS:
+            message = str((*call.args, "an assertion has failed")[1])
+            code = self.assertions.setdefault(message, _FIRST_ASSERTION + len(self.assertions))
+            out.line(f"if (!{self._number(call.args[0])}) return {code};")
+        elif target in _ARITHMETIC and call.results:
+            operands = list(map(self._number, call.args))
+            self.headers += ["vmath.h"] * (target is operator.pow)
+            if target is operator.truediv:
+                out.line(f"if ({operands[1]} == 0) return sl::kZeroDivision;")
+            formula = _ARITHMETIC[target].format(*operands)
+            out.line(f"const auto {self._number(call.results)} = {formula};")
+        elif target is torch.scalar_tensor:
+            place = f"({storage_type(call.results.dtype)}*){self._address(call.results)}"
+            out.line(f"*{place} = {self._number(call.args[0])};")
+        elif target is _aten.view.dtype:
+            self._copy(call.results, call.args[0])
+
+    def _number(self, value: Any) -> str:
+        if isinstance(value, View):
+            return f"sl::value_at<{storage_type(value.dtype)}>({self._start(value)})"
+        if isinstance(value, HostValue):
+            return f"number_{value.name}"
+        if isinstance(value, sympy.Expr):
+            return f"({self.spell(value)})"
+        return f"({literal(value, torch.float64 if isinstance(value, float) else torch.int64)})"
 
     def _control_flow(self, call: Call, start: Expr) -> None:
         out, choice, openings = self.out, call.args[0], ["{"]
-        if isinstance(choice, View):
-            value = f"sl::value_at<{storage_type(choice.dtype)}>({self._start(choice)})"
+        if not isinstance(choice, Program):
+            value = self._number(choice)
             tests = [f"{value} == {number}" for number in range(len(call.programs))]
             tests = [value, "true"] if call.target is drivers.cond else tests
             openings = [f"{'else ' * bool(n)}if ({test}) {{" for n, test in enumerate(tests)]
@@ -215,15 +297,19 @@ class _HostPrinter:
                 for holder, operand in zip(nested.inputs, call.args[-1]):
                     if isinstance(holder, Buffer):
                         out.line(f"const i64 {self._address(holder)} = {self._start(operand)};")
+                    elif isinstance(operand, HostValue):
+                        out.line(f"const auto {self._number(holder)} = {self._number(operand)};")
                 self._steps(nested, start, list(leaves(call.results)))
         if call.target is drivers.switch:
             out.line("else return sl::kBadIndex;")
 
     def _copy(self, target: Buffer, source: View) -> None:
-        axes = zip(source.sizes, target.strides, source.strides)
+        """If their dtypes differ, it copies the bytes, in elements of the wider one."""
+        wider = max(target.whole, source, key=lambda view: view.dtype.itemsize)
+        axes = zip(wider.sizes, *(_strides_in(wider.dtype, x) for x in (target.whole, source)))
         listed = ", ".join("{" + ", ".join(map(self.spell, axis)) + "}" for axis in axes)
         ends = f"{self._address(target)}, {self._start(source)}"
-        self.out.line(f"sl::copy<{target.dtype.itemsize}>({ends}, {{{listed or '{1, 0, 0}'}}});")
+        self.out.line(f"sl::copy<{wider.dtype.itemsize}>({ends}, {{{listed or '{1, 0, 0}'}}});")
 
     def _start(self, view: View) -> str:
         offset = view.offset * view.dtype.itemsize

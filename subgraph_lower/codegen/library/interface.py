@@ -14,6 +14,7 @@ import sympy
 import torch
 
 from ...errors import SubgraphLowerError
+from ...host_machine import is_in_c_library
 from ...index import Expr, Speller, estimate
 from ...ir import Buffer
 from ...machine import Machine
@@ -37,7 +38,10 @@ _TAKEN = {*KEYWORDS.split(), *C_TYPES.values(), "size_t"} | set(
     """restrict typeof concept requires consteval constinit char8_t co_await co_return co_yield
     linux unix i386 errno assert offsetof complex imaginary noreturn stdin stdout stderr""".split()  # noqa: SIM905
 )
-_CALLED = "main memcpy memmove memset calloc free printf aligned_alloc example"
+# Names for no library: CMake's targets, and the headers that its own would hide from the compiler.
+_RESERVED = """main std example all clean help install alloca assert ctype endian features fenv
+    limits locale math memory omp pthread sched stdarg stdbool stddef stdint stdio stdlib string
+    strings unistd wchar"""
 
 
 class Role(enum.Enum):
@@ -121,8 +125,8 @@ def _identifier(text: str) -> str:
 def require_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"a library's name must be an identifier of C, and {name!r} is not")
-    if name in _TAKEN or name in _CALLED.split():
-        raise ValueError(f"a library cannot be called {name!r}, which has a meaning in C or C++")
+    if name in _TAKEN or name in _RESERVED.split() or is_in_c_library(name):
+        raise ValueError(f"a library cannot be called {name!r}, which C, C++ or CMake has taken")
 
 
 def header(interface: Interface) -> str:

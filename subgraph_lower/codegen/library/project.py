@@ -112,6 +112,8 @@ set_target_properties({name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories({name} INTERFACE "${{CMAKE_CURRENT_SOURCE_DIR}}")
 target_compile_options({name} PRIVATE ${{{prefix}_MACHINE}}
   {" ".join(flag for flag in flags if flag not in own)})
+# Link-time optimisation would not see weights that the assembler defines.
+set_source_files_properties({name}_weights.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 if({prefix}_OPENMP)
   find_package(OpenMP REQUIRED COMPONENTS CXX)
   target_link_libraries({name} PRIVATE OpenMP::OpenMP_CXX)

@@ -63,7 +63,8 @@ def recurrent_layers_as_loops(root: fx.GraphModule, context: Context) -> None:
             trips = size_hint(x.size(int(bool(node.args[8]))))
             note = Note(*first_frame(node.stack_trace or ""), trips, BUILT_IN)
             context.loops.add(note)
-            if not value_of(node)[0].requires_grad and _library_is_faster(kind, x, states, weights):
+            may_leave = context.options.matmul != "own" and not value_of(node)[0].requires_grad
+            if may_leave and _library_is_faster(kind, x, states, weights):
                 note.became, note.why = "the library's kernel", "it is faster at this size"
             else:
                 node.target, node.args = (

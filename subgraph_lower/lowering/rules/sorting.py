@@ -45,9 +45,10 @@ def _require_short(site: Site, dim: int, limit: int = 0) -> None:
 
 
 def _require_any_order_of_ties(site: Site) -> None:
-    """Eager promises none here, but has one, which only a step gives up."""
+    """Eager promises none here, but has one, which only a step and a library for C give up."""
     is_read = lambda user: user.target is not operator.getitem or (user.args[1] and user.users)
-    if not site.program.is_step and any(map(is_read, site.node.users)):
+    gives_up = site.program.is_step or site.node.meta.get("has_no_aten")
+    if not gives_up and any(map(is_read, site.node.users)):
         raise Unsupported("only ATen knows which of equal elements it picks", expected=True)
 
 

@@ -38,8 +38,10 @@
 #define SL_PORTABLE_BYTES SL_WIDEST_BYTES
 #endif
 
-#ifdef _OPENMP
-#include <omp.h>
+#ifdef _OPENMP  // <omp.h> may bring in macros that have the names of tensors.
+extern "C" int omp_get_max_threads();
+extern "C" int omp_get_level();
+extern "C" int omp_get_ancestor_thread_num(int);
 #endif
 
 #define SL_HIDDEN __attribute__((visibility("hidden")))

@@ -283,6 +283,17 @@ template <class R> SL_INLINE R abs(R x) {
 }
 template <class R> SL_INLINE R copysign(R x, R y) { return R(Ints<R>(abs(x)) | sign_bit(y)); }
 
+// The builtin may call libm, which a library is not linked with.
+SL_INLINE f64 sqrt_of_lane(f64 a) {
+#if defined(__x86_64__)
+  asm("sqrtsd %0, %0" : "+x"(a));
+#elif defined(__aarch64__)
+  asm("fsqrt %d0, %d0" : "+w"(a));
+#else
+  a = __builtin_sqrt(a);
+#endif
+  return a;
+}
 template <class R> SL_INLINE R sqrt(R a) {
   R r;
 #if SL_AVX || SL_SSE2
@@ -290,7 +301,7 @@ template <class R> SL_INLINE R sqrt(R a) {
 #elif SL_NEON
   SL_UNARY("fsqrt", "");
 #else
-  for (int i = 0; i < kCount<R>; ++i) r[i] = __builtin_sqrt(a[i]);
+  for (int i = 0; i < kCount<R>; ++i) r[i] = sqrt_of_lane(a[i]);
 #endif
   return r;
 }

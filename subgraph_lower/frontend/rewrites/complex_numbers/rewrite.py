@@ -115,9 +115,10 @@ class _Splitter:
 
     def _has_formula(self, node: fx.Node) -> bool:
         """Outside a loop, the library's complex product beats four real ones."""
+        is_own = self.options.matmul == "own" or any(name != "cond" for name in self.within)
         return (
             has_formula(node)
-            and (node.target not in PRODUCTS or any(name != "cond" for name in self.within))
+            and (node.target not in PRODUCTS or is_own)
             and self.options.target_for(example(node).device.type) is not None
             and not self.options.forces_fallback(str(node.target))
         )
