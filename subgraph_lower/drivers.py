@@ -92,7 +92,11 @@ def lend_generator() -> list[torch.Tensor]:
         state.branched().put_in(torch.default_generator)
     start, spare = state.position
     numbers = (start, torch.int64), (spare, torch.float64)
-    return [state.bytes, *(torch.scalar_tensor(x, dtype=t) for x, t in numbers), state.words]
+    return [
+        state.bytes,
+        *(torch.scalar_tensor(x, dtype=t, device="cpu") for x, t in numbers),
+        state.words,
+    ]
 
 
 def return_generator(

@@ -53,6 +53,7 @@ FUNCTIONS = {
     "one part": lambda z, w, x: ((z * w).real, torch.view_as_real(z + 1)),
     "moved": lambda z, w, x: (torch.cat([z, x]).roll(1, 0), F.pad(z, (1, 0)), z.flip(0).tril()),
     "pieces": lambda z, w, x: [a * b for a, b in itertools.pairwise((z * w).unbind(1))],
+    "unsafe pieces": lambda z, w, x: [piece * 2 for piece in (z * w).real.unsafe_chunk(2, 1)],
     "summed": lambda z, w, x: (z.sum(), z.mean(0), z.cumsum(1), z[:, torch.arange(5) % 3]),
     "rotary": rotary,
     "written": written,

@@ -17,7 +17,14 @@ from ... import compat
 from ...compat.operators import is_contiguous_or_false, suggest_memory_format
 from ...lowering.nodes import aten
 
-_ALWAYS_CONTIGUOUS = [aten.isin.Tensor_Tensor, aten.log_sigmoid_forward.default, aten.pow.Scalar]
+_ALWAYS_CONTIGUOUS = [
+    aten.isin.Tensor_Tensor,
+    aten.log_sigmoid_forward.default,
+    aten.normal.Tensor_Tensor,
+    aten.normal.Tensor_float,
+    aten.normal.float_Tensor,
+    aten.pow.Scalar,
+]
 _KEEP_THE_FORMAT = [
     aten.max_unpool2d.default,
     aten.reflection_pad3d.default,

@@ -1,4 +1,4 @@
-"""Replaces functions in a Dynamo graph that torch would split into something slow."""
+"""Replaces functions in a Dynamo graph that torch would split into something slow or wrong."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...compat.operators import NATIVE_LAYERS
+from ...compat.operators import NATIVE_LAYERS, is_contiguous_or_false
 from ...compat.tracing import no_python_dispatcher
+from ...lowering.nodes import is_plain
+from ..dynamo_nodes import name_of, value_of
+from .complex_numbers.parts import memory_order
 from .context import Context
+
+_FILL_A_MASK = "bernoulli_", "alpha_dropout", "alpha_dropout_", "dropout_"
 
 
 def replace_composites(module: fx.GraphModule, context: Context) -> None:
@@ -18,8 +23,31 @@ def replace_composites(module: fx.GraphModule, context: Context) -> None:
         nodes = [node for node in graph.graph.nodes if node.target in _REPLACEMENTS]
         for node in nodes:
             node.target = _REPLACEMENTS[node.target]
-        if nodes:
+        draws = list(filter(_loses_its_order, graph.graph.nodes))
+        for node in draws:
+            function = node.target if callable(node.target) else torch.Tensor.bernoulli_
+            node.op, node.target = "call_function", _in_memory_order(function)
+        if nodes or draws:
             graph.recompile()
+
+
+def _loses_its_order(node: fx.Node) -> bool:
+    """`bernoulli_` fills in the order of memory, but torch's functional form goes by position."""
+    name, tensors = name_of(node), [x for x in node.all_input_nodes if is_plain(value_of(x))]
+    is_in_place = node.kwargs.get("inplace") or node.args[3:] == (True,)
+    fills = name in _FILL_A_MASK or (name == "dropout" and is_in_place)
+    is_alone = bool(fills and tensors) and tuple(tensors) == node.args[:1]
+    return is_alone and not is_contiguous_or_false(value_of(tensors[0]))
+
+
+def _in_memory_order(function: Callable[..., Any]) -> Callable[..., Any]:
+    def draw(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        order = memory_order(x)
+        result = function(view := x.permute(order), *args, **kwargs)
+        return x if result is view else result.permute([*map(order.index, range(x.dim()))])
+
+    draw.__name__ = draw.__qualname__ = f"ordered_{function.__name__}"
+    return draw
 
 
 def _as_in_eager(function: Callable[..., Any]) -> Callable[..., Any]:

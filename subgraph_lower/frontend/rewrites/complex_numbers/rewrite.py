@@ -20,11 +20,13 @@ from ....lowering.nodes import (
     by_schema,
     call_by_schema,
     example,
+    is_view,
     mutates,
     operator_name,
     packet_of,
 )
 from ....options import Options
+from ...operators.loops.graph import is_random
 from ..context import Context
 from .formulas import FORMULAS, PRODUCTS, can_be_split, has_formula, is_complex
 from .parts import Builder, Pair, Real, is_dense
@@ -36,7 +38,7 @@ _VIEWS = {
     getattr(aten, name)
     for name in """
         _conj _neg_view alias detach diagonal expand permute select slice split split_with_sizes
-        squeeze t transpose unbind unfold unsqueeze view_as_complex view_as_real
+        squeeze t transpose unbind unfold unsafe_split unsqueeze view_as_complex view_as_real
     """.split()  # noqa: SIM905
 }
 _READ_STORAGE = aten.as_strided, aten.as_strided_scatter
@@ -243,8 +245,11 @@ class _Splitter:
         def operand(x: fx.Node) -> fx.Node:
             if not _is_concerned(x):
                 return x
-            is_real = not (_minds_layout(node) or is_complex(example(x)))
-            return self._value(x).node if is_real else self._whole(x)
+            if _minds_layout(node) or is_complex(example(x)):
+                return self._whole(x)
+            real: Real = self._value(x)
+            # Random numbers are given out in the order of memory.
+            return (self.ops.laid_out_like(real, example(x)) if is_random(node) else real).node
 
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), operand)  # type: ignore
 
@@ -361,7 +366,7 @@ def _minds_layout(node: fx.Node) -> bool:
     """Only ATen's own operators are known to take any strides, and to mind no aliasing."""
     op: Any = node.target
     is_aten = getattr(op, "namespace", "") == "aten"
-    return not is_aten or mutates(op) or op.is_view or packet_of(node) in _READ_STORAGE
+    return not is_aten or mutates(op) or is_view(op) or packet_of(node) in _READ_STORAGE
 
 
 def _can_split(subgraph: fx.GraphModule) -> bool:
