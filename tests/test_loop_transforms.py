@@ -92,3 +92,20 @@ def test_noise_under_transforms():
     batched = lambda scan, x: vmap(lambda x: noisy(scan, x), randomness="different")(x)
     assert check(batched, (rand(2, 4, 3),)).loops()
     check(lambda scan, x: grad(lambda x: noisy(scan, x))(x), (rand(4, 3),))
+
+
+def test_a_missing_tangent_meets_no_infinite_slope():
+    """The time never has one, the first state gets one at once, and the second a step later."""
+
+    def step(state, now):
+        first, second, time = state
+        return (first.sqrt() + now * now * (1 + time.sqrt()), second.sqrt() + first, time + 1), time
+
+    def fn(scan, x):
+        def run(x):
+            last, times = scan(step, (torch.zeros_like(x[0]), x.new_zeros(3), x.new_zeros(())), x)
+            return *last, times
+
+        return jvp(run, (x,), (x.cos(),))
+
+    assert check(fn, (rand(4, 3).detach(),)).loops()

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -145,10 +146,7 @@ def _gradients(
             sums: list[Any] = [None] * len(wanted)
             for pattern, members in groups.items():
                 parts = _pull_back([(outputs[i], cotangents[i]) for i in members], sources)
-                for n, part in enumerate(parts):
-                    if part is not None:
-                        part = torch.where(exists[pattern], part, 0) if pattern in exists else part
-                        sums[n] = part if sums[n] is None else sums[n] + part
+                _add_to(sums, parts, exists.get(pattern))
             return [torch.zeros_like(x) if y is None else y for x, y in zip(sources, sums)]
 
         results = _tracking(pull_back, inputs, wanted)
@@ -166,38 +164,55 @@ def _gradients(
 def _with_tangents(
     transform: Transform, run: Order, step: Step, operands: Sequence[Sequence[Any]]
 ) -> list[Tensor]:
-    """Each tangent is one more carry, row or capture, beside its primal."""
-    _tried(functools.partial(_refuse_no_grad, step), Layout.of(*operands))
+    """Each tangent is one more carry, row or capture, beside its primal.
+
+    Zeros cannot stand for a missing tangent, since a slope may be infinite, as that of `sqrt` is
+    at a start of 0. So a carry gets one only if it comes to need it, which counts only from then.
+    """
     groups = [list(map(transform.primal_and_tangent, each)) for each in operands]
+    pairs, count = [pair for group in groups for pair in group], len(operands[0])
+    since = {i: 0 for i, (_, tangent) in enumerate(pairs) if tangent is not None}  # which trip
+    for trip in itertools.count(1):
+        moved = _tried(functools.partial(_moved_outputs, step, since), Layout.of(*operands))
+        if not (grown := [i for i in moved if i < count and i not in since]):
+            break
+        since |= dict.fromkeys(grown, trip)
+    moving, is_counted = sorted(since), any(since.values())
+    carried, stacked = [i for i in moving if i < count], [i for i in moved if i >= count]
     with transform.outside():
-        groups[0] = [
-            (x, torch.zeros_like(x) if tangent is None and is_inexact(x) else tangent)
-            for x, tangent in groups[0]
-        ]
+        for i in carried:
+            groups[0][i] = pairs[i][0], torch.zeros_like(pairs[i][0]) if since[i] else pairs[i][1]
         primals = [[x for x, _ in group] for group in groups]
         tangents = [[tangent for _, tangent in group if tangent is not None] for group in groups]
-        pairs = [pair for group in groups for pair in group]
-        moving = [i for i, (_, tangent) in enumerate(pairs) if tangent is not None]
-        count = len(primals[0])
 
         def pushed_step(*args: Any) -> list[Tensor]:
-            parts = split_by(args, [len(x) for pair in zip(primals, tangents) for x in pair])
+            sizes = [len(x) for pair in zip(primals, tangents) for x in pair]
+            counter, *parts = split_by(args, [is_counted, *sizes])
             inputs, directions = ([x for part in parts[n::2] for x in part] for n in (0, 1))
-            outputs, changes = _push_forward(step, inputs, moving, directions)
-            carried = len(tangents[0])
-            return [*outputs[:count], *changes[:carried], *outputs[count:], *changes[carried:]]
+            exists = {trip: counter[0] >= trip for trip in since.values() if trip}
+            given = {i: (x, since[i]) for i, x in zip(moving, directions)}
+            outputs, changes = _push_forward(step, inputs, given, exists, carried + stacked)
+            nexts = [*(n + 1 for n in counter), *outputs[:count], *changes[: len(carried)]]
+            return [*nexts, *outputs[count:], *changes[len(carried) :]]
 
-        results = run(pushed_step, *[x + y for x, y in zip(primals, tangents)])
-    lasts, changes, rest = split_by(results, [count, len(tangents[0])])
-    ys = next(
-        rest[:n] for n in range(len(rest) + 1) if n + sum(map(is_inexact, rest[:n])) == len(rest)
-    )
-    following = iter(changes + rest[len(ys) :])
-    return [transform.dual(y, next(following) if is_inexact(y) else None) for y in lasts + ys]
+        first, rows, captures = (x + y for x, y in zip(primals, tangents))
+        counter = [torch.zeros((), dtype=torch.int64, device=x.device) for x in first[:is_counted]]
+        results = run(pushed_step, counter + first, rows, captures)
+    _, lasts, changes, rest = split_by(results, [is_counted, count, len(carried)])
+    ys, more = split_by(rest, [len(rest) - len(stacked)])
+    found = dict(zip(carried + stacked, changes + more))
+    with transform.outside():  # Dynamo has taken it that every result has a tangent.
+        missing = ((i, y) for i, y in enumerate(lasts + ys) if is_inexact(y) and i not in found)
+        found |= {i: torch.zeros_like(y) for i, y in missing}
+    return [transform.dual(y, found.get(i)) for i, y in enumerate(lasts + ys)]
 
 
-def _refuse_no_grad(step: Step, *inputs: Any) -> None:
-    """`no_grad` stops no tangent, and an `autograd.Function` has a rule of its own for them."""
+def _moved_outputs(step: Step, moving: Collection[int], *inputs: Any) -> list[int]:
+    """The positions of the outputs that have a tangent, if these inputs do.
+
+    `no_grad` stops no tangent, and an `autograd.Function` has a rule of its own for them.
+    """
+    found: list[int] = []
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -206,14 +221,24 @@ def _refuse_no_grad(step: Step, *inputs: Any) -> None:
                 raise MustUnroll()
             return result
 
-    with Watch():  # An inner loop traces its step outside all transforms.
-        torch.func.vjp(lambda x: (step(*inputs), x)[1], torch.zeros(()))
+    def note(inputs: list[Any]) -> list[Tensor]:
+        found.extend(i for i, y in enumerate(step(*inputs)) if y.requires_grad)
+        return []
+
+    if moving:
+        with Watch():  # An inner loop traces its step outside all transforms.
+            _tracking(note, list(inputs), list(moving))
+    return found
 
 
 def _push_forward(
-    step: Step, inputs: list[Any], moving: list[int], directions: list[Tensor]
+    step: Step,
+    inputs: list[Any],
+    directions: Mapping[int, tuple[Tensor, int]],
+    exists: Mapping[int, Tensor],
+    wanted: Sequence[int],
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The outputs, and the tangents of those that can have one.
+    """The outputs, and the tangents of those `wanted`. A direction counts once its trip `exists`.
 
     A pullback is linear, and its own pullback is the wanted map. Forward mode would need torch's
     one dual level, which has ended by the time that the loop's backward is traced.
@@ -221,14 +246,25 @@ def _push_forward(
 
     def twice(inputs: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
         outputs = list(step(*inputs))
-        floats = list(filter(is_inexact, outputs))
         with functorch.requiring_grad_in_place():
-            seeds = [torch.zeros_like(y).requires_grad_() for y in floats]
-        pulled = _pull_back(list(zip(floats, seeds)), [inputs[i] for i in moving])
-        found = _pull_back([pair for pair in zip(pulled, directions) if pair[0] is not None], seeds)
-        return outputs, [torch.zeros_like(y) if x is None else x for x, y in zip(found, floats)]
+            seeds = [torch.zeros_like(outputs[i]).requires_grad_() for i in wanted]
+        pairs = [(outputs[i], seed) for i, seed in zip(wanted, seeds)]
+        pulled = list(zip(_pull_back(pairs, [inputs[i] for i in directions]), directions.values()))
+        totals: list[Any] = [None] * len(seeds)
+        for trip in sorted({trip for _, trip in directions.values()}):
+            pairs = [(x, way) for x, (way, since) in pulled if x is not None and since == trip]
+            _add_to(totals, _pull_back(pairs, seeds), exists.get(trip))
+        return outputs, [torch.zeros_like(y) if x is None else x for x, y in zip(totals, seeds)]
 
-    return _tracking(twice, inputs, moving) if moving else (list(step(*inputs)), [])  # type: ignore
+    return _tracking(twice, inputs, list(directions)) if directions else (list(step(*inputs)), [])
+
+
+def _add_to(totals: list[Any], parts: Sequence[Any], counts: Tensor | None) -> None:
+    """None is a total or a part that is missing, or a condition that always holds."""
+    for n, part in enumerate(parts):
+        if part is not None:
+            part = part if counts is None else torch.where(counts, part, 0)
+            totals[n] = part if totals[n] is None else totals[n] + part
 
 
 def _tracking(function: Callable[[list[Any]], Any], inputs: list[Any], tracked: list[int]) -> Any:
