@@ -5,6 +5,8 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from loop_support import check, python_scan
+from scan_support import rand
 
 import subgraph_lower
 from subgraph_lower import scan
@@ -154,3 +156,62 @@ def test_memory_does_not_grow_with_the_steps():
     program = subgraph_lower.lower(fn, torch.zeros(100))._compiled.program
     trees = [step.tree for step in program.steps if hasattr(step, "tree")]
     assert max(b.numel for tree in trees for b in tree.all_locals + tree.buffers) < 10**5
+
+
+def test_draws_follow_eagers_memory_and_not_the_traced_one():
+    def draw(x):
+        normals = torch.normal(x.T, 1.0), torch.normal(0.0, x.T), torch.normal(x.T, x.T)
+        slices = x.clone()[:, :4].normal_(), x.clone().T[::2].uniform_()
+        parts = torch.rand_like((x.T * 2j).contiguous().imag)
+        return normals, slices, parts, x[0].expand(3, 7).multinomial(1)
+
+    assert_draws_as_eager(stacked(draw, 3), (torch.rand(5, 7),))
+
+
+def test_masks_are_eagers_in_a_loop_and_outside():
+    def draw(x):
+        in_place = F.dropout(x.T * 2, 0.5, inplace=True), (x.T * 2).bernoulli_(0.3)
+        return in_place, F.alpha_dropout(x.T, 0.3, True), F.dropout(x, 1.0)
+
+    assert_draws_as_eager(lambda x: (draw(x), stacked(draw, 3)(x)), (torch.rand(5, 7),))
+
+
+def test_a_dynamic_range_of_integers():
+    fn = lambda x: scan(lambda c, _: (c + x[torch.randint(len(x), (3,))], None), x[:3], length=9)[0]
+    assert_draws_as_eager(fn, (torch.randn(11),), (torch.randn(300),), dynamic=True)
+
+
+def test_no_steps_draw_nothing_in_python():
+    before = torch.get_rng_state()
+    stacked(torch.randn_like, 0)(torch.zeros(3))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled(1)
+def test_the_gradient_of_a_branch_uses_the_forwards_numbers(dynamic):
+    def fn(scan, x, w):
+        def step(h, now):
+            dropped = lambda h: (F.dropout(h @ w, 0.3).sin(), h.argmax())
+            shaken = lambda h: (h * torch.randn(h.size(1)), torch.randint(9, ()))
+            if scan is python_scan:
+                return (dropped if now.sum() > 0 else shaken)(h + now)
+            return torch.cond(now.sum() > 0, dropped, shaken, (h + now,))
+
+        return scan(step, x[0], x)
+
+    args = rand(7, 3, 5), rand(5, 5)
+    check(fn, args, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.sampled(1)
+def test_a_loop_whose_results_are_not_used_still_draws(trains):
+    def fn(x):
+        scan(lambda h, now: (h * torch.rand(3) + now, None), x[0], x)
+        scan(lambda h, now: (h + torch.poisson(now.detach()), None), x[0], x)
+        subgraph_lower.while_loop(lambda h: h.sum() < 9, lambda h: h + torch.rand(3), x[0])
+        return x * torch.rand(3)
+
+    x = torch.rand(4, 3, requires_grad=trains)
+    assert_draws_as_eager(fn, (x,), options={"strict": False})

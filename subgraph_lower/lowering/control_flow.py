@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,8 +43,13 @@ def driven(
     programs = {module: graph.nested(module, f"{name}_body") for module in modules}
     lowered = map_leaves(lambda x: programs[x] if isinstance(x, fx.GraphModule) else x, args)
     why = None if name in ("cond", "switch") else _in_python(why)
-    barrier = any(map(_has_mutation, modules))
+    barrier = any(map(_has_mutation, modules)) or not _is_read(node)
     return graph.call(node, _DRIVERS[name], lowered, {}, why, barrier=barrier)
+
+
+def _is_read(node: fx.Node) -> bool:
+    """A loop that is not has been kept for its draws."""
+    return any(user.users or user.target is not operator.getitem for user in node.users)
 
 
 def loop_in_python(graph: GraphLowering, node: fx.Node, args: Any, why: Unsupported) -> Any:
@@ -55,9 +61,8 @@ def loop_in_python(graph: GraphLowering, node: fx.Node, args: Any, why: Unsuppor
     rows = [(list(graph.program.sizes.of(y.shape)), y.dtype, y.device) for y in ys]
     programs = [graph.nested(module, "step") for module in modules]
     driver = drivers.steps if len(modules) == 1 else drivers.steps_back
-    return graph.call(
-        node, driver, (*programs, *operands[len(modules) :], rows), {}, _in_python(why)
-    )
+    args = *programs, *operands[len(modules) :], rows
+    return graph.call(node, driver, args, {}, _in_python(why), barrier=not _is_read(node))
 
 
 def _in_python(why: Unsupported | None) -> Unsupported:

@@ -3,6 +3,7 @@
 Its backward for `associative_scan` takes memory that is quadratic in the length, and in some
 versions silently drops the gradient that flows from one leaf to another. That for `scan` keeps all
 of every step. That for `while_loop` is wrong with no trips, or with a carry that starts constant.
+That for `cond` draws new random numbers.
 """
 
 from __future__ import annotations
@@ -14,9 +15,12 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
 
+from ...compat.functorch import is_transforming
+from ..dynamo_nodes import value_of
 from ..operators.associative_scan.dispatch import scan
+from ..operators.loops.branches import cond_keeping_draws
 from ..operators.loops.scan import run_loop
-from ..operators.loops.step import MutatingStep
+from ..operators.loops.step import MutatingStep, is_in_a_step
 from ..operators.loops.while_loop import differentiable_while_loop
 from .context import Context
 
@@ -74,8 +78,24 @@ def _while_loop(
     return torch.ops.higher_order.while_loop(test, body, carries, captures)  # type: ignore
 
 
+def _cond(predicate: Any, *rest: Any) -> Sequence[Any]:
+    *branches, operands = rest
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in operands)
+    if trains and is_in_a_step() and not is_transforming() and all(map(_gives_tensors, branches)):
+        results = cond_keeping_draws(predicate, list(map(_interpreted, branches)), operands)
+        if results is not None:
+            return results
+    return torch.ops.higher_order.cond(predicate, *rest)  # type: ignore[no-any-return]
+
+
+def _gives_tensors(module: fx.GraphModule) -> bool:
+    results = pytree.tree_leaves(module.graph.output_node().args)
+    return all(isinstance(value_of(each), Tensor) for each in results)
+
+
 _REROUTED: dict[Any, Callable[..., Any]] = {
     torch.ops.higher_order.associative_scan: _associative_scan,
+    torch.ops.higher_order.cond: _cond,
     torch.ops.higher_order.scan: _scan,
     torch.ops.higher_order.map_impl: _map,
     torch.ops.higher_order.while_loop: _while_loop,

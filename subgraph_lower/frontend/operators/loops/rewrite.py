@@ -15,7 +15,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ....lowering.nodes import example, size_hint
 from ...decompositions.table import decompositions
 from ...rewrites.context import Context
-from .graph import Layout, StepGraph, Table, trace
+from .generators import drop_marks
+from .graph import Layout, StepGraph, Table, is_random, trace
 from .motion import Motion
 from .operators import steps, steps_back
 from .totals import Totals, term_added_to
@@ -27,6 +28,7 @@ _FEW = 1 << 21  # elements of a value at all steps
 
 def simplify_loops(module: fx.GraphModule, context: Context) -> None:
     """From the outside in."""
+    drop_marks(module)
     loops = [node for node in module.graph.nodes if node.target in (steps, steps_back)]
     for node in reversed(loops):  # A later loop may turn out not to need an earlier one's output.
         _replace(module, node, context)
@@ -42,7 +44,11 @@ def simplify_loops(module: fx.GraphModule, context: Context) -> None:
 
 
 def _stays(node: fx.Node) -> bool:
-    return node.is_impure() or (node.op == "call_function" and example(node) is None)
+    return (
+        node.is_impure()
+        or is_random(node)
+        or (node.op == "call_function" and example(node) is None)
+    )
 
 
 def _replace(module: fx.GraphModule, loop: fx.Node, context: Context) -> None:
@@ -50,6 +56,8 @@ def _replace(module: fx.GraphModule, loop: fx.Node, context: Context) -> None:
     inputs = [node for node in loop.all_input_nodes if not _subgraph(module, node)]
     readers = [user for user in loop.users if user.users]
     used = sorted({user.args[1] for user in readers})  # type: ignore[type-var]
+    if not used and example(loop) and is_random(loop):
+        used = [0]  # A kernel needs a result.
 
     def rebuilt(*values: Any) -> list[Tensor]:
         given = dict(zip(inputs, values))

@@ -18,6 +18,7 @@ from .. import exported
 from ..lifting import is_traced_for_us, lift, runner
 from . import checks
 from .autograd import run_traced
+from .generators import keep_if_random, undoing_draws
 from .graph import split_by
 from .lost import warn_if_lost
 from .region import StepRegion, all_steps, first_step
@@ -130,7 +131,9 @@ def _traced(step: Step, operands: Sequence[list[Any]], order: Order, dim: int) -
         loop = TracedLoop(step, *operands)
     except ChangedCaptures as change:
         return _carrying(change, step, operands, order, dim)
-    return run_traced(loop, order.length, order.reverse, dim)
+    results = run_traced(loop, order.length, order.reverse, dim)
+    keep_if_random(results, loop.graph.nodes)
+    return results
 
 
 def _carrying(
@@ -170,7 +173,9 @@ def _python_loop(
     """The last carries and the stacked outputs, and one step's outputs for their structure."""
     slices = list(zip(*[x.unbind() for x in rows])) if rows else [()] * length
     if not slices:  # One step on made-up slices tells the shapes of the outputs.
-        y = step([*carries, *[x.new_zeros(x.shape[1:]) for x in rows]])[1]
+        is_traced = torch.compiler.is_compiling()
+        with contextlib.nullcontext() if is_traced else undoing_draws([*carries, *rows]):
+            y = step([*carries, *[x.new_zeros(x.shape[1:]) for x in rows]])[1]
         stacks = [each.unsqueeze(dim).narrow(dim, 0, 0) for each in tensors_of(y)]
     else:
         outputs = []

@@ -15,6 +15,7 @@ from ....compat.tracing import is_fake
 from .. import exported
 from ..lifting import is_traced_for_us, lift, runner
 from . import checks
+from .generators import keep_if_random
 from .lost import warn_if_lost
 from .region import StepRegion, all_steps, first_step
 from .scan import filled, tensors_of, versions_of
@@ -115,10 +116,12 @@ def _run_region(module: fx.GraphModule, *operands: Any) -> Any:
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in operands)
     if trains and is_traced_for_us(carries):
         return region.finish(differentiable_while_loop(_as_test, body, carries, captures))
-    if not trains:
-        graph = TracedLoop(body, carries, (), captures).graph
-        body = lambda *args: graph.run(args)
-    return region.finish(repeat(_any_runs, body, carries, captures))
+    if trains:
+        return region.finish(repeat(_any_runs, body, carries, captures))
+    graph = TracedLoop(body, carries, (), captures).graph
+    lasts = repeat(_any_runs, lambda *args: graph.run(args), carries, captures)
+    keep_if_random(lasts, graph.nodes)
+    return region.finish(lasts)
 
 
 def _as_test(*args: Any) -> list[Tensor]:

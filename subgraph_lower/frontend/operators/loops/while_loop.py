@@ -13,7 +13,7 @@ from torch import Tensor
 from ....compat.tracing import detect_fake_mode
 from ..associative_scan.autograd import outside_checkpoints, snapshot
 from .autograd import Tape, run_traced
-from .generators import generator_state, rewind_generator
+from .generators import generator_state, keep_if_random, rewind_generator
 from .graph import is_random, split_by
 from .step import MustUnroll, Step, TracedLoop, is_in_a_step
 from .unreached import Unreached
@@ -49,6 +49,7 @@ def _counted_and_run_again(loop: TracedLoop, test: Step) -> list[Tensor]:
 
     with _reading_numbers():
         lasts = run_traced(TracedLoop(trip, carries, (), captures), _length(trips), False)
+    keep_if_random(lasts, loop.graph.nodes)
     test(*lasts, *captures)
     return lasts
 
