@@ -140,12 +140,15 @@ def put_in_a_step(x, i, v):
     return scan(lambda s, v: (s := (s / 2).index_put((i,), v), s.sum(0)), x, torch.stack([v, -v]))
 
 
+ROWS = (5, 40), (70,), (70, 40)
 SCATTERS = {
-    "rows": (lambda x, i, v: x.index_put((i,), v), (5, 40), (70,), (70, 40)),
+    "rows": (lambda x, i, v: x.index_put((i,), v), *ROWS),
     "columns": (lambda x, i, v: x.index_copy(1, i, v), (6, 5), (300,), (6, 300)),
     "each row its own": (lambda x, i, v: x.scatter(1, i, v), (6, 5), (6, 70), (6, 70)),
     "indices of two dims": (lambda x, i, v: x.index_put((i.T,), v), (5,), (30, 9), (9, 30)),
     "pairs": (lambda x, i, v: x.index_put((i, i.flip(0)), v), (5, 5), (600,), (600,)),
+    "an index that folds": (lambda x, i, v: x.index_put((torch.zeros_like(i),), v), *ROWS),
+    "a target of one row": (lambda x, i, v: x[:1].index_put((i // 5,), v), *ROWS),
     "in a step": (put_in_a_step, (5, 8), (70,), (70, 8)),
 }
 

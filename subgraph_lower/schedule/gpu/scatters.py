@@ -36,7 +36,7 @@ def in_repeatable_order(context: Context, stage: Loop) -> list[Loop]:
         return [stage]
     body, ordered = stage.body, stage.ordered
     store, moving = body.having("store")[0], axes_of_values(body, [v for v, _ in stage.axes])
-    if stage.accumulates or store.inputs == store.args or ordered.isdisjoint(moving[store.args[0]]):
+    if stage.accumulates or ordered.isdisjoint(moving[store.args[0]]):
         return [stage]
     # Along the other axes every element has the same winner, as in a scatter of whole rows.
     choosing = ordered.union(*(moving[number] for number in store.inputs[1:]))
