@@ -107,6 +107,26 @@ def test_packed_documents_stay_apart(kind, mark):
     torch.testing.assert_close(first(packed), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("batch, starts", [(1, [0, 2, 5]), (2, [0, 2, 5]), (2, [0, 2, 5, 7, 10])])
+def test_boundaries_do_not_count_the_tokens_from_a_cache(batch, starts):
+    layer, x, weight = caller_of("mamba2.causal_conv1d_fn"), rand(batch, 3, 4 + 5), rand(3, 4)
+    expected = torch.cat([layer(part, weight) for part in x.split([4 + 2, 3], 2)], 2)
+    with enable(), torch.no_grad():
+        packed = torch.compile(layer, backend=FrontEnd(), fullgraph=True)
+        torch.testing.assert_close(packed(x, weight, cu_seq_lens_q=torch.tensor(starts)), expected)
+
+
+def test_documents_stay_apart_with_a_cache_where_the_original_would_mix_them():
+    layer, inputs = caller_of("kimi_linear.chunk_kimi_delta_attention"), delta_inputs(2, [4])
+    options = delta_options()
+    first, _ = layer(*[x[:, :2] for x in inputs], **options)
+    second, last = layer(*[x[:, 2:] for x in inputs], **options | {"initial_state": None})
+    with enable(), torch.no_grad():
+        packed = torch.compile(layer, backend=FrontEnd(), fullgraph=True)
+        found = packed(*inputs, **options, cu_seq_lens_q=MARKS["cu_seq_lens_q"])
+    torch.testing.assert_close(found, (torch.cat([first, second], 1), last), rtol=1e-4, atol=1e-4)
+
+
 def test_a_layer_whose_scan_is_told_of_no_documents_is_still_refused():
     layer = torch.compile(caller_of("mamba.causal_conv1d_fn"), backend=FrontEnd())
     with enable(), pytest.raises(ValueError, match="packed"):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from .backends import backend_is_ours
 __all__ = ["is_model_file", "patches"]
 
 _BOUNDARIES = "cu_seqlens", "cu_seq_lens_q"
+_REFUSED = "seq_idx", "cu_seqlens"  # by the originals
 
 
 def is_model_file(module_name: str) -> bool:
@@ -97,8 +98,11 @@ def _chunked_delta_rule(
     decay = (g if g.dim() == 4 else g[..., None]).float().exp()
     if _is_packed(kwargs):
         documents = _documents(kwargs, batch, length)
-        if documents is None or initial_state is not None or output_final_state:
-            return NotImplemented  # There would be a state for each document.
+        # `fla` would have a state for each document, and the original refuses the call. It knows
+        # nothing of `cu_seq_lens_q`, so there the states are the first and the last document's.
+        has_states = initial_state is not None or output_final_state
+        if documents is None or (has_states and _is_packed(kwargs, _REFUSED)):
+            return NotImplemented
         decay = decay * _same_document(documents, 1)[..., None, None]
     q, k = [_for_each_head(x.float(), heads) for x in (query, key)]
     if use_qk_l2norm_in_kernel:
@@ -233,7 +237,7 @@ def _causal_convolution(
     **kwargs: Any,
 ) -> Any:
     """A few shifted copies fuse with their neighbours, and keep channels last as they have them."""
-    documents = _documents(kwargs, hidden_states.size(0), hidden_states.size(2))
+    documents = _documents(kwargs, hidden_states.size(0), hidden_states.size(2), weight.size(1))
     if activation not in (None, "silu", "swish") or (_is_packed(kwargs) and documents is None):
         return NotImplemented
     x, taps = hidden_states.mT.to(weight.dtype), weight.T.contiguous()
@@ -252,20 +256,29 @@ def _convolution_before_mamba(*args: Any, **kwargs: Any) -> Any:
     return NotImplemented if _is_packed(kwargs) else _causal_convolution(*args, **kwargs)
 
 
-def _is_packed(options: Mapping[str, Any]) -> bool:
-    return any(options.get(name) is not None for name in ("seq_idx", *_BOUNDARIES))
+def _is_packed(options: Mapping[str, Any], by: Sequence[str] = ("seq_idx", *_BOUNDARIES)) -> bool:
+    return any(options.get(name) is not None for name in by)
 
 
-def _documents(options: Mapping[str, Any], batch: int, length: int) -> Tensor | None:
-    """Each token's document, if one of the options says so for just these tokens."""
+def _documents(
+    options: Mapping[str, Any], batch: int, length: int, cached: int = 0
+) -> Tensor | None:
+    """Each token's document, if one of the options says so for these tokens.
+
+    A cache puts earlier tokens before a convolution's, usually `cached` of them. The boundaries do
+    not count those, which belong to a row's first document.
+    """
     if (numbers := options.get("seq_idx")) is not None:
         return numbers if numbers.shape == (batch, length) else None
     for name in _BOUNDARIES:
         if (starts := options.get(name)) is not None:
             # They count along all rows, end to end, unless they end with the first.
-            tokens = torch.arange(batch * length, device=starts.device).view(batch, length, 1)
-            tokens = torch.where(starts[-1] == length, tokens % length, tokens)
-            return (tokens >= starts).sum(-1)
+            is_one_row = (starts[-1] == length) | (starts[-1] == length - cached)
+            counted = torch.where(is_one_row, starts[-1], starts[-1] // batch)
+            rows, tokens = [torch.arange(n, device=starts.device) for n in (batch, length)]
+            tokens = (tokens - (length - counted)).clamp(min=0) if cached else tokens
+            tokens = tokens + torch.where(is_one_row, 0, rows * counted)[:, None]
+            return (tokens[..., None] >= starts).sum(-1)
     return None
 
 
