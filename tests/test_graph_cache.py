@@ -222,6 +222,16 @@ def test_a_replaced_operator_of_torchs_makes_a_miss(monkeypatch):
     assert is_hit(attend, x)
 
 
+def test_a_replaced_python_method_or_a_function_wrapped_in_a_mode_makes_a_miss(monkeypatch):
+    function, x = lambda x: 3 / torch.nn.functional.normalize(x), torch.rand(2, 3)
+    assert [is_hit(function, x) for _ in range(2)] == [False, True]
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.Tensor, "__rtruediv__", lambda self, other: self * other)
+        assert not is_hit(function, x)
+    monkeypatch.setattr(torch.Tensor, "norm", torch.no_grad()(torch.Tensor.norm))
+    assert not is_hit(function, x)
+
+
 def test_views_of_a_longer_base_are_another_graph():
     for length in (12, 40):
         fast = restarted(lambda a, b: a.mul_(2) + b)

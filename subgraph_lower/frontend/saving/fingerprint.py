@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ _LITERALS = (
     *(operators.OpOverload, operators.OpOverloadPacket),
 )
 _NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
+_ARITHMETIC = [f"__{side}{name.strip('_')}__" for name in operator.__all__ for side in ("", "r")]
 # The key holds these packages' versions, so the name of anything in them says what it does.
 _VERSIONED = {"torch", __name__.partition(".")[0], *sys.stdlib_module_names}
 # Torch does not cache these, only because nobody has marked them: their subgraphs say it all.
@@ -61,7 +63,7 @@ def describe(value: Any, nodes: Mapping[fx.Node, str] = {}) -> str:
     raise Uncacheable(f"it depends on {getattr(value, '__qualname__', type(value).__name__)}")
 
 
-def torchs_aliases(called: Iterable[Any]) -> Iterator[str]:
+def torchs_aliases(called: Collection[Any]) -> Iterator[str]:
     """Those of torch's operators that have another's name. None may be a user's function.
 
     Dynamo records a call of torch's Python, and only tracing runs what that goes on to call.
@@ -73,8 +75,8 @@ def torchs_aliases(called: Iterable[Any]) -> Iterator[str]:
     # These two also hold much that is no operator, such as `torch.load`, which people do replace.
     functions = {*dir(operators.NATIVE_FUNCTIONS), *torch.functional.__all__}
     spaces["torch"] = {name: x for name, x in vars(torch).items() if name in functions}
-    is_method = lambda name: name in functions or hasattr(operators.NATIVE_METHODS, name)
-    spaces["Tensor"] = {name: x for name, x in vars(torch.Tensor).items() if is_method(name)}
+    methods = {*functions, *dir(operators.NATIVE_METHODS), *_ARITHMETIC, *called}
+    spaces["Tensor"] = {name: x for name, x in vars(torch.Tensor).items() if name in methods}
     for space, values in sorted(spaces.items()):
         for name, value in values.items():
             if callable(value) and not isinstance(value, type):
@@ -89,10 +91,19 @@ def _is_versioned(function: Any) -> bool:
         return True
     if isinstance(function, types.FunctionType):  # `functools.wraps` can lend it another's name
         home = function.__globals__.get("__name__", "").partition(".")[0]
-        return home in _VERSIONED and _is_versioned(getattr(function, "__wrapped__", len))
+        return home in _VERSIONED and (
+            not hasattr(function, "__wrapped__") or _only_wraps(function)
+        )
     if hasattr(function, "cache_info"):
         return _is_versioned(function.__wrapped__)
     return type(function).__module__.partition(".")[0] in ("torch", "types", "typing")
+
+
+def _only_wraps(function: Any) -> bool:
+    """As torch's own wrappers do. One from `torch.no_grad()` or `autocast` also holds a mode."""
+    held = (cell.cell_contents for cell in function.__closure__ or ())
+    plain = types.FunctionType, type, *_NATIVE, *_LITERALS
+    return all(isinstance(each, plain) for each in held) and _is_versioned(function.__wrapped__)
 
 
 def _versioned_name(value: Any) -> str | None:
@@ -124,9 +135,9 @@ def _is_torchs_dispatcher(function: types.FunctionType) -> bool:
     return getattr(sys.modules.get(function.__module__), function.__name__, None) is function
 
 
-def _higher_order(operator: Any) -> str:
-    name, home = operator.name(), type(operator).__module__.partition(".")[0]
-    is_known = operator.cacheable() or name in _SELF_CONTAINED.split() or home != "torch"
+def _higher_order(op: Any) -> str:
+    name, home = op.name(), type(op).__module__.partition(".")[0]
+    is_known = op.cacheable() or name in _SELF_CONTAINED.split() or home != "torch"
     # Triton's wrappers name a kernel by its place in a table of this process.
     if home not in _VERSIONED or not is_known or "triton" in name or "inductor" in name:
         raise Uncacheable(f"it calls the higher-order operator {name}")
