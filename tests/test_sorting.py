@@ -64,3 +64,13 @@ def test_a_beam_search_is_one_kernel(dynamic):
 
     options = {"backend": "subgraph_lower", "options": {"strict": True}, "dynamic": dynamic}
     check(fn, (torch.randn(6, 2, 11).double(),), **options)
+
+
+def test_half_precision_is_compared_as_it_would_be_stored():
+    def fn(x, stored):
+        y = x / 4 + 4
+        return y == stored, y.sort(stable=True).indices, torch.bucketize(y, stored[0, :9].sort()[0])
+
+    x = torch.randn(4, 50).bfloat16()
+    args = x, x / 4 + 4
+    torch.testing.assert_close(subgraph_lower.lower(fn, *args)(*args), fn(*args))

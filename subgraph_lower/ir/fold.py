@@ -93,8 +93,8 @@ class FoldingTracer(TracingOpsHandler):
             return self.index_value(attrs[0], dtype)
         if op == "cast" and (value.operands[0].dtype, *attrs) == (dtype, torch.int64) == _WIDENED:
             return value.operands[0]
-        rounded = op == "cast" and attrs[0] == dtype
-        if rounded or (op == "load" and attrs[0].buffer.dtype == dtype):
+        # A load of half precision is not yet rounded, since a pass may put its formula there.
+        if op == "cast" and attrs[0] == dtype:
             return value
         return super().cast(value, dtype)
 

@@ -71,7 +71,7 @@ def _keys(site: Site, x: View, descending: bool = False) -> View:
     integer = _BITS.get(dtype, torch.promote_types(dtype, torch.int32))
 
     def key(ops: FoldingTracer, at: Position) -> Value:
-        value = site.read(ops, x, at, None if dtype in _BITS else integer)
+        value = site.read(ops, x, at, x.dtype if dtype in _BITS else integer)  # which rounds
         if dtype in _BITS:
             bits = ops.bitcast(ops.abs(value), integer, dtype)
             signed = ops.where(value < 0, -bits, bits)
