@@ -122,7 +122,8 @@ def _placed(loop: Loop, grids: Mapping[Buffer, _Grid], local: Sequence[Buffer]) 
     """Anything that a halo's wrong values could reach from there is refused."""
     touched = [each for each in loop.body.writes + loop.body.reads if each.buffer in grids]
     if not touched:
-        if (loop.overwrites or loop.body.having("reduce")) and not set(loop.writes) <= set(local):
+        is_plain = len(loop.writes) == 1 and not (loop.overwrites or loop.body.having("reduce"))
+        if not (is_plain or set(loop.writes) <= set(local)):
             raise _NoStencil
         return _Placed(loop, None, 0, {})
     if loop.body.having("reduce", "scan", "check", "as_index") or len(loop.body.writes) != 1:
@@ -141,7 +142,8 @@ def _placed(loop: Loop, grids: Mapping[Buffer, _Grid], local: Sequence[Buffer]) 
             distance = expand((row.args[0] if wraps else row) - variable)
             if not distance.is_Integer or variable in variables(rest):
                 raise _NoStencil
-            rows[element] = distance, rest
+            if rows.setdefault(element, (distance, rest)) != (distance, rest):
+                raise _NoStencil  # Under another mask, the same element is at another distance.
     shift = int(next(iter(rows.values()))[0])
     nearest = lambda n: (int(n) - shift + period // 2) % period - period // 2
     places = {element: (nearest(n), rest) for element, (n, rest) in rows.items()}
