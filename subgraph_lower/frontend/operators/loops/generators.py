@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, fx
 
+from ..associative_scan.autograd import outside_checkpoints
 from .graph import apart, is_alias, is_random
 from .step import is_in_a_step
 
@@ -76,7 +77,8 @@ drawn.register_fake(lambda result: None)
 def keep_if_random(results: Sequence[Tensor], nodes: Iterable[fx.Node]) -> None:
     """Takes a loop's results, and the nodes of its step."""
     if results and not is_in_a_step() and any(map(is_random, nodes)):
-        drawn(results[0].detach())
+        with outside_checkpoints():
+            drawn(results[0].detach())
 
 
 def drop_marks(module: fx.GraphModule) -> None:
