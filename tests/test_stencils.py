@@ -196,3 +196,11 @@ def test_drawn_stencils(seed, monkeypatch):
     )
     monkeypatch.setattr(Options, "machine_for", lambda self, target: machine)
     testing.check(drawn.__call__, *drawn.arguments())
+
+
+def test_a_branch_gives_a_large_state():
+    def step(u, pulse):
+        inner = lambda u: scan(lambda v, _: (v.roll(1, 0) + v.roll(1, 1) / 9, None), u, length=2)[0]
+        return torch.cond(pulse > 0, inner, lambda u: inner(-u), (u,)), None
+
+    testing.check(lambda u, pulses: scan(step, u, pulses)[0], torch.randn(30, 30), torch.randn(9))

@@ -22,7 +22,8 @@ def with_carries(context: Context, nest: Nest, states: Collection[Buffer]) -> Ne
         target, source = copy
         # From the last copy back: those after this one saw `target` as it leaves it.
         earlier = {a: source if b == target else b for a, b in sources.items()} | {target: source}
-        is_state = target in states and target not in sources
+        # What no trip reads, such as the result of a branch, has had no first value.
+        is_state = target in states and target in nest.reads and target not in sources
         is_free = source in (*local, *last.locals, *earlier)  # nothing needs it after the trip
         if not (is_state and is_free and len(set(earlier.values())) == len(earlier)):
             break
