@@ -27,7 +27,7 @@ _FAMILIES = {
     "it samples at positions that depend on the data": (
         r"grid_sampler_\dd|fractional_max_pool\dd|_upsample_.*_aa"
     ),
-    "kernels do not compute in complex numbers": r"complex|polar",
+    "only complex64 and complex128 are fused, as pairs of reals": r"complex|polar",
     "it sorts or searches": (
         r"(arg)?sort|topk|kthvalue|(nan)?median|mode|_?unique.*|searchsorted|bucketize|_?hist.*|isin"
     ),
