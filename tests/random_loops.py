@@ -10,10 +10,9 @@ shape [B, W] and the program's dtype, and `{new}` is the name of its result. The
 | `ids`, `i` | [B] and [], integers below 5 | `mask` | [B], bool |
 | `count` | the steps so far, an integer carry | `trips` | [], an integer from 0 to 3 |
 
+Write `table.t()`: torch's `while_loop` takes `table.T` for a second operand, and refuses aliases.
 `api` has `scan`, torch's `while_loop` and ours as `while_rows`, or Python loops for the reference.
-    ),
 `PIVOTED` is a [W, W] matrix that needs pivoting, and stays regular if no entry moves by over 1/4.
-`api` has `scan` and `while_loop`: ours, or Python loops for the reference.
 """
 
 import random
@@ -42,6 +41,8 @@ STEPS = {
     "gate": Kind("{new} = {a}.sigmoid() * {b}"),
     "cell": Kind("{new} = ({a} @ w + {b}).tanh()"),
     "linear": Kind("{new} = F.linear({a}, w, bias).sin()"),
+    "pairs": Kind("{new} = (torch.stack(({a}, {b}.cos()), 1) @ w).tanh().mean(1)"),
+    "columns": Kind("{new} = (w @ torch.cat(({a}, x)).T).T.unflatten(0, (2, -1)).sin().mean(0)"),
     "derived weight": Kind("{new} = {a} @ w.softmax(0) * rate"),
     "norm": Kind("{new} = F.layer_norm({a} + {b}.cos() * bias, (W,), bias, eps=0.1)"),
     "softmax": Kind("{new} = ({a} * bias).softmax(-1)"),
@@ -64,16 +65,17 @@ STEPS = {
         "{new} = {a}.clone()\n{new}[..., i % W] += {b}[count % B, 0]", needs_scan=True
     ),
     "gradient": Kind("{new} = torch.func.grad(lambda q: (q @ w).sin().sum())({a})"),
+    # Dynamo cannot hand the very result of torch's loop, if it is trained, to another subgraph.
     "inner while": Kind(
         "{new} = api.while_loop(lambda k, z: k < i, lambda k, z: (k + 1, (z * bias).cos()), "
-        "(count * 0, {a}.clone(memory_format=torch.contiguous_format)))[1]"
+        "(count * 0, {a}.clone(memory_format=torch.contiguous_format)))[1].clone()"
     ),
     "dropout": Kind("{new} = F.dropout({a}.contiguous(), 0.25)"),
     "noise": Kind("{new} = {a} + torch.randn(B, W, dtype=x.dtype) * torch.rand(W) * rate", SINGLE),
     "chance": Kind(
         "{new} = {a} * (x * bias).sigmoid().contiguous().bernoulli() + torch.randint(2, (B, 1))"
     ),
-    "sample": Kind("{new} = {a}.cos() * table[(x @ table.T).softmax(1).multinomial(1)[:, 0]]"),
+    "sample": Kind("{new} = {a}.cos() * table[(x @ table.t()).softmax(1).multinomial(1)[:, 0]]"),
     "branch": Kind(
         "{new} = torch.cond(i > 1, lambda z: (z @ w).tanh(), lambda z: z * rate, "
         "({a}.clone(memory_format=torch.contiguous_format),))"
@@ -111,7 +113,7 @@ STEPS = {
 # Each gives an output of the step, of any shape and dtype.
 OUTPUTS = {
     "value": Kind("{new} = {a}"),
-    "projection": Kind("{new} = ({a} @ table.T).log_softmax(1)"),
+    "projection": Kind("{new} = ({a} @ table.t()).log_softmax(1)"),
     "row sums": Kind("{new} = {a}.square().sum(1)"),
     "argmin": Kind("{new} = (x * bias).argmin(keepdim=True)"),
     "rolled scalar": Kind("{new} = x.sum().roll(1)"),
@@ -125,11 +127,14 @@ OUTPUTS = {
 TOTALS = {
     "sum": Kind("{new} = {a}.sum(0) * bias"),
     "outer product": Kind("{new} = {a}.T @ {b}"),
+    "wide products": Kind("{new} = (torch.cat(({a}, x)).T @ torch.cat((x, {b}))).double() * 3"),
     "histogram": Kind("{new} = torch.zeros_like(table).index_put((ids,), {a}, accumulate=True)"),
     "widened": Kind("{new} = (ids + 2.0**21).sum().double()"),
     "rounded terms": Kind("{new} = {a}.detach().sum(1).bfloat16().to({a}.dtype)"),
     "half products": Kind(
-        "{new} = ({a}.detach().tanh() + 70).half()\n{new} = ({new}.T @ ({new} + 1)).float()", HALF
+        "{new} = ({a}.detach().tanh() + (70 if B < 5 else 20)).half()\n"
+        "{new} = ({new}.T @ ({new} + 1)).float()",
+        HALF,
     ),
     "half factor": Kind(
         "{new} = (ids + 3000.0).sum() * bias.detach().cos().half().float()", SINGLE
@@ -137,6 +142,7 @@ TOTALS = {
 }
 
 _INPUTS = "first, xs, scalars, all_ids, w, table, bias, rate, mask, trips"
+_BATCH_AXES = {0: 0, 1: 1, 3: 1, 8: 0}
 
 
 def python_while(test, body, carried):
@@ -163,21 +169,22 @@ OURS = types.SimpleNamespace(
 
 
 class RandomLoop:
-    """A `scan` or a `while_loop` with two states and a total. It holds each kind in `including`."""
+    """A `scan` or a `while_loop` with two states and a total. It holds each kind in `including`.
 
-    def __init__(self, seed, including=()):
+    With a `batch` of 16 or more, a product that sums over the batch is added up row by row.
+    """
+
+    def __init__(self, seed, including=(), batch=None):
         self.seed, self.random = seed, random.Random(seed)
         choose = self.random.choice
-        self.length, self.batch, self.width = (
-            choose((1, 2, 7, 9)),
-            choose((1, 3, 4)),
-            choose((2, 6)),
-        )
+        self.length, self.batch, self.width = map(choose, ((1, 2, 7, 9), (1, 3, 4, 17), (2, 6)))
+        self.batch = batch or self.batch
         self.dtype = choose((torch.float32, torch.float64))
         self.trains, self.is_while = self.random.random() < 0.6, self.random.random() < 0.25
         self.tolerance = 1e-9 if self.dtype == torch.float64 else SINGLE
         self.kinds, self._values, self._including = [], ["x", "h", "g"], including
-        lines = [self._line(STEPS, f"v{n}", n) for n in range(max(len(including), choose((2, 4))))]
+        count = max(sum(name in STEPS for name in including), choose((2, 4)))
+        lines = [self._line(STEPS, f"v{n}", n) for n in range(count)]
         nexts = f"{self._values[-1]}, {choose(self._values)}"
         lines += [self._line(OUTPUTS, "y"), self._line(TOTALS, "term")]
         self.source = self._around("\n".join(lines), nexts)
@@ -225,9 +232,11 @@ class RandomLoop:
         captures = floats(w, w), floats(5, w), floats(w), floats()
         return *rows, *captures, mask, torch.tensor(self.seed % 4)
 
-    def outcome(self, function):
+    def outcome(self, function, batch_is_dynamic=False):
         """The results, the gradients, and where the generator is left."""
         inputs = self.inputs()
+        for number, axis in _BATCH_AXES.items() if batch_is_dynamic else ():
+            torch._dynamo.maybe_mark_dynamic(inputs[number], axis)
         torch.manual_seed(self.seed)
         results = pytree.tree_leaves(function(*inputs))
         generator, grads = torch.Generator().manual_seed(0), ()
@@ -239,10 +248,11 @@ class RandomLoop:
             grads = [torch.zeros_like(x) for x in inputs if x.requires_grad]
         return [*results, *grads, torch.rand(2)]
 
-    def check(self, backend, **options):
+    def check(self, backend, batch_is_dynamic=False, **options):
         compiled = torch.compile(self.function(OURS), backend=backend, fullgraph=True, **options)
         expected = self.outcome(self.function(REFERENCE))
-        for n, (got, want) in enumerate(zip(self.outcome(compiled), expected, strict=True)):
+        found = self.outcome(compiled, batch_is_dynamic)
+        for n, (got, want) in enumerate(zip(found, expected, strict=True)):
             rtol = max(self.tolerance, SINGLE * (want.dtype != torch.float64))
             rtol = rtol * want.is_floating_point()
             atol = rtol * max(float(want.detach().double().abs().max()), 1)
