@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ....ir.dtypes import HALVES
 from ....lowering.nodes import aten, example, size_hint
@@ -119,7 +120,10 @@ class Tape:
             results = steps_back(*modules, kept, starts, *rest, *order, dims)
         else:
             results = steps(module, starts, *rest, self.length, not self.reverse, 0, dims)
-        return {i: x.to(operands[i].dtype) for i, x in zip(wanted, results)}
+        found = {i: x.to(operands[i].dtype) for i, x in zip(wanted, results)}
+        if statically_known_true(self.length > 0):  # A first carry that is not read gets no zeros.
+            return {i: x for i, x in found.items() if any(i in reads for reads in loop.reads)}
+        return found
 
     def _plan(
         self, joint: StepGraph, gradients: Sequence[fx.Node], twins: dict[fx.Node, fx.Node]

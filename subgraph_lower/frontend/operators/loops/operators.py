@@ -121,7 +121,9 @@ def _fake_steps(
     stacks = [_empty_stack(row, length, dim) for row, dim in zip(rows, dims, strict=True)]
     ys = [y.new_empty_strided(y.shape, y.stride()) for y in stacks]  # which are not views
     kept = [_empty_stack(carry, (length + chunk - 1) // chunk) for carry in carries if chunk]
-    return *[each.new_empty(each.shape) for each in carries], *ys, *map(torch.empty_like, kept)
+    # `new_empty` of a tensor whose value torch knows is a constant too, of whatever was in memory.
+    lasts = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in carries]
+    return *lasts, *ys, *map(torch.empty_like, kept)
 
 
 def _fake_steps_back(

@@ -27,6 +27,7 @@ _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge}
 def first_step(carries: list[Tensor], rows: list[Tensor], *order: Any) -> list[Tensor]:
     _start_picking()
     if (transform := functorch.innermost()) is None:
+        carries, rows = ([*map(_without_value, each)] for each in (carries, rows))
         slices = [x.new_empty_strided(x.shape[1:], x.stride()[1:]) for x in rows]
         return requiring_grad([carry.new_empty(carry.shape) for carry in carries] + slices)
     # Dynamo takes a derivative for zero if the result does not seem to depend on the operand.
@@ -46,6 +47,13 @@ def all_steps(outputs: list[Tensor], carried: int, length: int, dim: int) -> lis
         y.expand([length if n == dim % y.dim() else -1 for n in range(y.dim())]) for y in stacks
     ]
     return [x.clone(memory_format=torch.contiguous_format) for x in outputs[:carried] + stacks]
+
+
+def _without_value(x: Tensor) -> Tensor:
+    """Torch knows the value of `torch.tensor(0)`, and would make a constant of its `new_empty`."""
+    if getattr(x, "constant", None) is None:
+        return x
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
 
 
 def _start_picking() -> None:
