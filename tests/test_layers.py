@@ -68,3 +68,24 @@ def test_each_frozen_layer_keeps_its_own_weights_in_the_cache_too(monkeypatch, t
     totals = subgraph_lower.counters.snapshot()
     # The first layer and all the others, for 5 rows and for any number.
     assert totals["graph_cache_hits"] == totals["graph_cache_misses"] == totals["graphs"] == 4
+
+
+def with_detached_statistics(x, *weights):
+    norms = []
+    for w in weights:
+        x = x + (x @ w).tanh()
+        norms.append((0 * x).square().sum().sqrt())  # Its derivative is infinite.
+    return x, torch.stack(norms).detach()
+
+
+def with_a_known_index(x, *weights):
+    at = torch.tensor(2)
+    for w in weights:
+        x = x + (x @ w).tanh() * w[at]
+    return x
+
+
+@pytest.mark.parametrize("model", [with_detached_statistics, with_a_known_index])
+def test_what_a_graph_of_its_own_could_not_know(model):
+    make = lambda: (torch.randn(4, 6), *[torch.randn(6, 6, requires_grad=True) for _ in range(10)])
+    agree(model, make, kernels=False)

@@ -139,14 +139,14 @@ def _can_cross(node: fx.Node) -> bool:
     x = value_of(node)
     if not isinstance(x, Tensor):
         return isinstance(x, torch.SymInt)
-    return str(x.storage_offset()) == "0" and not (x.is_conj() or x.is_neg())
+    is_known = getattr(x, "constant", None) is not None  # so it may serve as an index or a size
+    return str(x.storage_offset()) == "0" and not (x.is_conj() or x.is_neg() or is_known)
 
 
 def _are_independent(graph: fx.Graph, pieces: Sequence[Piece]) -> bool:
     """Whether only plain values pass between them, and no mode or hidden write does."""
     crossing = [x for piece in pieces for x in piece.inputs if x.op != "placeholder"]
-    values = [x for node in graph.nodes if node.op != "placeholder" for x in leaves(value_of(node))]
-    trains = any(getattr(x, "requires_grad", False) for x in values)
+    trains = any(_is_trained(node) for node in graph.nodes if node.op != "placeholder")
     written, seen = written_storages(graph.nodes), list[Any]()
     for piece in pieces:
         given = [storage for x in piece.inputs if (storage := storage_of(value_of(x))) in written]
@@ -158,7 +158,23 @@ def _are_independent(graph: fx.Graph, pieces: Sequence[Piece]) -> bool:
     is_saved_safely = not trains or len(set(seen)) == len(seen)
     results = [x for piece in pieces for x in piece.outputs]
     are_plain = all(isinstance(value_of(x), (Tensor, torch.SymInt)) for x in results)
-    return is_saved_safely and are_plain and all(map(_can_cross, crossing))
+    # A piece's backward takes zeros for a gradient that never comes, and zero times inf is NaN.
+    all_get_one = _reached_by_gradients(graph, written).issuperset(filter(_is_trained, crossing))
+    return is_saved_safely and are_plain and all_get_one and all(map(_can_cross, crossing))
+
+
+def _is_trained(node: fx.Node) -> bool:
+    return any(getattr(x, "requires_grad", False) for x in leaves(value_of(node)))
+
+
+def _reached_by_gradients(graph: fx.Graph, written: set[int | None]) -> set[fx.Node]:
+    reached: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        is_written = storage_of(value_of(node)) in written
+        passes_on = _is_trained(node) and (node in reached or is_written)
+        if passes_on or node.op == "output" or name_of(node) == "setitem":
+            reached.update(node.all_input_nodes)
+    return reached
 
 
 def _restores_modes(nodes: Sequence[fx.Node]) -> bool:
