@@ -35,7 +35,12 @@ from torch._functorch._aot_autograd.logging_utils import setup_stacktrace_preser
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper as lift
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    FakeTensor,
+    FakeTensorMode,
+    is_fake,
+)
 from torch._subclasses.functional_tensor import (
     FunctionalTensor,
     FunctionalTensorMode,
@@ -51,6 +56,7 @@ __all__ = [
     "BackendCompilerFailed",
     "ComptimeContext",
     "ConstantSource",
+    "DataDependentOutputException",
     "FakeTensor",
     "FakeTensorMode",
     "FunctionalTensor",

@@ -16,14 +16,16 @@ from ..compat.tracing import FakeTensor
 from ..ir import leaves
 
 _PLACE = ("stack_trace", "nn_module_stack", "source_fn_stack")
+_OWN_OPERATORS = "_ops.aten", "_ops.prims"
 
 
 def name_of(node: fx.Node) -> str:
     """The name of a method, or of a function from torch or `operator`."""
     if node.op == "call_method":
         return str(node.target)
-    home = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    is_known = node.op == "call_function" and home in ("torch", "_operator")
+    home, _, rest = (getattr(node.target, "__module__", None) or "").partition(".")
+    is_custom = rest.startswith("_ops.") and rest not in _OWN_OPERATORS  # It may have any name.
+    is_known = node.op == "call_function" and home in ("torch", "_operator") and not is_custom
     return getattr(node.target, "__name__", "") if is_known else ""
 
 

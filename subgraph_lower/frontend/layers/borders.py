@@ -139,7 +139,7 @@ def _can_cross(node: fx.Node) -> bool:
     x = value_of(node)
     if not isinstance(x, Tensor):
         return isinstance(x, torch.SymInt)
-    is_known = getattr(x, "constant", None) is not None  # so it may serve as an index or a size
+    is_known: bool = getattr(x, "constant", None) is not None  # It may be an index or a size.
     return str(x.storage_offset()) == "0" and not (x.is_conj() or x.is_neg() or is_known)
 
 
@@ -159,7 +159,8 @@ def _are_independent(graph: fx.Graph, pieces: Sequence[Piece]) -> bool:
     results = [x for piece in pieces for x in piece.outputs]
     are_plain = all(isinstance(value_of(x), (Tensor, torch.SymInt)) for x in results)
     # A piece's backward takes zeros for a gradient that never comes, and zero times inf is NaN.
-    all_get_one = _reached_by_gradients(graph, written).issuperset(filter(_is_trained, crossing))
+    reached = _reached_by_gradients(graph, written)
+    all_get_one = all(x in reached for x in crossing if _is_trained(x))
     return is_saved_safely and are_plain and all_get_one and all(map(_can_cross, crossing))
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ir import leaves
 from .notes import Unrollable
 from .numbers import Affine, Arithmetic, Changing, Series
 
@@ -40,6 +41,8 @@ class Access(NamedTuple):
     def of(name: str, args: Sequence[Any]) -> Access:
         """From the arguments of `getitem`, `setitem`, `select` or `narrow`."""
         rank = args[0].dim()
+        if any(isinstance(x, Series) and x.sample is False for x in leaves(args[1:2])):
+            raise Unrollable("it indexes by a truth value that changes with the trip")
         if name in ("select", "narrow"):
             return Access(((args[1] % rank, *args[2:]),), (...,))
         index = args[1] if isinstance(args[1], tuple) else (args[1],)

@@ -160,6 +160,9 @@ class _Fusion:
         loop, dim = self._opened(rows.args[0]), dim % value_of(whole).dim()
         if is_cat and (whole.args[1] % value_of(whole).dim() != dim or not _are_rows(pieces, dim)):
             return False
+        kept = [*loop.graph.output_node().all_input_nodes, *leaves(loop.loop.args[2])]
+        if not self._written.isdisjoint(storage_of(value_of(x)) for x in kept):
+            return False  # A later trip may change a row before it is stacked.
         way = self._way(user, whole, dim)
         if not way or not self._shrinks(user, way[1], elements(whole)):
             return False

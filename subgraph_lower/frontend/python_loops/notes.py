@@ -20,6 +20,7 @@ FEWEST_TRIPS = 8  # A shorter loop compiles soon enough as it is.
 LONG = 32  # From so many trips on, an unrolled loop is worth a warning.
 
 TRACED_ONCE, ROLLED, UNROLLED, BUILT_IN = "traced once", "rolled", "unrolled", "recurrent layers"
+TAKES_A_GRADIENT = "its graph calls torch.autograd.grad"
 _KEY = "subgraph_lower_loop"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.DictComp)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ...lowering.nodes import size_hint
 from ..dynamo_nodes import name_of, value_of
 from .notes import Unrollable
 
+_BASIC = "add", "sub", "mul", "truediv"
 _ARITHMETIC = {
     name + suffix if prefix == "" else prefix + name
-    for name in ("add", "sub", "mul", "div", "truediv")
+    for name in (*_BASIC, "div")
     for prefix, suffix in (("", ""), ("", "_"), ("i", ""))
 }
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
@@ -23,6 +27,10 @@ _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _FILLS = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "new_tensor": 1}
 _FILLS |= {"full": 1, "full_like": 1, "new_full": 2}
 _INDICES = {"getitem": 1, "setitem": 1, "select": 2, "narrow": 2}
+_IN_PLACE = {getattr(operator, f"i{x}"): getattr(operator, x) for x in _BASIC}
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_TOO_LARGE = "an integer in it grows beyond 64 bits"
+_LARGEST_SIZE = 2**24  # what a dynamic size counts as, in asking whether an integer can overflow
 
 
 def changing_positions(node: fx.Node) -> tuple[int, ...]:
@@ -48,6 +56,15 @@ def _at(node: fx.Node, position: int) -> Any:
     return node.args[position] if position < len(node.args) else ()
 
 
+def function_of(node: fx.Node) -> Any:
+    """What it calls, if its first argument is a number. `n += x` changes none in place."""
+    if node.kwargs:
+        raise Unrollable(f"{name_of(node) or node.name} takes a number that changes with the trip")
+    if node.op == "call_method":
+        return lambda number, *args: getattr(number, name_of(node))(*args)
+    return _IN_PLACE.get(node.target, node.target)
+
+
 def at_trip(table: Sequence[int | float], trip: int) -> int | float:
     """How a body names a number that follows no formula."""
     return table[trip]
@@ -66,14 +83,16 @@ class Affine:
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """A number as an int64 or float64 tensor: for all rows, or with no axes for the current one."""
+    """A number as a tensor of its full width: for all rows, or with no axes for the current one."""
 
     values: Tensor
+    at: Callable[[int], Any] | None = None  # Python's own value in a row
+    largest: int = 2**31  # a bound on its magnitude, if it is an integer
 
     @property
     def sample(self) -> int | float:
         """A number that promotes as this one does."""
-        return 0.0 if self.values.is_floating_point() else 0
+        return next(kind(0) for kind, dtype in _DTYPES.items() if dtype == self.values.dtype)  # type: ignore[no-any-return]
 
 
 Changing = (Affine, Series)
@@ -92,9 +111,61 @@ class Arithmetic:
         return torch.arange(self.count, device=self.device) * number.step + number.start
 
     def apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Affine | Series:
-        if line := _affine(function, args):
+        if (line := _affine(function, args)) and self._largest(line) < 2**63:
             return line
-        return computed(function, [Series(self.table(x)) if type(x) is Affine else x for x in args])
+        at, bounds = _in_python(function, args), list(map(self._largest, args))
+        try:
+            if max(largest := _bound(function, bounds), *bounds) >= 2**63:
+                raise Unrollable(_TOO_LARGE)
+            series = [Series(self.table(x)) if type(x) is Affine else x for x in args]
+            values = computed(function, series).values
+        except Unrollable:
+            if at is None:
+                raise
+            return self._listed(at)
+        return Series(values, at, 0 if values.is_floating_point() else largest)
+
+    def _largest(self, number: Any) -> int:
+        if isinstance(number, Affine):
+            return self._largest(number.start) + abs(number.step) * self._largest(self.count)
+        if isinstance(number, (tuple, list)):
+            return max(map(self._largest, number))
+        if isinstance(number, torch.SymInt):
+            return max(abs(size_hint(number)), _LARGEST_SIZE)
+        if isinstance(number, Series):
+            return number.largest
+        return abs(number) if isinstance(number, int) else 0
+
+    def _listed(self, at: Callable[[int], Any]) -> Series:
+        """Has Python work out every row, which fixes their count."""
+        try:
+            values = [at(row) for row in range(self.count)]
+        except (ArithmeticError, ValueError) as error:
+            raise Unrollable(f"its arithmetic fails in some trip ({error})") from None
+        kind, *others = set(map(type, values))
+        if others or kind not in _DTYPES:
+            raise Unrollable("a number in it changes its type")
+        if (largest := self._largest(values)) >= 2**63:
+            raise Unrollable(_TOO_LARGE)
+        return Series(torch.tensor(values, dtype=_DTYPES[kind], device=self.device), at, largest)
+
+
+def _in_python(function: Callable[..., Any], args: Sequence[Any]) -> Callable[[int], Any] | None:
+    if any(isinstance(x, Series) and x.at is None for x in args):
+        return None
+
+    def value(x: Any, row: int) -> Any:
+        x = x.at(row) if isinstance(x, Changing) else x  # type: ignore[misc]
+        return x if size_hint(x) is x else guard_scalar(x)
+
+    return functools.cache(lambda row: function(*[value(x, row) for x in args]))
+
+
+def _bound(function: Callable[..., Any], bounds: Sequence[int]) -> int:
+    """On the magnitude of an integer that `computed` gives, from those on its operands."""
+    if function is operator.mul:
+        return bounds[0] * bounds[1]
+    return bounds[1] if function is operator.mod else sum(bounds)
 
 
 def _affine(function: Callable[..., Any], args: Sequence[Any]) -> Affine | None:
@@ -161,7 +232,7 @@ def with_numbers(node: fx.Node, run: Callable[[Sequence[Any]], Tensor], args: Se
     name, samples = name_of(node), [x.sample if isinstance(x, Series) else x for x in args]
     if name in _FILLS:
         return torch.empty_like(run(samples)).copy_(args[positions[0]].values)
-    operands = samples[-2:]
+    operands = samples[::2] if name == "where" and node.op == "call_method" else samples[-2:]
     common = torch.result_type(*operands)
     device = next(x.device for x in samples if isinstance(x, Tensor))
     # Eager rounds a number to a half's precision in order to compare it, but not for arithmetic.

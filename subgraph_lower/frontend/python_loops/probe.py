@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...compat.tracing import (
+    DataDependentOutputException,
     FunctionalTensorMode,
     detect_fake_mode,
     enable_python_dispatcher,
@@ -119,7 +121,11 @@ class Probe:
             self.inputs = [_stand_in(kind) for kind in self.kinds]
             interpreter = fx.Interpreter(self._body, garbage_collect_values=False)
             interpreter.extra_traceback = False
-            self.outputs = list(interpreter.run(self._trip, *self.inputs))
+            try:
+                self.outputs = list(interpreter.run(self._trip, *self.inputs))
+            except (GuardOnDataDependentSymNode, DataDependentOutputException):
+                # Dynamo knew the value, as it does for `torch.tensor(0) + 1`.
+                raise Unrollable("it needs the value of a tensor in Python") from None
             if torch.is_grad_enabled() != self._is_recording:
                 raise Unrollable("it switches gradients on or off for good")
         self.values = interpreter.env

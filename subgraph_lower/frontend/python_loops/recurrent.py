@@ -49,7 +49,7 @@ def _library_is_faster(kind: str, x: Tensor, states: Any, weights: Sequence[Tens
     has_kernel = kind == "lstm" and x.dtype == torch.float32 and states[0].shape == states[1].shape
     work = size_hint(states[0].size(1)) * size_hint(weights[1].numel()) if has_kernel else 0
     is_there = x.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return work in _LIBRARY_WINS and is_there
+    return work in _LIBRARY_WINS and bool(is_there)
 
 
 def recurrent_layers_as_loops(root: fx.GraphModule, context: Context) -> None:

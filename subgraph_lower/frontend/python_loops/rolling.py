@@ -25,7 +25,15 @@ from ..rewrites.context import Context
 from .bodies import Body
 from .large_trips import FEW_AND_LARGE, are_few_and_large
 from .loop import joined
-from .notes import FEWEST_TRIPS, ROLLED, Note, Unrollable, first_frame, loop_around
+from .notes import (
+    FEWEST_TRIPS,
+    ROLLED,
+    TAKES_A_GRADIENT,
+    Note,
+    Unrollable,
+    first_frame,
+    loop_around,
+)
 from .numbers import at_trip
 from .ordering import IS_ROW_COPY, order_by_trip
 from .repeats import repeats
@@ -41,11 +49,20 @@ def roll_loops(module: fx.GraphModule, context: Context) -> None:
     # The derivative of a loop has no derivative itself, as that of its trips has.
     if not module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
         _roll_within(module, context, is_body=False)
+    else:
+        lines = _calls_by_line(module.graph)
+        context.loops.add_leftovers(module.graph, lines, dict.fromkeys(lines, TAKES_A_GRADIENT))
+        for loop in filter(is_loop, module.graph.nodes):  # It comes after the last such call.
+            context.loops.add(Note.of(subgraph_of(loop.args[0])))
+
+
+def _calls_by_line(graph: fx.Graph) -> collections.Counter[str | None]:
+    return collections.Counter(node.stack_trace for node in graph.nodes if node.op[:4] == "call")
 
 
 def _roll_within(module: fx.GraphModule, context: Context, is_body: bool) -> None:
     graph = module.graph
-    lines = collections.Counter(node.stack_trace for node in graph.nodes if node.op[:4] == "call")
+    lines = _calls_by_line(graph)
     reasons: dict[str | None, str] = {}
     if max(lines.values(), default=0) >= FEWEST_TRIPS:
         order_by_trip(graph)

@@ -19,7 +19,16 @@ from ..dynamo_nodes import is_loop, name_of, storage_of
 from ..operators.loops.scan import run_loop
 from .accesses import Access, Window, gathered, rows_of
 from .notes import Unrollable, Unsettled
-from .numbers import Affine, Arithmetic, Changing, Series, computed, is_access, with_numbers
+from .numbers import (
+    Affine,
+    Arithmetic,
+    Changing,
+    Series,
+    computed,
+    function_of,
+    is_access,
+    with_numbers,
+)
 from .probe import Probe
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
@@ -48,8 +57,10 @@ class Trip(fx.Interpreter):
             if is_access(node):
                 return self._access(node, args)
             if not any(isinstance(x, Tensor) for x in leaves(args)) and not _makes_tensor(node):
-                return computed(node.target, args)  # type: ignore[arg-type]
-            run = lambda args: getattr(self, node.op)(node.target, args, kwargs)
+                return computed(function_of(node), args)
+            is_on_number = isinstance(args[0], Series) and not kwargs
+            target = function_of(node) if is_on_number and node.op != "call_method" else node.target
+            run = lambda args: getattr(self, node.op)(target, args, kwargs)
             return with_numbers(node, run, args)
 
     def _access(self, node: fx.Node, args: Sequence[Any]) -> Any:
@@ -176,7 +187,8 @@ class Steps:
         stacks = [y.movedim(dim % y.dim(), 0) for y in results[len(firsts) :]]
         carries = operands[: probe.carried]
         for n in self._carried:
-            carries[n] = probe.kinds[n].imposed_on(next(lasts))
+            kind = probe.kinds[n]._replace(requires_grad=probe.outputs[n].requires_grad)
+            carries[n] = kind.imposed_on(next(lasts))
         for n in self._updated:
             # A batch norm updates its statistics unseen by autograd, which may have saved them.
             unseen = () if probe.inputs[n]._version else (operands[n],)
@@ -246,7 +258,7 @@ class Steps:
                 continue
             if isinstance(values.get(node), _NUMBERS):
                 args, _ = _arguments(node, self._outside)
-                self._changing[node] = self._numbers.apply(node.target, args)
+                self._changing[node] = self._numbers.apply(function_of(node), args)
             elif is_access(node) and self._is_invariant(node.all_input_nodes[0]):
                 known = lambda x: values[x] if isinstance(values[x], Tensor) else self._outside(x)
                 access = Access.of(name_of(node), _arguments(node, known)[0])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch._dynamo.exc import RestartAnalysis
 
+from ...frontend.dynamo_nodes import storage_of
 from ...frontend.python_loops.leftovers import not_traced_once
 
 _MOST_RESTARTS = 40  # Dynamo gives up on a frame after 100, and needs some itself.
@@ -36,13 +37,29 @@ class Attempts:
     mutated: list[Any] = dataclasses.field(default_factory=list)  # variables, while a loop is open
     # Tensors that must keep these versions, since a copy is read in their place.
     copied: list[tuple[Site, Any, int]] = dataclasses.field(default_factory=list)
+    aliases: list[Any] = dataclasses.field(default_factory=list)  # from `.data`
+    hooked: list[Any] = dataclasses.field(default_factory=list)  # tensors
+    taken_over: list[Site] = dataclasses.field(default_factory=list)
+    depth: int = 0  # how many loops that were taken over have not ended
 
     def begin(self) -> None:
-        self.is_spoiled, self.open_loops, self.mutated, self.copied = False, [], [], []
+        vars(self).update(vars(Attempts(self.plans, self.restarts)))
+
+    def version_of(self, tensor: Any) -> int:
+        """Counts what has been done to it that a copy would miss."""
+        is_same = lambda x: storage_of(x) == storage_of(tensor)
+        writes = sum(x._version for x in [tensor, *filter(is_same, self.aliases)])
+        return int(writes + sum(map(is_same, self.hooked)))
+
+    def unroll_all(self, why: str) -> None:
+        """Starts the frame again if it has taken over a loop, and takes over none from then on."""
+        if self.taken_over:
+            self.restarts = _MOST_RESTARTS
+            self.taken_over[0].give_up(why)
 
     def finish(self) -> None:
         for site, tensor, version in self.copied:
-            if tensor._version != version:
+            if self.version_of(tensor) != version:
                 site.give_up("the tensors in its list are changed in place later")
         if self.is_spoiled:
             raise Restart(restart_reason="a loop must be traced in another way")
@@ -60,6 +77,7 @@ class Site:
         self._log, self.attempts = tx.speculation_log, Attempts.of(tx)
         self._key = tx.f_code, tx.instruction_pointer
         self.place: tuple[str, int] = tx.f_code.co_filename, tx.lineno
+        self.trips: tuple[Any, Any] = None, None  # while it is open: the index, and how many
 
     @property
     def plan(self) -> Plan | None:

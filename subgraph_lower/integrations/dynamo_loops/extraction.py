@@ -10,7 +10,14 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ...frontend.dynamo_nodes import add_call, is_loop, name_of, value_of, written_storages
+from ...frontend.dynamo_nodes import (
+    add_call,
+    is_loop,
+    name_of,
+    storage_of,
+    value_of,
+    written_storages,
+)
 from ...frontend.python_loops.bodies import Body
 from ...frontend.python_loops.notes import Note, Unrollable
 from ...frontend.python_loops.numbers import changing_positions
@@ -46,8 +53,11 @@ def extract(
     copies[trip] = add_call(trip, body.graph, operator.sub, body.trip, int(takes_first_trip))
     inside = lambda x: (copies.get(x) or body.capture(x)) if isinstance(x, fx.Node) else x
     numbers = {trip}
+    written = written_storages([*nodes, *[x for node in nodes for x in node.all_input_nodes]])
     for node in nodes:
         is_fixed = copies.keys().isdisjoint(node.all_input_nodes)
+        if depends_on_data(node):
+            is_fixed &= written.isdisjoint(storage_of(value_of(x)) for x in node.all_input_nodes)
         # Dynamo keeps the sizes and the floats that it has read, and may use them after the loop.
         if (
             node in copies

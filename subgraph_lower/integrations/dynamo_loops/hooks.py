@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 from collections.abc import Callable, Iterator
@@ -13,11 +12,12 @@ from torch import fx
 from torch._dynamo import variables
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase, tls
 
 from ...compat.tracing import tracing_rnns
 from ...frontend.dynamo_nodes import value_of
 from ...frontend.python_loops import recurrent
+from ...frontend.python_loops.notes import TAKES_A_GRADIENT, Unrollable
 from ..backends import backend_is_ours
 from .attempts import Attempts, Site
 from .extraction import without_offset
@@ -33,6 +33,7 @@ from .sequences import (
     items_of,
     node_of,
 )
+from .slices import as_first_slice
 from .tracing import trace_once
 
 Method = Callable[..., Any]
@@ -45,6 +46,9 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
         (InstructionTranslator, "run", _run),
         (InstructionTranslatorBase, "call_function", _call_function),
         (SideEffects, "mutation", _mutation),
+        (variables.TensorVariable, "method_attr_data", _data),
+        (variables.TensorVariable, "method_register_hook", _register_hook),
+        (variables.StringFormatVariable, "__init__", _format),
     ]
     for owner, name, hook in methods:
         yield owner, name, _around(getattr(owner, name), hook)
@@ -60,12 +64,19 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
 
 def _around(original: Method, hook: Method) -> Method:
     @functools.wraps(original)
-    def method(self: Any, *args: Any) -> Any:
-        output = self.output_graph_weakref() if isinstance(self, SideEffects) else self.output
-        is_ours = output is not None and _is_ours(output)
-        return hook(self, original, *args) if is_ours else original(self, *args)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (output := _output_of(self)) is not None and _is_ours(output):
+            return hook(self, original, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
     return method
+
+
+def _output_of(owner: Any) -> Any:
+    if isinstance(owner, SideEffects):
+        return owner.output_graph_weakref()
+    is_translator = isinstance(owner, InstructionTranslatorBase)
+    return getattr(owner if is_translator else getattr(tls, "current_tx", None), "output", None)
 
 
 def _is_ours(output: Any) -> bool:
@@ -87,6 +98,23 @@ def _mutation(effects: Any, original: Method, variable: Variable) -> None:
     if attempts.open_loops:
         attempts.mutated.append(variable)
     original(effects, variable)
+
+
+def _data(tensor: Variable, original: Method, tx: Any) -> Variable:
+    Attempts.of(tx).aliases.append(value_of(node_of(alias := original(tensor, tx))))
+    return alias
+
+
+def _register_hook(tensor: Variable, original: Method, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    Attempts.of(tx).hooked.append(value_of(node_of(tensor)))
+    return original(tensor, tx, *args, **kwargs)
+
+
+def _format(text: Variable, original: Method, *args: Any, **kwargs: Any) -> None:
+    """Dynamo takes text that it does not know yet for no key of any dictionary."""
+    if Attempts.of(InstructionTranslator.current_tx()).open_loops:
+        raise Unrollable("it makes text of a number that it does not know")
+    original(text, *args, **kwargs)
 
 
 def _can_take_over(tx: Any) -> bool:
@@ -122,8 +150,10 @@ def _subscript(tx: Any, original: Method, instruction: Any) -> None:
 
 
 def _index(tx: Any, original: Method, instruction: Any) -> None:
-    is_of_trip = Attempts.of(tx).open_loops and is_tensor(tx.stack[-2].realize())
-    with as_first_row(tx.stack[-1]) if is_of_trip else contextlib.nullcontext():
+    (container, index), loops = tx.stack[-2:], Attempts.of(tx).open_loops
+    if not loops or not is_tensor(container := container.realize()):
+        return original(tx, instruction)  # type: ignore[no-any-return]
+    with as_first_row(index), as_first_slice(container, index, loops):
         original(tx, instruction)
 
 
@@ -140,7 +170,9 @@ def _call_function(tx: Any, original: Method, function: Variable, args: Any, kwa
         # A subgraph takes every symbol in its operands as an input, and could not take the trip.
         for node in map(node_of, filter(is_tensor, args)):
             node.meta["example_value"] = without_offset(value_of(node))
-    _leave_to_library(tx, vars(function.realize()).get("value"), args)
+    if _takes_a_gradient(held := vars(function.realize())):
+        Attempts.of(tx).unroll_all(TAKES_A_GRADIENT)
+    _leave_to_library(tx, held.get("value"), args)
     result = _of_long_list(tx, function.realize(), args, kwargs)
     if result is None and _can_take_over(tx):
         result = deferred(tx, function, args, kwargs)
@@ -159,6 +191,14 @@ def _leave_to_library(tx: Any, function: Any, args: Any) -> None:
     stays = values[0].is_cpu or tx.one_graph or tx.error_on_graph_break
     if recurrent.is_packed(values) or not stays:
         raise Unsupported(f"subgraph_lower leaves torch.{kind} to the library for such inputs")
+
+
+def _takes_a_gradient(held: dict[str, Any]) -> bool:
+    """Whether a call of the variable with these fields adds a backward to the graph."""
+    name, function = held.get("name"), held.get("value")
+    is_grad = function is torch.autograd.grad or function is torch.autograd.backward
+    is_method = isinstance(name, str) and name == "backward" and "obj" in held
+    return (is_grad or is_method) and getattr(torch._dynamo.config, "trace_autograd_ops", False)
 
 
 def _of_long_list(tx: Any, function: Variable, args: Any, kwargs: Any) -> Variable | None:

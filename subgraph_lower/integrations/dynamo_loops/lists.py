@@ -11,11 +11,16 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...frontend.dynamo_nodes import value_of
 from ...frontend.python_loops.loop import joined
+from ...frontend.python_loops.signatures import type_of
 from .attempts import Site
 from .sequences import Variable, call, constant, integer, is_tensor, node_of, row
+
+_MISUSED = "the list that it fills is used for more than `stack` and `cat`"
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Stack(NamedTuple):
@@ -23,9 +28,11 @@ class Stack(NamedTuple):
 
     rows: Variable
     ends: tuple[Variable, Variable]  # the first and the last item, if they are at hand
+    example: Any  # the value of an item
 
     def flipped(self, tx: Any) -> Stack:
-        return Stack(self.rows.call_method(tx, "flip", [constant(0)], {}), self.ends[::-1])
+        rows = self.rows.call_method(tx, "flip", [constant(0)], {})
+        return Stack(rows, self.ends[::-1], self.example)
 
 
 class LongList:
@@ -37,7 +44,7 @@ class LongList:
         self.growth: Growth | None = None
 
     def _refuse(self, *args: Any) -> NoReturn:
-        self.site.give_up("the list that it fills is used for more than `stack` and `cat`")
+        self.site.give_up(_MISUSED)
 
     __getattr__ = __iter__ = __len__ = __getitem__ = __setitem__ = __delitem__ = _refuse
     __add__ = __radd__ = __mul__ = __eq__ = __reversed__ = __contains__ = _refuse  # type: ignore
@@ -69,9 +76,18 @@ class LongList:
             return self._slice(tx, index.as_python_constant())
         if self.growth and (found := self.growth.item(index)) is not None:
             return found
-        if type(position := integer(index)) is int and (found := self._near(position)):
+        position = integer(index)
+        if position is not None and not self.growth:
+            is_last = statically_known_true(position + 1 == integer(self.length(tx)))
+            position = -1 if is_last else position
+        if type(position) is int and (found := self._near(position)):
             return found
-        return row(tx, self.as_tensor(tx), 0, index)
+        if self.site.attempts.depth:  # Another loop goes through the items.
+            return row(tx, self.as_tensor(tx), 0, index)
+        # One row of a stack would share its memory with the others, and give them a gradient.
+        if type(position) is int and position >= 0 and (plan := self.site.plan):
+            self.site.retry(plan._replace(first=max(plan.first, position) + 1), _MISUSED)
+        self._refuse()
 
     def _near(self, position: int) -> Variable | None:
         """An item that no stack comes before, as seen from the end that `position` counts from."""
@@ -107,7 +123,14 @@ class LongList:
 
     def join(self, tx: Any, dim: int, flatten: bool) -> Variable:
         """`torch.stack` of the items, or `torch.cat`."""
-        if self.growth or any(tensor._version != version for tensor, version in self.copied):
+        version_of = self.site.attempts.version_of
+        if self.growth or any(version_of(tensor) != version for tensor, version in self.copied):
+            self._refuse()
+        examples = self._examples()
+        try:
+            with examples[0].fake_mode:
+                like = (torch.cat if flatten else torch.stack)(examples * 2, dim)
+        except (RuntimeError, IndexError):
             self._refuse()
         pieces = []
         for part in self.parts:
@@ -117,14 +140,23 @@ class LongList:
             elif not flatten:
                 part = part.call_method(tx, "unsqueeze", [constant(dim)], {})
             pieces.append(part)
-        return call(tx, torch.cat, variables.ListVariable(pieces), dim)
+        whole = call(tx, torch.cat, variables.ListVariable(pieces), dim)
+        if like.is_contiguous():
+            return whole
+        layout = {"memory_format": constant(_CHANNELS_LAST[like.dim()])}
+        return whole.call_method(tx, "contiguous", [], layout)
+
+    def _examples(self) -> list[Any]:
+        return [x.example if isinstance(x, Stack) else value_of(node_of(x)) for x in self.parts]
 
     def as_tensor(self, tx: Any) -> Variable:
         """The items as rows, for another loop to read."""
-        whole = self.join(tx, 0, flatten=False)
+        if len(set(map(type_of, self._examples()))) > 1:
+            self._refuse()
+        whole, attempts = self.join(tx, 0, flatten=False), self.site.attempts
         singles = [value_of(node_of(x)) for x in [whole, *self.parts] if not isinstance(x, Stack)]
-        versions = [*self.copied, *[(x, x._version) for x in singles]]
-        self.site.attempts.copied += [(self.site, *each) for each in versions]
+        versions = [*self.copied, *[(x, attempts.version_of(x)) for x in singles]]
+        attempts.copied += [(self.site, *each) for each in versions]
         return whole
 
 
@@ -188,9 +220,10 @@ class Growth:
         """Puts in the items of all the trips that this one stood for."""
         if has_first_trip:
             self._list.parts.pop(0 if self.at_front else -1)
-        part = Stack(stack, (None, self.added))
+        part = Stack(stack, (None, self.added), example)
         self._list.growth = None
-        self._list.copied = [*self._list.copied, (example, example._version)]
+        version = self._site.attempts.version_of(example)
+        self._list.copied = [*self._list.copied, (example, version)]
         if self.at_front:
             self._list.parts.insert(0, part.flipped(tx))
         else:

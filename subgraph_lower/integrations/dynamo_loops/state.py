@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -75,6 +76,8 @@ class State:
         held |= _within(("attribute",), self._effects.store_attr_mutations.get(variable, {}))
         if generator := vars(variable).get("inline_tracer"):
             held |= _of_frame(generator) | {("stack", "at"): generator.instruction_pointer}
+        if isinstance(variable, variables.iter.IteratorVariable):  # Not all report a mutation.
+            held |= {("stack", name): _position(x) for name, x in vars(variable).items()}
         return held
 
     def variables(self) -> list[Variable]:
@@ -88,6 +91,13 @@ class State:
                 if len(new) == len(old) + 1:
                     at_front = bool(old) and all(a is b for a, b in zip(old, new[1:]))
                     yield variable, at_front and not all(a is b for a, b in zip(old, new))
+
+
+def _position(field: Any) -> int | None:
+    """How far an iterator has come, if this field of it tells."""
+    if type(field) is int:
+        return field
+    return operator.length_hint(field) if issubclass(type(field), Iterator) else None
 
 
 def _is_made_here(variable: Variable) -> bool:
@@ -129,7 +139,7 @@ class Comparison:
     def _pair(self, old: Any, new: Any, name: Any) -> None:
         if not isinstance(old, variables.VariableTracker):
             if old != new:
-                raise Unrollable("it advances a generator")
+                raise Unrollable("it advances an iterator or a generator")
             return
         old, new = old.unwrap(), new.unwrap()
         if _is_lazy(old) and old is new:

@@ -33,10 +33,13 @@ def trace_once(tx: Any, site: Site, plan: Plan, items: Items) -> None:
         part.use_up()
     tx.push(variables.lists.ListIteratorVariable([], mutation_type=ValueMutationNew()))
     tracer = _Tracer(tx, site, plan, items)
+    site.attempts.taken_over.append(site)
+    site.attempts.depth += 1
     try:
         tracer.trace()
     except Unrollable as reason:
         site.retry(tracer.next_plan(reason), str(reason))
+    site.attempts.depth -= 1
 
 
 class _Tracer:
@@ -84,12 +87,10 @@ class _Tracer:
         growths = [Growth(site, *each, trip.sym_num) for each in grown]
         old = State(tx, [x.recent for x in growths])
         firsts = self._make_generic(old, older)
+        _forget_values(old, firsts)
 
-        attempts.open_loops.append(site)
         mutated = len(attempts.mutated)
-        self._loop.run_trip(self._items.at(tx, call(tx, operator.add, trip, self._plan.first)))
-        attempts.open_loops.pop()
-
+        self._run_unknown_trip(trip, count, old)
         self._forget_dead_locals()
         for counter in counters:
             counter.take_back()
@@ -141,6 +142,18 @@ class _Tracer:
         torch._check(trip.sym_num < count)
         return trip
 
+    def _run_unknown_trip(self, trip: Variable, count: Variable, state: State) -> None:
+        tx, site = self._tx, self._site
+        tensors = [(x, node_of(x)) for x in state.variables() if is_tensor(x)]
+        site.trips = trip.sym_num, integer(count)
+        site.attempts.open_loops.append(site)
+        # Dynamo would take an `assert` about the index on trust.
+        with torch._dynamo.config.patch(rewrite_assert_with_torch_assert=False):
+            self._loop.run_trip(self._items.at(tx, call(tx, operator.add, trip, self._plan.first)))
+        site.attempts.open_loops.pop()
+        if any(node_of(x) is not node for x, node in tensors):
+            raise Unrollable("it registers a hook on a tensor that it did not make")
+
     def _forget_dead_locals(self) -> None:
         tx, has_last = self._tx, bool(self._plan.last)
         for name in self._loop.dead_locals(within=has_last):
@@ -184,6 +197,17 @@ class _Tracer:
 
     def _proxy(self, node: fx.Node) -> fx.Proxy:
         return fx.Proxy(node, self._tx.output.current_tracer)
+
+
+def _forget_values(state: State, firsts: dict[int, Any]) -> None:
+    """Dynamo folds small constant tensors, and would take one trip's value for that of all."""
+    for variable in filter(is_tensor, state.variables()):
+        value = value_of(node_of(variable))
+        may_change = id(variable) in firsts or (not value.is_inference() and value._version)
+        if may_change and getattr(value, "constant", None) is not None:
+            if not value.is_floating_point():  # With no value it could not be an index or a size.
+                raise Unrollable("it counts in a tensor whose value Dynamo knows")
+            value.fake_mode.fake_tensor_converter.invalidate_constant_aliases(value.constant)
 
 
 def _lists_agree(state: State, first_trip: FirstTrip) -> bool:
