@@ -140,7 +140,8 @@ def _can_cross(node: fx.Node) -> bool:
     if not isinstance(x, Tensor):
         return isinstance(x, torch.SymInt)
     is_known: bool = getattr(x, "constant", None) is not None  # It may be an index or a size.
-    return str(x.storage_offset()) == "0" and not (x.is_conj() or x.is_neg() or is_known)
+    is_lazy = bool(x.is_conj() or x.is_neg())
+    return bool(str(x.storage_offset()) == "0" and not (is_lazy or is_known))
 
 
 def _are_independent(graph: fx.Graph, pieces: Sequence[Piece]) -> bool:
