@@ -9,7 +9,7 @@ for loops and optimizers, so only our figures are given there, and loops have a 
 
 Instructions are summed, and programs are the fewest, over the launches that touch a large tensor.
 A library's product counts as a launch that moves its operands, and adds no instructions. A loop
-that the host runs counts one trip.
+that the host runs counts one trip. In the table of loops, programs are those of the loops alone.
 """
 
 import argparse
@@ -17,13 +17,14 @@ import contextlib
 import copy
 import math
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 import triton
 from contenders import OURS, operators
-from gpu import selected
+from gpu import SCALES, selected
 from machine_code import instructions_per_element
 from torch import fx
 from torch._inductor import config, debug, decomposition, graph, virtualized
@@ -36,7 +37,7 @@ from triton.backends.compiler import GPUTarget
 
 import subgraph_lower
 from subgraph_lower.index import substitute, symbols
-from subgraph_lower.ir import Call
+from subgraph_lower.ir import Call, KernelStep
 from subgraph_lower.options import Options
 from subgraph_lower.pipeline import compile_graph
 from subgraph_lower.runtime.triton.compile import build, load_module, resources_of
@@ -55,7 +56,8 @@ FLEX_OPTIONS = {  # as torch's wrapper fills them in on a GPU
 }
 COLUMNS = "Launches", "MB moved", "Registers", "Bytes spilled", "Instructions", "Programs per SM"
 LOOPS = "loop", "python", "step"
-GPU_SIZES = {  # for the loops whose own sizes suit a CPU
+NOT_ON_A_GPU = {"step_noise_langevin"}  # Its kernel has only the CPU's generator.
+GPU_SIZES = {  # Other loops have as many rows as `gpu.py` gives them.
     "loop_delta_rule": {"heads": 32, "width": 128},
     "loop_linear_attention_train": {"heads": 32, "width": 128},
     "loop_elman_train": {"batch": 256, "width": 128},
@@ -73,6 +75,7 @@ class Graph(NamedTuple):
     launches: int
     nbytes: int  # counting an element once for each launch that reads or writes it
     functions: list[Function]
+    loops: Sequence[int] = ()  # the programs of each loop with state
 
 
 def retraced(module, device, mode, table=None):
@@ -112,13 +115,15 @@ def bytes_of(buffers):
 
 def ours(module):
     compiled = compile_graph(module, Options(target="triton", machine="h100"))
-    launches, nbytes, functions = 0, 0, []
+    launches, nbytes, functions, loops = 0, 0, [], []
     for step in compiled.program.all_steps():
         if isinstance(step, Call):
             launches += bool(step.reason)
             nbytes += bytes_of([*step.reads, *step.writes]) if step.reason else 0
             continue
         source = compiled.sources[step.name]
+        if isinstance(step, KernelStep):
+            loops += [int(nest.programs) for nest in step.nests if nest.is_sequential]
         for launch, built in zip(source.script.launches, source.compile_for("sm_90").functions):
             variant = variant_for(launch, [0] * len(launch.buffers), {})
             binary = build(load_module(source.text), launch, built.config, variant, SM_90)
@@ -128,7 +133,7 @@ def ours(module):
             programs = int(substitute(launch.programs, constants))
             functions.append(Function(binary, programs, max(each.numel for each in launch.buffers)))
             launches, nbytes = launches + 1, nbytes + bytes_of(launch.buffers)
-    return Graph(launches, nbytes, functions)
+    return Graph(launches, nbytes, functions, loops)
 
 
 @contextlib.contextmanager
@@ -196,12 +201,13 @@ def figures(compiler, modules):
     usage = [resources_of(each.binary)[1:] for each in functions] or [(0, 0)]
     most = max((each.elements for each in functions), default=0)
     large = [each for each in functions if 4 * each.elements >= most]
+    programs = [n for graph in graphs for n in graph.loops] or [each.programs for each in large]
     return (
         sum(graph.launches for graph in graphs),
         f"{sum(graph.nbytes for graph in graphs) / 1e6:.1f}",
         *map(max, zip(*usage)),
         f"{sum(instructions_per_element(each.binary) for each in large):.1f}",
-        f"{min((each.programs for each in large), default=0) / H100.multi_processor_count:.2f}",
+        f"{min(programs, default=0) / H100.multi_processor_count:.2f}",
         "yes" if any(uses_tensor_cores(each.binary) for each in functions) else "no",
     )
 
@@ -221,7 +227,8 @@ def compared(name, build_program):
 
 
 def alone(name, build_program, **sizes):
-    program = build_program(operators(OURS), lambda size: size, **sizes)
+    scale = 1 if sizes else SCALES["cuda"]
+    program = build_program(operators(OURS), lambda size: size * scale, **sizes)
     label = ", ".join([f"`{name}`", *(f"{word} {size}" for word, size in sizes.items())])
     return label, *figures(ours, graphs_of(program))
 
@@ -236,7 +243,8 @@ def print_table(header, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("-k", nargs="+", default=[""], help="only programs with one of these words")
-    builds = sorted(selected(parser.parse_args().k).items())
+    chosen = selected(parser.parse_args().k)
+    builds = [(name, chosen[name]) for name in sorted(chosen.keys() - NOT_ON_A_GPU)]
     others = (compared(name, build) for name, build in builds if not name.startswith(LOOPS))
     print_table(["Program", *COLUMNS], others)
     loops = (alone(n, build, **GPU_SIZES.get(n, {})) for n, build in builds if n.startswith(LOOPS))
