@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from ..compat.operators import DispatchKey, registered_names
+from ..frontend.decompositions.eager_strides import stride_corrections
 from ..frontend.decompositions.table import decompositions
 from ..ir import unique
 from ..ir.dtypes import dtype_name
 from ..lowering.nodes import aten, is_view, mutates
 from ..lowering.reasons import missing_rule
-from ..lowering.registry import LOOPS, POINTWISE
+from ..lowering.registry import DRAWS, LOOPS, POINTWISE
 from ..lowering.rules.products import PRODUCTS
 from ..targets import TARGETS
 from .probe import fused_dtypes
@@ -45,7 +46,9 @@ python -m subgraph_lower ops --markdown > docs/operators.md  # makes this page
 
 def catalogue(containing: str = "") -> dict[str, Any]:
     """What `ops.schema.json` describes."""
-    decomposed = decompositions()
+    # A correction of its strides does not split a random operator.
+    draws = stride_corrections().keys() & DRAWS
+    decomposed = {op: how for op, how in decompositions().items() if op not in draws}
     operators = [_entry(op, decomposed) for op in _overloads() if containing in str(op)]
     return {
         "schema_version": _SCHEMA_VERSION,
