@@ -18,6 +18,7 @@ _SHAPES = ((2, 2), (2,), (1, 2, 2), (1, 2, 2, 2), (1, 2, 2, 2, 2))
 _TENSOR_DTYPES = {
     **dict.fromkeys(("condition", "mask"), torch.bool),
     **dict.fromkeys(("index", "indices"), torch.int64),
+    **dict.fromkeys(("pivots", "LU_pivots"), torch.int32),
 }
 _ZEROS = ("dim", "dims", "index", "padding")  # any other integer is 1
 
@@ -70,6 +71,7 @@ def _one_call(op: Any, shape: tuple[int, ...], dtype: torch.dtype) -> fx.GraphMo
 def _guess(argument: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     kind, integer = str(argument.type), int(argument.name not in _ZEROS)
     shape = () if argument.name == "value" else shape
+    shape = shape[:-1] if argument.name.endswith("pivots") else shape
     tensor = torch.ones(shape, dtype=_TENSOR_DTYPES.get(argument.name, dtype))
     by_name = {"dtype": dtype, "pad": [1, 1], "normalized_shape": list(shape[-1:])}
     by_type = {
