@@ -63,10 +63,8 @@ set_grad_enabled = optional("torch._C:_set_grad_enabled", torch.set_grad_enabled
 is_deterministic = optional(
     "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
-# Each of these three has the answer that leaves the work to AOTAutograd's wrappers, or to the host.
-has_transforms = optional("torch._C:_are_functorch_transforms_active", lambda: True)
+# Without it, there always seem to be hooks, which leaves the work to AOTAutograd's wrappers.
 saved_tensor_hooks = optional("torch._C:_autograd._top_saved_tensors_default_hooks", bool)
-has_storage = optional("torch._C:_has_storage", lambda tensor: False)
 # Given a graph's output and a set of its axes, it has the next graph compiled for any sizes there.
 pass_on_dynamic_axes = (
     optional(_AOT + "runtime_wrappers:mark_dynamo_propagated_dynamic_indices")

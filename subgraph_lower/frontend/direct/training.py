@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from ...compat import speed
+from ...compat.functorch import is_transforming
+from ...compat.operators import has_storage
 from ...ir.buffer import span_of
 from ...runtime import memory
 from ...runtime.launch import Host
@@ -28,7 +30,7 @@ def trained_directly(wrapped: Function, hosts: Mapping[str, Host]) -> Function:
 
     def call(*args: Any) -> Any:
         nonlocal chosen
-        if speed.has_transforms() or not torch.is_grad_enabled():
+        if is_transforming() or not torch.is_grad_enabled():
             return wrapped(*args)
         if chosen:
             return chosen(*args)
@@ -75,7 +77,7 @@ def _shortcut(
         if (
             "backward" not in hosts
             or torch.is_grad_enabled()
-            or speed.has_transforms()
+            or is_transforming()
             or speed.is_deterministic()
             or any(type(grads[number]) is not torch.Tensor for number in trained)
         ):
@@ -98,7 +100,7 @@ def _laid_out(grad: torch.Tensor, traced: Any) -> torch.Tensor:
     """`traced` has a memory format, or else strides. The host would copy too, but more slowly."""
     order, strides = traced.memory_format, traced.stride
     is_ready = grad.is_contiguous(memory_format=order) if order else grad.stride() == strides
-    if is_ready or not speed.has_storage(grad):
+    if is_ready or not has_storage(grad):
         return grad
     strides = strides or torch.empty(grad.shape, device="meta", memory_format=order).stride()
     if not grad.is_cpu:

@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from ... import host_machine
-from ...compat import speed
+from ...compat.functorch import is_transforming
 from ...compat.operators import OpOverload, OpOverloadPacket, has_effects, is_opaque_to_tracing
 from ...compat.tracing import (
     FakeTensor,
@@ -54,7 +54,7 @@ _ABOUT_CACHING = "autograd_cache", "force_non_lazy_backward_lowering"
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
     context = TracingContext.try_get()
-    if context is None or context.fakify_first_call or speed.has_transforms():
+    if context is None or context.fakify_first_call or is_transforming():
         raise Uncacheable("it is not an ordinary call from Dynamo")
     if next(module.parameters(), None) is not None or next(module.buffers(), None) is not None:
         raise Uncacheable("the graph owns tensors")
