@@ -97,10 +97,12 @@ extern "C" SL_HIDDEN const char {name}_weights[];
 // Nothing in here can clash with another library in the same program.
 namespace {{
 namespace {name}_parts {{
+SL_BEGIN_NOTHROW
 
 {includes}
 {as_text(printer.out.lines)}
 
+SL_END_NOTHROW
 }}  // namespace {name}_parts
 }}  // namespace
 

@@ -44,6 +44,17 @@ extern "C" int omp_get_level();
 extern "C" int omp_get_ancestor_thread_num(int);
 #endif
 
+// clang has no pragma against exceptions. Unless nothing can throw, it needs the C++ runtime.
+#ifdef __clang__
+#define SL_PRAGMA(...) _Pragma(#__VA_ARGS__)
+#define SL_BEGIN_NOTHROW \
+  SL_PRAGMA(clang attribute push(__attribute__((nothrow)), apply_to = hasType(functionType)))
+#define SL_END_NOTHROW SL_PRAGMA(clang attribute pop)
+#else
+#define SL_BEGIN_NOTHROW
+#define SL_END_NOTHROW
+#endif
+
 #define SL_HIDDEN __attribute__((visibility("hidden")))
 
 // Defines `name` as the first `count` bytes of a file, which no compiler has to parse.
