@@ -72,7 +72,7 @@ def convolve(site: Site, image: View, weight: View) -> Formula:
     # A position is (place, *tile, output channel, input channel).
     left = lambda ops, at: site.read(ops, spread, (*at[:4], at[5]))
     right = lambda ops, at: site.read(ops, taps, (at[0], at[5], at[4]))
-    contract(site, products, [inputs], left, right)
+    contract(site, products, (inputs,), left, right)
     site.loop([*tiles, outputs], transform_back)
     return lambda ops, at: site.read(ops, sums, (at[0], *at[2:], at[1]))
 
