@@ -244,3 +244,26 @@ def test_slices_that_are_cut_short_at_the_end():
         return h
 
     assert "traced once" not in became(loop, dynamic=True)
+
+
+@pytest.mark.parametrize("by_index", [False, True])
+def test_an_item_that_a_second_loop_skips_gets_no_gradient(by_index):
+    def twice(x, w):
+        h, roots = w, []
+        for now in x:
+            h = (h * w + now).tanh()
+            roots.append((h * now).sqrt())
+        if by_index:
+            for t in range(8, 20):
+                h = (h * roots[t]).sin()
+        else:
+            for root, _ in zip(reversed(roots), range(12)):
+                h = (h * root).sin()
+        return h
+
+    def make():
+        x = (torch.rand(20, 3) + 1) * (torch.arange(20) != 5)[:, None]
+        return x.requires_grad_(), torch.ones(3, requires_grad=True)
+
+    with subgraph_lower.enable():
+        assert agree(twice, make, kernels=False)

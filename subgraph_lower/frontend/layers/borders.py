@@ -182,4 +182,4 @@ def _reached_by_gradients(graph: fx.Graph, written: set[int | None]) -> set[fx.N
 def _restores_modes(nodes: Sequence[fx.Node]) -> bool:
     """An autocast that stays open is a value that crosses a border, and is refused as that."""
     switches = [node.args[0] for node in nodes if name_of(node) == "_set_grad_enabled"]
-    return not switches or switches[-1] == torch.is_grad_enabled()
+    return not switches or switches[-1] is torch.is_grad_enabled()

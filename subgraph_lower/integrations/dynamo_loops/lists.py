@@ -82,7 +82,7 @@ class LongList:
             position = -1 if is_last else position
         if type(position) is int and (found := self._near(position)):
             return found
-        if self.site.attempts.depth:  # Another loop goes through the items.
+        if self.site.attempts.depth and not self.is_trained:  # Another loop goes through them.
             return row(tx, self.as_tensor(tx), 0, index)
         # One row of a stack would share its memory with the others, and give them a gradient.
         if type(position) is int and position >= 0 and (plan := self.site.plan):
@@ -148,6 +148,11 @@ class LongList:
 
     def _examples(self) -> list[Any]:
         return [x.example if isinstance(x, Stack) else value_of(node_of(x)) for x in self.parts]
+
+    @property
+    def is_trained(self) -> bool:
+        """Then all rows must be read. One that is skipped would get a gradient of 0, not none."""
+        return any(each.requires_grad for each in self._examples())
 
     def as_tensor(self, tx: Any) -> Variable:
         """The items as rows, for another loop to read."""

@@ -74,6 +74,7 @@ class Items:
     count: Variable
     at: Callable[[Any, Variable], Variable]  # from a translator and a position
     parts: Sequence[Deferred] = ()  # the iterators that it uses up
+    needs_all: bool = False  # A loop over them must not stop short.
 
 
 class Deferred(LazyVariableTracker):
@@ -118,7 +119,8 @@ def items_of(tx: Any, variable: Variable) -> Items | None:
     if type(variable) is variables.RangeVariable:
         return _range(tx, *variable.items)
     if isinstance(variable, variables.ListVariable) and hasattr(type(variable.items), "as_tensor"):
-        variable = variable.items.as_tensor(tx)
+        rows = _rows(tx, variable.items.as_tensor(tx), constant(0))
+        return rows and dataclasses.replace(rows, needs_all=variable.items.is_trained)
     return _rows(tx, variable, constant(0))
 
 
@@ -188,8 +190,10 @@ def _zip(tx: Any, *args: Variable, strict: Variable = None) -> Items | None:
     if len(set(map(id, parts))) < len(parts) or (strict and any(n != counts[0] for n in counts)):
         return None
     shortest = min(columns, key=lambda column: integer(column.count))
+    if any(x.needs_all and integer(x.count) != integer(shortest.count) for x in columns):
+        return None
     at = lambda tx, n: variables.TupleVariable([column.at(tx, n) for column in columns])
-    return Items(shortest.count, at, parts)
+    return Items(shortest.count, at, parts, any(column.needs_all for column in columns))
 
 
 def _each_items(tx: Any, args: Sequence[Variable]) -> Iterator[Items | None]:
@@ -204,7 +208,7 @@ def _enumerate(tx: Any, iterable: Variable, start: Variable = None) -> Items | N
     if integer(first) is None or not (items := items_of(tx, iterable)):
         return None
     at = lambda tx, n: variables.TupleVariable([_plus(tx, first, n, 1), items.at(tx, n)])
-    return Items(items.count, at, items.parts)
+    return dataclasses.replace(items, at=at)
 
 
 def _reversed(tx: Any, sequence: Variable) -> Items | None:
@@ -213,7 +217,7 @@ def _reversed(tx: Any, sequence: Variable) -> Items | None:
     if not (items := items_of(tx, sequence)) or items.parts:
         return None
     last = call(tx, operator.sub, items.count, 1)
-    return Items(items.count, lambda tx, n: items.at(tx, _plus(tx, last, n, -1)))
+    return dataclasses.replace(items, at=lambda tx, n: items.at(tx, _plus(tx, last, n, -1)))
 
 
 _CALLS: list[tuple[Any, Callable[..., Items | None]]] = [
