@@ -73,6 +73,8 @@ def join(
         common = rows if is_cached or any(stage.products for stage in stages) else common
     for stage in stages[:home]:
         common = still_shared(common, stage, loop)
+    if home is None and any(_is_transposed(program, each, loop, common) for each in stages):
+        return None
     if home is None:
         stages.append(loop)
     else:
@@ -100,6 +102,20 @@ def _shortest_row(program: Program, loops: Sequence[Loop]) -> float:
             widest = max(loop.body.writes + loop.body.reads, key=lambda e: _reach(program, loop, e))
             rows += [axis.size for axis, step in strides_in(widest.offset, loop.axes) if step == 1]
     return min(map(program.estimate, rows), default=math.inf)
+
+
+def _is_transposed(program: Program, stage: Loop, loop: Loop, shared: frozenset[Variable]) -> bool:
+    """Whether a large stage stores tiles along a shared axis that the loop then stores across.
+
+    Such tiles stay in memory, and only a loop that is alone in its nest transposes in registers.
+    """
+    tiles = [x for x in stage.body.writes if x.buffer in loop.reads]
+    if len(tiles) <= len({x.buffer for x in tiles}) or loop.body.having("reduce"):
+        return False
+    along = lambda each, x: {a.variable for a, step in strides_in(x.offset, each.axes) if step == 1}
+    lanes = along(stage, tiles[0]) & shared
+    is_large = program.estimate(loop.iterations) >= _SERIAL_ITERATIONS
+    return is_large and any(lanes - along(loop, write) for write in loop.body.writes)
 
 
 def _home_stage(stages: Sequence[Loop], loop: Loop) -> int | None:
