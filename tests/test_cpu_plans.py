@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+import subgraph_lower
 from subgraph_lower import associative_scan, lower
 from subgraph_lower.machine import Machine
 from subgraph_lower.testing import check
@@ -203,3 +204,15 @@ def test_a_tile_of_dot_products_loads_each_operand_once_and_spills_nothing(rows)
     (kernel,) = lower(dots, *(randn(n, 1000) for n in rows), machine="avx2").kernels
     products = [line for line in kernel.assembly().splitlines() if "vfmadd" in line]
     assert len(products) >= 12 and not any("(" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 135, 70), torch.float32), ((131, 129), torch.float64), ((1, 77, 250), torch.bfloat16)],
+)
+def test_a_small_transposition_does_its_arithmetic_in_the_same_pass(shape, dtype):
+    scaled = lambda x: (x * 0.5).relu().mT.contiguous()
+    x = torch.randn(shape).to(dtype)
+    graph = subgraph_lower.lower(scaled, x)
+    assert "transposed in registers" in graph.ir() and "local" not in graph.ir()
+    assert torch.equal(graph(x), scaled(x))

@@ -34,7 +34,7 @@ class Mark(enum.Enum):
     SERIAL = "serial"
     UNROLLED = "unrolled"
     LANES = "lanes"  # `lanes` consecutive trips at a time
-    SQUARES = "transposed in registers"  # both levels of a copy, a square of lanes at a time
+    SQUARES = "transposed in registers"  # both levels of a map of one operand, by squares
     THREADS = "threads"
     DISTRIBUTED = "distributed"  # all such levels' trips, in an equal run for each thread
     GRID = "grid"  # a program of a GPU for each trip

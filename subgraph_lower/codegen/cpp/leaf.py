@@ -13,6 +13,8 @@ from .body import BodyPrinter, Operand
 from .folds import Reduction, Scan
 from .frame import Frame
 
+_MOVES = "load", "store"
+
 
 class LeafPrinter(BodyPrinter):
     """A local that is declared under the lanes has a copy for each, and is an array of vectors."""
@@ -67,7 +69,17 @@ class LeafPrinter(BodyPrinter):
             args += [self._at(pointer, substitute(offset, corner)), self.spell(stride)]
         args += [self.spell(level.end - level.start) for level in (rows, columns)]
         self.locate(self._body.origin(0))
-        self.out.line(f"sl::copy_transposed({', '.join(args)});")
+        call = f"sl::copy_transposed({', '.join(args)}"
+        (load,), (store,) = ([n for n, x in self._body.numbered() if x.op == op] for op in _MOVES)
+        if (result := self._body.instructions[store].args[0]) == load:
+            return self.out.line(f"{call});")
+        self.lanes, dtype = "sl::kLanes", self._body.instructions[load].dtype
+        given = self._replay.values[load] = Operand(self.out.value_name(), dtype, True)
+        with self.out.block(f"{call}, [=]({self.type_of(dtype, True)} {given.text}) {{", "});"):
+            for number, depth in enumerate(self.leaf.loop.placement.depths):
+                if depth == len(self.leaf.path) and number not in (load, store):
+                    self._instruction(number)
+            self.out.line(f"return {self.vector(self._replay.values[result])};")
 
     def load(self, buffer: Buffer, index: Expr, mask: Operand | None = None) -> Operand:
         if buffer not in self._per_lane:

@@ -16,6 +16,7 @@ _TASKS_PER_THREAD = 16
 _TILE_UNIT = 64  # a multiple of every number of lanes
 _LONGEST_TILE = 4096
 _TRANSPOSE_TILE = 64, 128  # across the lanes, along them
+_CACHED_TRANSPOSE_TILE = 16, 64  # With no memory to wait for, it should fit the first cache.
 _PRODUCT_TILE = 48, 128  # rows and columns of a product that the next stage finds in the cache
 
 
@@ -49,6 +50,11 @@ def panel_columns(profile: Profile, walk: Walk) -> int | None:
     return (
         max(profile.context.machine.l2_bytes // 2 // max(column, 1) // walk.lanes, 1) * walk.lanes
     )
+
+
+def fits_the_caches(profile: Profile) -> bool:
+    machine, itemsize = profile.context.machine, max(x.itemsize for x in profile.accesses)
+    return profile.iterations * itemsize <= 2 * machine.threads * machine.l2_bytes
 
 
 class Blocker:
@@ -129,7 +135,9 @@ class Blocker:
         """Where an operand is contiguous across the lanes, its cache lines must last a while."""
         across = walk.across or (None if walk.packed else transposed_axis(profile, walk.along))
         if across in self.axes and walk.along in self.axes and across not in walk.inside:
-            for variable, length in zip((across, walk.along), _TRANSPOSE_TILE):
+            is_cached = fits_the_caches(profile)
+            tile = _CACHED_TRANSPOSE_TILE if is_cached else _TRANSPOSE_TILE
+            for variable, length in zip((across, walk.along), tile):
                 size = self.axes[variable].size
                 if not size.is_Integer or size > length:
                     self.tiles[variable] = length

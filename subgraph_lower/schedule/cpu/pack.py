@@ -16,13 +16,14 @@ from ...index import (
     substitute,
     variables,
 )
-from ...ir import Axis, Element, FoldingTracer, Loop, Nest, Origin
+from ...ir import PRIMITIVES, Axis, Element, FoldingTracer, Loop, Nest, Origin
 from ...ir.axes import merge_axes, redirected
 from ..context import Context
-from .blocks import transposed_axis
+from .blocks import fits_the_caches, transposed_axis
 from .profile import Profile
 from .walks import Walk
 
+_LITTLE_WORK = 4
 _NEAR_ROWS = 64  # rows this close together can be written a square at a time
 
 
@@ -102,9 +103,12 @@ def transposed(nest: Nest, profile: Profile, walk: Walk) -> tuple[Nest, list[Wal
     ]
     if not sources or profile.sizes[across] < context.machine.lanes:
         return nest, [walk]
-    if [each.op for each in stage.body.instructions] == ["load", "store"]:
+    is_copy = [each.op for each in stage.body.instructions] == ["load", "store"]
+    is_cached = fits_the_caches(profile)
+    if is_copy or (is_cached and _maps_one_element(profile, across)):
         store, is_alike = profile.accesses[1], stage.reads[0].dtype == stage.writes[0].dtype
-        is_near = 0 < (store.strides.get(across) or 0) <= _NEAR_ROWS
+        apart = store.strides.get(across) or 0
+        is_near = apart > 0 and (apart <= _NEAR_ROWS or is_cached)
         if is_alike and is_near and store.strides[walk.along] == 1:
             return nest, [turning]
     axes = sorted(stage.axes, key=lambda axis: axis.variable == walk.along)
@@ -113,6 +117,18 @@ def transposed(nest: Nest, profile: Profile, walk: Walk) -> tuple[Nest, list[Wal
     stages = [*copies, redirected(stage, tiles)]
     fused = Nest.of(nest.shared, stages, [tile.buffer for tile in tiles.values()])
     return fused, [*[turning] * len(copies), walk]
+
+
+def _maps_one_element(profile: Profile, across: Variable) -> bool:
+    """Whether it is a copy with a little arithmetic, which can be done to each square."""
+    body = profile.loop.body
+    others = [each for each in body.instructions if each.op not in PRIMITIVES]
+    is_plain = [each.op for each in others if each.op != "constant"] == ["load", "store"]
+    is_float = all(
+        each.dtype.is_floating_point for each in profile.loop.reads + profile.loop.writes
+    )
+    is_whole = not any(x.is_masked or x.strides.get(across) is None for x in profile.accesses)
+    return is_plain and is_float and is_whole and body.cost <= _LITTLE_WORK
 
 
 def _dense(context: Context, like: Element, axes: Sequence[Axis]) -> Element:

@@ -68,13 +68,27 @@ template <int N, class S> SL_INLINE void prefetch(const S* p) {
     __builtin_prefetch(reinterpret_cast<const char*>(p) + byte, 0, 2);
 }
 
-// to[c * to_stride + r] = from[r * from_stride + c], by squares that are transposed in registers.
-template <class S>
+struct Unchanged {
+  template <class V> V operator()(V x) const { return x; }
+};
+
+// to[c * to_stride + r] = map(from[r * from_stride + c]), by squares transposed in registers.
+template <class S, class Map = Unchanged>
 SL_OUTLINE void copy_transposed(S* to, i64 to_stride, const S* from, i64 from_stride, i64 rows,
-                                i64 columns) {
-  const i64 whole_rows = rows / kLanes * kLanes, whole_columns = columns / kLanes * kLanes;
-  for (i64 r = 0; r < whole_rows; r += kLanes) {
-    for (i64 c = 0; c < whole_columns; c += kLanes) {
+                                i64 columns, Map map = {}) {
+  if (min(rows, columns) < kLanes) {
+    for (i64 r = 0; r < rows; ++r)
+      for (i64 c = 0; c < columns; ++c) {
+        const S* const source = from + r * from_stride + c;
+        if constexpr (kSame<Map, Unchanged>) to[c * to_stride + r] = *source;
+        else store(to + c * to_stride + r, map(load<kLanes>(source, 1)), 1);
+      }
+    return;
+  }
+  for (i64 row = 0; row < rows; row += kLanes) {
+    for (i64 column = 0; column < columns; column += kLanes) {
+      // The last square overlaps the one before it.
+      const i64 r = min(row, rows - kLanes), c = min(column, columns - kLanes);
       Vec<Wide<S>, kLanes> square[kLanes];
       SL_UNROLL for (int k = 0; k < kLanes; ++k) {
         prefetch<1>(from + (r + kLanes + k) * from_stride + c);
@@ -82,12 +96,9 @@ SL_OUTLINE void copy_transposed(S* to, i64 to_stride, const S* from, i64 from_st
       }
       transpose(square);
       SL_UNROLL for (int k = 0; k < kLanes; ++k)
-        store(to + (c + k) * to_stride + r, square[k], kLanes);
+        store(to + (c + k) * to_stride + r, map(square[k]), kLanes);
     }
   }
-  for (i64 r = 0; r < rows; ++r)
-    for (i64 c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
-      to[c * to_stride + r] = from[r * from_stride + c];
 }
 
 // Calls step with the distances 1, 2, 4, ... below N, each as a type whose `value` it is.
