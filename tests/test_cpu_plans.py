@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-import subgraph_lower
 from subgraph_lower import associative_scan, lower
 from subgraph_lower.machine import Machine
 from subgraph_lower.testing import check
@@ -208,11 +207,11 @@ def test_a_tile_of_dot_products_loads_each_operand_once_and_spills_nothing(rows)
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((2, 135, 70), torch.float32), ((131, 129), torch.float64), ((1, 77, 250), torch.bfloat16)],
+    [((2, 135, 70), torch.float32), ((131, 129), torch.float64), ((1, 250, 77), torch.bfloat16)],
 )
 def test_a_small_transposition_does_its_arithmetic_in_the_same_pass(shape, dtype):
     scaled = lambda x: (x * 0.5).relu().mT.contiguous()
     x = torch.randn(shape).to(dtype)
-    graph = subgraph_lower.lower(scaled, x)
+    graph = lower(scaled, x)
     assert "transposed in registers" in graph.ir() and "local" not in graph.ir()
     assert torch.equal(graph(x), scaled(x))
