@@ -73,7 +73,7 @@ class LeafPrinter(BodyPrinter):
         (load,), (store,) = ([n for n, x in self._body.numbered() if x.op == op] for op in _MOVES)
         if (result := self._body.instructions[store].args[0]) == load:
             return self.out.line(f"{call});")
-        self.lanes, dtype = "sl::kLanes", self._body.instructions[load].dtype
+        self.lanes, dtype = "sl::kLanes", value_dtype(self._body.reads[0].buffer.dtype)
         given = self._replay.values[load] = Operand(self.out.value_name(), dtype, True)
         with self.out.block(f"{call}, [=]({self.type_of(dtype, True)} {given.text}) {{", "});"):
             for number, depth in enumerate(self.leaf.loop.placement.depths):
