@@ -146,7 +146,9 @@ def test_a_pool_wider_than_its_image_reads_only_the_image():
         ("avx512", 300, torch.float32, {"matmul": "own"}, None),
         ("avx2", 300, torch.float32, {"matmul": "aten"}, "matmul='aten'"),
         ("avx2", 2, torch.float32, {}, "too small"),
-        ("sapphire-rapids", 300, torch.bfloat16, {"freezing": True}, "instructions for this dtype"),
+        ("sapphire-rapids", 300, torch.bfloat16, {}, "instructions for this dtype"),
+        ("sapphire-rapids", 300, torch.bfloat16, {"freezing": True}, None),
+        ("zen4", 300, torch.bfloat16, {"freezing": True}, "instructions for this dtype"),
         ("h100", 300, torch.float32, {}, "matrix units"),
     ],
 )

@@ -66,7 +66,9 @@ class Level:
     trip_work: Expr = ZERO  # if the level may run for long, so that it must look out for Ctrl-C
     overlaps: bool = False  # the last lanes start early and repeat some work, instead of a mask
     dimension: int = 0  # which one of a tile of several dimensions the lanes are
-    is_dot: bool = False  # the products under it are summed over its lanes by tensor cores
+    # A matrix unit runs the products under it. On a GPU, that is a sum over its lanes. On a CPU,
+    # such levels are a leaf's last: its rows, its columns and then those of the sum.
+    is_dot: bool = False
     descends: bool = False  # the lanes run against the axis, as memory does
     names: tuple[Expr, ...] = ()  # index arithmetic that is done once, at the start of a trip
 

@@ -203,13 +203,11 @@ def _level(level: Level, spell: Speller) -> str:
     if level.condition:
         text += f" while {format_element(level.condition, spell)}"
     if level.mark is Mark.LANES:
-        return (
-            f"{text}, {spell(level.lanes)} lanes"
-            + " at a time" * (level.passes != 1)
-            + " descending" * level.descends
-            + ", dot" * level.is_dot
-        )
-    return text if level.mark in (Mark.FREE, Mark.SERIAL) else f"{text}, {level.mark.value}"
+        text += f", {spell(level.lanes)} lanes" + " at a time" * (level.passes != 1)
+        text += " descending" * level.descends
+    elif level.mark not in (Mark.FREE, Mark.SERIAL):
+        text += f", {level.mark.value}"
+    return text + ", dot" * level.is_dot
 
 
 def _loop_lines(

@@ -24,6 +24,7 @@ from ..frontend.aot_record import metadata
 from ..frontend.aten_compiler import boxed, counted_compile
 from ..frontend.splitting import split
 from ..lowering.nodes import aten, base_of, example, is_plain
+from ..machine import AMX, Machine
 from ..options import Options
 from ..pipeline import CompiledGraph
 from ..tracing import positional_parameters, private_caller
@@ -46,6 +47,14 @@ class Traced(NamedTuple):
     tokens: int  # so many of the first inputs and outputs only keep effects in order
 
 
+class _WithoutAmx(Options):
+    """A process must ask the system for AMX, and a library makes no system call."""
+
+    def machine_for(self, target: str) -> Machine:
+        machine = super().machine_for(target)
+        return dataclasses.replace(machine, features=machine.features - AMX)
+
+
 class _Stop(Exception):
     """Ends the call before anything is computed."""
 
@@ -54,7 +63,8 @@ def trace(
     function: Callable[..., Any], args: Sequence[Any], dynamic: bool, options: Options
 ) -> Traced:
     """Only the tensors among `args` can vary, and only their sizes can be dynamic."""
-    options = dataclasses.replace(options, target="cpp", freezing=True, matmul="own", strict=False)
+    fixed = {"target": "cpp", "freezing": True, "matmul": "own", "strict": False}
+    options = _WithoutAmx(**vars(options) | fixed)
     flat, arguments = _flattened(function, args, dynamic)
     found: list[Traced] = []
 

@@ -15,6 +15,7 @@ from ..index import estimate
 from ..ir import Buffer, LibraryCall, Nest, Origin, Program
 from ..machine import Machine
 from ..options import Options
+from .dots import TOTALS, dot_in
 
 _WORTH_COMPILING = 1 << 20  # multiplications: fewer take about as long as any call does
 _LIBRARY_TILE = 8  # a shorter side leaves a convolution's or a dot instruction's lanes idle
@@ -34,7 +35,10 @@ class LibraryChoice:
         """The reason, if the library wins however well the loops fuse."""
         if reason := self._reasons.get(call.origin):
             return reason
-        if not (reason := self._reason(call, call.fusable, self._options.freezing)):
+        options = self._options
+        may_use_amx = options.machine_for("cpp").has_amx and call.tensors[0].dtype in TOTALS
+        uses_amx = may_use_amx and options.freezing and not call.is_convolution
+        if not (reason := self._reason(call, call.fusable, options.freezing, uses_amx)):
             self._fused.append(call)
         return reason
 
@@ -48,14 +52,23 @@ class LibraryChoice:
             for stage in (stage for nest in nests for stage in nest.stages)
             for product in (() if fused.frozen.isdisjoint(stage.reads) else stage.products)
         }
+        machine = self._options.machine_for("cpp")
+        on_amx = {
+            stage.body.origin(found.reduce)
+            for nest in nests
+            for stage in nest.stages
+            if (found := dot_in(stage, nest, fused, machine))
+        }
         before = len(self._reasons)
         for call in self._fused:
             saved = [buffer for buffer in call.fusable if buffer.name not in stored]
-            if reason := self._reason(call, saved, call.origin in frozen):
+            if reason := self._reason(call, saved, call.origin in frozen, call.origin in on_amx):
                 self._reasons[call.origin] = reason
         return len(self._reasons) > before
 
-    def _reason(self, call: LibraryCall, saved: Collection[Buffer], is_frozen: bool) -> str | None:
+    def _reason(
+        self, call: LibraryCall, saved: Collection[Buffer], is_frozen: bool, uses_amx: bool
+    ) -> str | None:
         options, device = self._options, call.tensors[0].buffer.device.type
         what = "a convolution" if call.is_convolution else "a matrix product"
         if options.matmul == "own" and device == "cpu":
@@ -64,6 +77,8 @@ class LibraryChoice:
             return f"{what}, which matmul='aten' leaves to the library"
         if options.target_for(device) != "cpp":
             return f"{what}, which the GPU's library runs on its matrix units"
+        if uses_amx:
+            return None
         count = sum(estimate(loop.iterations, call.hints) for loop in call.loops)
         machine, dtype = options.machine_for("cpp"), call.tensors[0].dtype
         if count < _WORTH_COMPILING and not options.freezing:

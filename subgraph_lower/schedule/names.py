@@ -14,7 +14,8 @@ def with_names(unit: Nest) -> Nest:
 
 def _visit(nest: Nest, scalars: frozenset[Expr]) -> tuple[Nest, set[Expr]]:
     """Also gives the operations that no level of the nest is needed for."""
-    scalars |= {x.variable for x in nest.levels if x.mark not in (Mark.LANES, Mark.SQUARES)}
+    opened = (x for x in nest.levels if x.mark not in (Mark.LANES, Mark.SQUARES) and not x.is_dot)
+    scalars |= {level.variable for level in opened}
     children: list[Nest | Loop] = []
     left: set[Expr] = set()
     for child in nest.children:

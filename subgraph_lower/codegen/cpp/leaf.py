@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...index import Expr, stride_of, substitute
+from ...index import Expr, product, stride_of, substitute, variables
 from ...ir import Buffer, Element, Leaf, Replay
 from ...ir.dtypes import value_dtype
 from ...ir.products import multiplied
@@ -80,6 +80,21 @@ class LeafPrinter(BodyPrinter):
                 if depth == len(self.leaf.path) and number not in (load, store):
                     self._instruction(number)
             self.out.line(f"return {self.vector(self._replay.values[result])};")
+
+    def multiply_tiles(self) -> None:
+        rows, columns, *summed = levels = [level for level in self.leaf.path if level.is_dot]
+        corner = {level.variable: level.start for level in levels}
+        inputs, weights = sorted(
+            self._body.reads, key=lambda each: columns.variable in variables(each.offset)
+        )
+        args = []
+        for element, strided in (self._body.writes[0], levels[:2]), (inputs, [rows]), (weights, []):
+            pointer, offset = self.address(element)
+            args.append(self._at(pointer, substitute(offset, corner)))
+            args += [self.spell(stride_of(offset, level.variable)) for level in strided]
+        sizes = rows.end - rows.start, columns.end - columns.start, product(x.size for x in summed)
+        self.locate(self._body.origin(len(self._body.instructions) - 1))
+        self.out.line(f"sl::multiply_tiles({', '.join([*args, *map(self.spell, sizes)])});")
 
     def load(self, buffer: Buffer, index: Expr, mask: Operand | None = None) -> Operand:
         if buffer not in self._per_lane:

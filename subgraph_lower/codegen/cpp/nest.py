@@ -100,6 +100,8 @@ class _NestPrinter:
         mark = levels[0].mark
         if mark is Mark.SQUARES:
             return printers[0].transpose()
+        if levels[0].is_dot:
+            return printers[0].multiply_tiles()
         count = sum(level.mark is mark for level in levels) if mark is Mark.DISTRIBUTED else 1
         printers[0].prefetch(depth)
         printers[0].run(depth)

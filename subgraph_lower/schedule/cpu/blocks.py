@@ -66,6 +66,7 @@ class Blocker:
         self.shared = list(nest.shared)
         self.axes = {axis.variable: axis for axis in nest.shared}
         self.ordered = frozenset().union(*(stage.ordered for stage in nest.stages))
+        self.whole = {v for walk in walks if walk.dot for v in walk.inside}
         self.walked = frozenset().union(*(walk.walked for walk in walks))
         self.lanes = {walk.along for walk in walks}
         self.inside = {v for walk in walks if not walk.strip for v in walk.inside}
@@ -83,6 +84,9 @@ class Blocker:
             if walk.strip in self.axes:
                 self.tiles[walk.strip] = STRIP
         self._tile_inside_lanes()
+        for _, walk in self.stages:
+            if walk.dot and walk.along in self.tiles:
+                self.tiles[walk.along] += -self.tiles[walk.along] % walk.lanes
         parallel = self._parallel_axes() if has_threads else []
         for axis in self.shared:
             if axis.variable in self.walked - self.tiles.keys() and self._must_be_tiled(axis):
@@ -109,9 +113,9 @@ class Blocker:
             first = min(n for n, a in enumerate(self.shared) if a.variable in {leading, *reused})
             self.shared.remove(self.axes[leading])
             self.shared.insert(first, self.axes[leading])
-        for variable, _ in walk.jams if self.is_fused else ():
+        for variable, count in walk.jams if self.is_fused else ():
             if variable in self.axes:
-                self._tile(variable, rows, variable == self.shared[0].variable)
+                self._tile(variable, max(rows, 4 * count), variable == self.shared[0].variable)
 
     def _tile(self, variable: Variable, most: int, is_leading: bool) -> None:
         """Tiles of about equal length, of which the threads get equally many."""
@@ -155,7 +159,7 @@ class Blocker:
 
     def _parallel_axes(self) -> list[Axis]:
         """The outermost axes that give enough tasks. Those that need large partials come last."""
-        free = [axis for axis in self.shared if axis.variable not in self.ordered]
+        free = [axis for axis in self.shared if axis.variable not in self.ordered | self.whole]
         is_costly = lambda axis: axis.variable in self.inside or self._needs_large_partials(axis)
         chosen: list[Axis] = []
         for axis in sorted(free, key=is_costly):

@@ -11,6 +11,7 @@ from ...ir import Axis, Buffer, Level, Loop, Mark, Nest
 from ...ir.level import THREAD_COUNT
 from ...ir.tree import WORK_PER_CYCLE, WORK_PER_THREAD, Choice
 from ..context import Context
+from ..dots import dot_in
 from ..scratch import shrunk
 from ..split import split_reductions, split_scans
 from .blocks import Blocker, Blocking
@@ -19,6 +20,7 @@ from .cost import Ranked, ranked
 from .pack import packed, transposed
 from .profile import Profile
 from .stage import StageBuilder, levels_of
+from .tiles import on_tiles, tiled_tree, with_packed_weights
 from .walks import Walk
 
 _LONG_ROW = 96
@@ -66,7 +68,8 @@ class _Planner:
         if len(walks) > 1 and any(walk.jams for walk in walks):
             self._rank(blocks.tiles)
             walks = [w if w.jams else _fitting(r, blocks) for w, r in zip(walks, self.rankings)]
-        copies, stages = zip(*(packed(context, *pair) for pair in zip(nest.stages, walks)))
+        pack = lambda stage, w: (with_packed_weights if w.dot else packed)(context, stage, w)
+        copies, stages = zip(*map(pack, nest.stages, walks))
         self.nest = Nest.of(nest.shared, stages, nest.locals) if any(copies) else nest
         if (
             has_threads
@@ -112,7 +115,7 @@ class _Planner:
             profile = Profile(
                 self.context, stage, written, dict(inner), {} if is_settled else lengths
             )
-            ranking = earlier[number] if is_settled else ranked(profile, fixed, is_minor)
+            ranking = earlier[number] if is_settled else self._ranked(profile, fixed, is_minor)
             if avoided and not is_settled and len(stage.axes) > len(fixed):
                 ranking = sorted(ranking, key=lambda each: each.walk.along in avoided)
             profiles.append(profile)
@@ -122,6 +125,12 @@ class _Planner:
                 if buffer in inner and along and (stride := stride_of(offset, along)):
                     inner[buffer] = self.context.estimate(stride)
         return profiles, rankings
+
+    def _ranked(self, profile: Profile, fixed: Sequence[Variable], is_minor: bool) -> list[Ranked]:
+        context = self.context
+        is_outermost = context.has_lanes and context.repeats == 1 and not context.changing
+        found = is_outermost and dot_in(profile.loop, self.nest, context.program, context.machine)
+        return [on_tiles(profile, found)] if found else ranked(profile, fixed, is_minor)
 
     def _blocked(self, walks: Sequence[Walk], blocks: Blocking, work: Expr) -> Nest:
         nest = self.nest
@@ -168,7 +177,9 @@ class _Planner:
         hinted = (dataclasses.replace(stage, hints=each) for stage, each in zip(stages, hints))
         depths = dict.fromkeys(local, len(outer))
         return tuple(
-            StageBuilder(profile, walk, stage, depths).tree(tuple(outer), levels)
+            tiled_tree(profile, walk, stage, levels)
+            if walk.dot
+            else StageBuilder(profile, walk, stage, depths).tree(tuple(outer), levels)
             for profile, walk, stage, levels in zip(self.profiles, walks, hinted, inner)
         )
 

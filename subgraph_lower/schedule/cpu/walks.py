@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...index import Variable
 from ...ir import Element
+from ..dots import Dot
 from .profile import Access, Profile
 
 STRIP = 8  # rows that are folded in registers before an array of accumulators is touched
@@ -29,6 +30,7 @@ class Walk(NamedTuple):
     packed: frozenset[Element] = frozenset()  # read from copies that are laid out for this walk
     has_panels: bool = False  # the lanes' axis is cut into whole registers and a narrower rest
     across: Variable | None = None  # the loop only copies, from this axis's order into the lanes'
+    dot: Dot | None = None  # the matrix unit takes the lanes' axis, the jammed one and `inside`
 
     @property
     def walked(self) -> frozenset[Variable]:
@@ -40,6 +42,8 @@ class Walk(NamedTuple):
         return self.lanes if variable == self.along else dict(self.jams).get(variable, 1)
 
     def __str__(self) -> str:
+        if self.dot:
+            return f"AMX tiles of {self.dot.rows} and {self.along}, weights packed"
         words = [f"{self.lanes} lanes along {self.along}" if self.along else "scalar"]
         words += [f"{count} of {variable} at once" for variable, count in self.jams]
         if self.inside:
