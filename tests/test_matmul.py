@@ -67,13 +67,24 @@ def test_a_chain_of_narrow_layers_is_one_nest_of_register_tiles(machine):
 
 
 def test_packed_weights_lie_in_the_order_of_the_sum():
-    layer = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False)
-    graph = subgraph_lower.lower(layer, torch.randn(1, 64, 14, 14), freezing=True, machine="avx2")
+    layer = torch.nn.Conv2d(64, 64, 3, 2, padding=1, bias=False).requires_grad_(False)
+    graph = subgraph_lower.lower(layer, torch.randn(1, 64, 28, 28), freezing=True, machine="avx2")
     source = "\n".join(kernel.source for kernel in graph.kernels)
     channels = re.search(
         r"for \(i64 (i\d) = 0; \1 < 64; \+\+\1\) {\n\s*(?://.*\n\s*)?(.*load<16>.*)", source
     )
     assert "_packed" in channels[2] and f" 16*{channels[1]}" in channels[2]
+
+
+@pytest.mark.parametrize("machine", ["avx2", "sapphire-rapids"])
+@pytest.mark.parametrize("settings", [{"stride": 2}, {"groups": 2}])
+def test_a_transposed_result_does_not_cut_a_register_tile(machine, settings):
+    layer, x = (
+        torch.nn.Conv2d(64, 64, 3, **settings).requires_grad_(False),
+        torch.randn(1, 64, 34, 34),
+    )
+    graph = subgraph_lower.lower(layer, x, freezing=True, machine=machine)
+    torch.testing.assert_close(graph.evaluate(x), layer(x), rtol=1e-4, atol=1e-4)
 
 
 def test_channels_stay_last_between_frozen_convolutions():

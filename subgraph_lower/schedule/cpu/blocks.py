@@ -84,9 +84,7 @@ class Blocker:
             if walk.strip in self.axes:
                 self.tiles[walk.strip] = STRIP
         self._tile_inside_lanes()
-        for _, walk in self.stages:
-            if walk.dot and walk.along in self.tiles:
-                self.tiles[walk.along] += -self.tiles[walk.along] % walk.lanes
+        self._keep_register_tiles_whole()
         parallel = self._parallel_axes() if has_threads else []
         for axis in self.shared:
             if axis.variable in self.walked - self.tiles.keys() and self._must_be_tiled(axis):
@@ -156,6 +154,14 @@ class Blocker:
                 self.walked |= {variable}
                 if not size.is_Integer or size > _TILE_UNIT:
                     self.tiles[variable] = math.lcm(_TILE_UNIT, self._granule(variable))
+
+    def _keep_register_tiles_whole(self) -> None:
+        """Panels and jams do not look for the end of a tile, which another stage may have chosen."""
+        walks = [walk for _, walk in self.stages]
+        rigid = [walk for walk in walks if walk.jams] or [walk for walk in walks if walk.has_panels]
+        for variable, length in self.tiles.items():
+            unit = math.lcm(*(walk.granule(variable) for walk in rigid))
+            self.tiles[variable] = length + -length % unit
 
     def _parallel_axes(self) -> list[Axis]:
         """The outermost axes that give enough tasks. Those that need large partials come last."""
