@@ -29,11 +29,28 @@ def periodic(state, pulse):
     return (u, (v + u.roll(1, 0) * pulse).sin()), None
 
 
-def interior(state, pulse):
+def interior(state, pulse, has_source=True, has_wall=False):
     u = state[0].clone()
     u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, 2:]) / 3
-    u[249, 7] += pulse
-    u[0] = u[1]
+    if has_source:
+        u[249, 7] += pulse
+    if has_wall:
+        u[0] = u[1]
+    return (u, state[1]), u
+
+
+def walled(state, pulse):
+    return interior(state, pulse, has_source=False, has_wall=True)
+
+
+def source_and_wall(state, pulse):
+    """The wall's formula holds the source's too, so one element is at two distances."""
+    return interior(state, pulse, has_wall=True)
+
+
+def far_wall(state, pulse):
+    u = interior(state, pulse)[1].clone()
+    u[0] = u[300]
     return (u, state[1]), u
 
 
@@ -60,8 +77,11 @@ def seen_everywhere(state, pulse):
     return ((state[0].roll(1, 0) + state[0][7] * pulse) / 2, state[1]), None
 
 
+BLOCKED = wave, periodic, interior, walled, staggered
+
+
 @pytest.mark.parametrize(
-    "step", [wave, periodic, interior, staggered, centred, mirrored, total, seen_everywhere]
+    "step", [*BLOCKED, centred, mirrored, total, seen_everywhere, far_wall, source_and_wall]
 )
 @pytest.mark.sampled(4)
 def test_a_grid_is_blocked_in_time_if_rows_need_only_their_neighbours(step, monkeypatch):
@@ -71,7 +91,7 @@ def test_a_grid_is_blocked_in_time_if_rows_need_only_their_neighbours(step, monk
         first = first[0], first[1][1:].clone(), torch.zeros(()).double()
     fn, pulses = lambda first, pulses: scan(step, first, pulses), torch.rand(37).double()
     graph = lower(fn, first, pulses)
-    assert ("_block <" in graph.ir("slice")) == (step in (wave, periodic, interior, staggered))
+    assert ("_block <" in graph.ir("slice")) == (step in BLOCKED)
     torch.testing.assert_close(graph(first, pulses), fn(first, pulses))
 
 

@@ -88,8 +88,21 @@ class Loop:
 
     def ranges_at(self, access: Instruction) -> Ranges:
         """Wherever the mask of a load or a store holds."""
+        return self._ranges_if(access.args[access.op == "store" :] if access.op != "reduce" else ())
+
+    def ranges_where_used(self, number: int) -> Ranges:
+        """Wherever a value may matter: elsewhere each `where` on its way takes the other side."""
+        conditions: dict[int, frozenset[int]] = {}
+        for user, each in reversed(list(self.body.numbered())[number + 1 :]):
+            outer = conditions.get(user, frozenset())
+            for position, value in enumerate(each.inputs):
+                own = outer | {each.args[0]} if (each.op, position) == ("where", 1) else outer
+                conditions[value] = conditions.get(value, own) & own
+        return self._ranges_if(conditions.get(number, ()))
+
+    def _ranges_if(self, conditions: Iterable[int]) -> Ranges:
         facts: list[Expr] = []
-        pending = list(access.args[access.op == "store" :]) if access.op != "reduce" else []
+        pending = list(conditions)
         while pending:
             condition = self.body.instructions[pending.pop()]
             pending += condition.args if condition.op == "and_" else ()

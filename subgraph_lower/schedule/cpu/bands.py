@@ -23,6 +23,7 @@ from ...index import (
     Mod,
     Variable,
     as_expr,
+    bounds,
     ceil_div,
     exact_quotient,
     expand,
@@ -133,13 +134,16 @@ def _placed(loop: Loop, grids: Mapping[Buffer, _Grid], local: Sequence[Buffer]) 
     loop, axis = _with_row_axis(loop, touched[0], grids[touched[0].buffer])
     variable, period = axis.variable if axis else ZERO, max(each.rows for each in grids.values())
     rows: dict[Element, tuple[Expr, Expr]] = {}
-    for access in reversed(loop.body.having("load", "store")):
-        if (element := access.elements[0]).buffer in grids:
+    for number, access in reversed(list(loop.body.numbered())):
+        if access.op in ("load", "store") and (element := access.elements[0]).buffer in grids:
             stride = grids[element.buffer].stride
             row = simplify(FloorDiv(element.offset, stride), loop.ranges_at(access))
             rest = simplify(expand(element.offset - row * stride), loop.ranges_at(access))
             wraps = row.func is Mod and row.args[1] == period
             distance = expand((row.args[0] if wraps else row) - variable)
+            if axis and row.is_Integer:  # A point source, or a wall, is used in one row only.
+                low, high = bounds(distance, loop.ranges_where_used(number))
+                distance = low if low is not None and low == high else distance
             if not distance.is_Integer or variable in variables(rest):
                 raise _NoStencil
             if rows.setdefault(element, (distance, rest)) != (distance, rest):
