@@ -106,7 +106,7 @@ def test_without_the_instructions_vectors_give_the_same(dtype, monkeypatch):
 def test_an_infinity_keeps_to_its_row_or_column():
     model, x = Weights(torch.mm, small(70, 45).abs() + 1), small(37, 70).abs() + 1
     model.weight0[69, 44] = x[36, 69] = x[3, 0] = torch.inf
-    exact = (x.float() @ model.weight0.float()).to(HALF)  # The library gives NaN on some processors.
+    exact = (x.float() @ model.weight0.float()).to(HALF)  # oneDNN may give NaN.
     torch.testing.assert_close(subgraph_lower.lower(model, x, freezing=True)(x), exact)
 
 

@@ -248,7 +248,7 @@ def test_work_runs_on_the_stream_that_it_is_annotated_with(monkeypatch):
             y = y.cos()
         return y.exp()
 
-    monkeypatch.setattr(streams, "_stream", {1: Stream()}.get)
+    monkeypatch.setattr(streams, "object_kept_by_dynamo", {1: Stream()}.get)
     launcher = lambda name, run: lambda *args: events.append(name.split("_")[-1]) or run(*args)
     with subgraph_lower.capture() as graphs:
         assert_close(compiled(on_a_side_stream)(x := torch.randn(4)), x.sin().cos().exp())
@@ -267,7 +267,7 @@ def test_a_buffer_is_marked_as_used_by_each_other_stream_that_reads_it(monkeypat
 
     with subgraph_lower.capture() as graphs:
         monkeypatch.setattr(
-            streams, "_stream", lambda _: mock.MagicMock(device=torch.device("cpu"))
+            streams, "object_kept_by_dynamo", lambda _: mock.MagicMock(device=torch.device("cpu"))
         )
         compiled(on_a_side_stream)(torch.randn(4), torch.randn(3))
     steps = graphs[0]._runner.compiled.program.steps

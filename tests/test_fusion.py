@@ -124,7 +124,10 @@ def test_a_state_space_layers_backward_reads_the_state_once_and_stores_nothing_l
         return (associative_scan(affine, (decay, drive), 1)[1] * read[:, :, None]).sum(-1)
 
     x = randn(2, 64, 96)
-    graph = check(layer, x, -torch.rand(96, 16), randn(2, 64, 16), randn(2, 64, 16), grad=True)
+    args = x, -torch.rand(96, 16), randn(2, 64, 16), randn(2, 64, 16)
+    check(layer, *args, grad=True)
+    # A larger cache would hold this state, and reading it twice would then cost little.
+    graph = lower(layer, *(each.requires_grad_() for each in args), machine="avx2")
     assert traffic(graph.backward) < 2 * 16 * bytes_of(x)
     assert not re.search(r"(local|buffer) .*\[.*64, .*96, 16\]", graph.backward.ir())
 

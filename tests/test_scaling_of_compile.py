@@ -65,7 +65,7 @@ def graph_of(shape, n):
 
 def work_for(graph):
     with cProfile.Profile() as profile:
-        compiled = pipeline.compile_graph(graph, Options())
+        compiled = pipeline.compile_graph(graph, Options(machine="avx2"))
     lines = sum(len(source.lines) for source in compiled.sources.values())
     return pstats.Stats(profile).total_calls, lines + len(compiled.host.lines)
 

@@ -73,9 +73,8 @@ def test_avx512_assembles(tmp_path):
 
 
 def test_no_header_includes_a_system_header():
-    """The exception is in a saved library, if its user builds that with OpenMP."""
     found = {x.name: re.findall("#include <(.*)>", x.read_text()) for x in INCLUDE.glob("*.h")}
-    assert {name: each for name, each in found.items() if each} == {"library.h": ["omp.h"]}
+    assert {name: each for name, each in found.items() if each} == {} and found
 
 
 CASTS = list(itertools.product(STORAGE_TYPES, repeat=2))

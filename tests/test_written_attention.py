@@ -13,6 +13,7 @@ import subgraph_lower
 from subgraph_lower.frontend.rewrites import written_attention
 from subgraph_lower.ir.evaluate.program import evaluate
 from subgraph_lower.lowering.attention import blocks as attention_blocks
+from subgraph_lower.machine import Machine
 from subgraph_lower.pipeline import CompiledGraph
 
 INF = math.inf
@@ -179,7 +180,9 @@ class TestKernels:
         check(fn, *qkv(2, 1, 40, 8), keep, target=target)
 
 
-def test_autocast():
+def test_autocast(monkeypatch):
+    monkeypatch.setattr(Machine, "has_amx", False)  # which leaves so few scores to the library
+
     def fn(q, k, v):
         with torch.autocast("cpu"):
             return causal(q @ k.mT / 4).softmax(-1, dtype=torch.float32) @ v

@@ -57,7 +57,8 @@ def with_packed_weights(context: Context, stage: Loop, walk: Walk) -> tuple[list
 
     The terms are padded with zeros to whole tiles, and the columns to pairs of panels.
     """
-    assert (found := walk.dot)
+    found = walk.dot
+    assert found
     sizes, body = dict(stage.axes), stage.body
     (source,) = (e for n in body.needed_by([found.weights]) for e in body.instructions[n].elements)
     term, depth, padded = _terms(sizes, walk)
@@ -87,7 +88,8 @@ def with_packed_weights(context: Context, stage: Loop, walk: Walk) -> tuple[list
 
 def tiled_tree(profile: Profile, walk: Walk, stage: Loop, levels: Sequence[Level]) -> Nest:
     """32 rows at a time go past a block of the weights. `stage` reads those packed."""
-    assert (found := walk.dot)
+    found = walk.dot
+    assert found
     by_axis, context = {level.variable: level for level in levels}, profile.context
     leading = [level for level in levels if level.variable not in walk.walked]
     columns = by_axis[found.columns].but(mark=Mark.SERIAL, lanes=as_expr(1))
