@@ -63,6 +63,7 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwa
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         elif _is_better_recomputed(node, forward):
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    _save_early_gradients(joint.graph, forward)
     _save_what_reads_old_values(joint.graph, forward)
     with compat.functorch_settings(_SETTINGS):
         halves = min_cut_rematerialization_partition(
@@ -72,6 +73,20 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **kwa
     _drop_stray_draws(halves[1], "forward")
     _describe_replayed_draws(halves[1])
     return halves
+
+
+def _save_early_gradients(joint: fx.Graph, forward: set[fx.Node]) -> None:
+    """Keeps in the forward the products that an `autograd.Function` does there for its backward.
+
+    No result needs them, so torch would move them, and save their larger operands instead.
+    """
+    early: set[fx.Node] = set()
+    for node in joint.nodes:
+        is_spare = node not in forward and _tag(node) == "is_forward"
+        if is_spare and (node.target is aten.mm.default or early & {*node.all_input_nodes}):
+            early.add(node)
+    for node in filter(lambda each: not early.issuperset(each.users), early):
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _save_what_reads_old_values(joint: fx.Graph, forward: set[fx.Node]) -> None:

@@ -23,6 +23,7 @@ from ..ir.axes import merge_axes, retraced
 from ..machine import Machine
 from .handover import handovers
 from .join import Group, Limits, join
+from .lifetimes import Lifetimes
 
 _MOST_CANDIDATES = 4
 _WORTHWHILE_SHARE = 1 / 6  # of a loop's traffic, which a group must have in common with it
@@ -35,17 +36,19 @@ class _Slot:
     position: tuple[int, ...]
     content: Any  # a Group, or a step that is not a loop
     buffers: set[Buffer]
+    last: int = 0  # the number of the last step that it has
     dependents: list[_Slot] = dataclasses.field(default_factory=list)
 
 
 def fuse(program: Program, machine: Machine, has_threads: bool = True) -> Program:
     """Inside a loop with state, the threads have been used further out."""
     limits = Limits.of(machine, has_threads)
-    slots = _Schedule(program, limits).slots
+    slots = _Schedule(program, limits, machine).slots
     if any(map(_feeds_another_group, slots)):
         # A loop joins one group only. Now that loops have grown, whole groups can follow it.
         parts = (s.content.stages if isinstance(s.content, Group) else [s.content] for s in slots)
-        slots = _Schedule(program.with_steps(itertools.chain.from_iterable(parts)), limits).slots
+        grown = program.with_steps(itertools.chain.from_iterable(parts))
+        slots = _Schedule(grown, limits, machine).slots
     users: dict[Buffer, int] = defaultdict(int)
     for slot in slots:
         for buffer in slot.buffers:
@@ -64,7 +67,7 @@ def _feeds_another_group(slot: _Slot) -> bool:
 
 
 class _Schedule:
-    def __init__(self, program: Program, limits: Limits) -> None:
+    def __init__(self, program: Program, limits: Limits, machine: Machine) -> None:
         self.program = program
         self.slots: list[_Slot] = []
         self._clock = itertools.count()
@@ -74,11 +77,12 @@ class _Schedule:
         self._takes_over = {each.new: each.old for each in handovers(program)}
         self._reach = _largest_consumers(program)
         self._limits = limits
-        for step in program.steps:
-            self._add(step)
+        self._lifetimes = Lifetimes(program, machine.own_cache_bytes)
+        for number, step in enumerate(program.steps):
+            self._add(step).last = number
         self.slots.sort(key=lambda slot: slot.position)
 
-    def _add(self, step: Any) -> None:
+    def _add(self, step: Any) -> _Slot:
         inputs = [*step.reads, *step.writes, *getattr(step, "sizes", ())]
         needs = list({slot: None for each in inputs for slot in self._sources[each]})
         # A write in place stays apart, and after whatever reads the old value.
@@ -101,6 +105,7 @@ class _Schedule:
             self._sources[made].append(slot)
         if isinstance(step, Call) and step.barrier:
             self._barrier = slot.position
+        return slot
 
     def _join_best(self, loop: Loop, needs: list[_Slot]) -> _Slot | None:
         iterations = self.program.estimate(loop.iterations)
@@ -111,12 +116,23 @@ class _Schedule:
             position = slot.position if slot.position > latest else (*latest, next(self._clock))
             if slot.position < self._barrier or any(d.position < position for d in slot.dependents):
                 continue
+            if position != slot.position and self._piles_up(slot, position):
+                continue
             largest = max(self.program.estimate(each.iterations) for each in slot.content.stages)
             rereads = is_reread or iterations * 2 >= largest
             if joined := join(self.program, slot.content, loop, self._limits, rereads):
                 slot.content, slot.position = joined, position
                 return slot
         return None
+
+    def _piles_up(self, slot: _Slot, position: tuple[int, ...]) -> bool:
+        stages = slot.content.stages
+        contents = (s.content for s in self.slots if slot.position < s.position < position)
+        passed = (
+            x for each in contents for x in (each.stages if isinstance(each, Group) else [each])
+        )
+        reads, writes = (b for s in stages for b in s.reads), (b for s in stages for b in s.writes)
+        return self._lifetimes.piles_up(reads, writes, slot.last, passed)
 
     def _candidates(self, loop: Loop, needs: list[_Slot]) -> list[_Slot]:
         """The groups that have enough memory in common with the loop, most first."""

@@ -26,6 +26,7 @@ from ..ir import Axis, Buffer, Call, Fault, FoldingTracer, Instruction, Loop, Pr
 from ..ir.axes import merge_axes, strides_in
 from ..machine import Machine
 from .handover import handovers
+from .lifetimes import Lifetimes
 
 _CHEAP = 8  # arithmetic that is worth repeating to save a buffer
 _MEMORY_TRIP = 48  # likewise, in all, for a buffer of more elements than the cache holds
@@ -90,7 +91,8 @@ def _choose(program: Program, machine: Machine) -> dict[Buffer, _Formula]:
             in_memory.update(step.reads)
 
     chosen: dict[Buffer, _Formula] = {}
-    for loop in program.steps:
+    lifetimes = Lifetimes(program, machine.own_cache_bytes)
+    for number, loop in enumerate(program.steps):
         if not isinstance(loop, Loop) or loop.body.having("reduce", "scan"):
             continue
         if len(loop.body.writes) > len(loop.writes):  # several elements at once, as a factorisation
@@ -99,6 +101,11 @@ def _choose(program: Program, machine: Machine) -> dict[Buffer, _Formula]:
         expires = min((overwritten_at.get(b, math.inf) for b in formula.sources), default=math.inf)
         pinned.update(buffer for buffer in loop.writes if last_read.get(buffer, 0) > expires)
         for buffer in loop.writes:
+            passed = itertools.islice(program.steps, number, last_read.get(buffer, 0))
+            if len(reads[buffer]) == 1 and lifetimes.piles_up(
+                formula.sources, [buffer], number, passed
+            ):
+                continue
             invertible = writers[buffer] == 1 and _nested_strides(program, buffer, loop) is not None
             if invertible and reads[buffer] and buffer not in pinned:  # noqa: SIM102
                 if _pays(program, machine, buffer, formula, reads[buffer], buffer in in_memory):

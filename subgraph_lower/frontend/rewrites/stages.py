@@ -25,6 +25,7 @@ from .names import name_inputs
 from .tied_embeddings import add_rows_directly
 from .torch_loops import reroute_loops
 from .verify import check_when_traced, verified
+from .vocabulary_loss import train_without_logits
 from .weights import mark_weights
 from .written_attention import outline_attention
 
@@ -46,6 +47,7 @@ REWRITES = (
     Rewrite(recurrent_layers_as_loops, _DYNAMO),
     Rewrite(sweep_large_states, _DYNAMO),
     Rewrite(reroute_loops, _DYNAMO),
+    Rewrite(train_without_logits, _DYNAMO),
     Rewrite(replace_composites, _DYNAMO),
     Rewrite(mark_dense_form, _DYNAMO),
     # On functional ATen graphs.
