@@ -63,7 +63,7 @@ def trace(
     function: Callable[..., Any], args: Sequence[Any], dynamic: bool, options: Options
 ) -> Traced:
     """Only the tensors among `args` can vary, and only their sizes can be dynamic."""
-    fixed = {"target": "cpp", "freezing": True, "matmul": "own", "strict": False}
+    fixed: dict[str, Any] = {"target": "cpp", "freezing": True, "matmul": "own", "strict": False}
     options = _WithoutAmx(**vars(options) | fixed)
     flat, arguments = _flattened(function, args, dynamic)
     found: list[Traced] = []

@@ -156,7 +156,7 @@ class Blocker:
                     self.tiles[variable] = math.lcm(_TILE_UNIT, self._granule(variable))
 
     def _keep_register_tiles_whole(self) -> None:
-        """Panels and jams do not look for the end of a tile, which another stage may have chosen."""
+        """Panels and jams do not look for the end of a tile, which another stage may choose."""
         walks = [walk for _, walk in self.stages]
         rigid = [walk for walk in walks if walk.jams] or [walk for walk in walks if walk.has_panels]
         for variable, length in self.tiles.items():
