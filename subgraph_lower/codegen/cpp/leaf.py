@@ -93,8 +93,14 @@ class LeafPrinter(BodyPrinter):
             args.append(self._at(pointer, substitute(offset, corner)))
             args += [self.spell(stride_of(offset, level.variable)) for level in strided]
         sizes = rows.end - rows.start, columns.end - columns.start, product(x.size for x in summed)
+        args += map(self.spell, sizes)
+        for ahead in self.leaf.loop.hints.prefetches:
+            args += [
+                self._at(*self.address(ahead)),
+                self.spell(stride_of(ahead.offset, rows.start)),
+            ]
         self.locate(self._body.origin(len(self._body.instructions) - 1))
-        self.out.line(f"sl::multiply_tiles({', '.join([*args, *map(self.spell, sizes)])});")
+        self.out.line(f"sl::multiply_tiles({', '.join(args)});")
 
     def load(self, buffer: Buffer, index: Expr, mask: Operand | None = None) -> Operand:
         if buffer not in self._per_lane:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ...index import (
+    ZERO,
     Expr,
     FloorDiv,
     Min,
@@ -15,6 +16,7 @@ from ...index import (
     dot,
     simplify,
     stride_of,
+    substitute,
     variables,
 )
 from ...ir import (
@@ -30,6 +32,7 @@ from ...ir import (
     contiguous_strides,
 )
 from ...ir.axes import digit
+from ...ir.loops import Hints
 from ..context import Context
 from ..dots import TOTALS, Dot
 from .blocks import panel_columns
@@ -100,7 +103,8 @@ def tiled_tree(profile: Profile, walk: Walk, stage: Loop, levels: Sequence[Level
     row_tiles, rows = by_axis[found.rows].tiled("jam", _BLOCK)
     summed = [by_axis[variable] for variable in walk.inside]
     marked = tuple(level.but(is_dot=True) for level in (rows, columns, *summed))
-    leaf = lambda loop: Loop((), loop.body)
+    hints = Hints(_next_block(profile, stage, marked, row_tiles))
+    leaf = lambda loop: Loop((), loop.body, hints=hints)
 
     (fold,) = stage.body.having("reduce")
     factors = stage.body.instructions[fold.args[0]].args
@@ -117,6 +121,22 @@ def tiled_tree(profile: Profile, walk: Walk, stage: Loop, levels: Sequence[Level
     now = found._replace(weights=_before_widening(stage, factors[1]))
     product = Nest(marked, (leaf(_reading(stage, now, inputs=element)),))
     return Nest((*leading, row_tiles), (copy, product), (staged,))
+
+
+def _next_block(
+    profile: Profile, stage: Loop, marked: Sequence[Level], row_tiles: Level
+) -> tuple[Element, ...]:
+    """Each tile of rows fetches its share of the next columns, if the cache has room for them."""
+    (rows, columns, *summed), context = marked, profile.context
+    (weights,) = (x for x in stage.body.reads if x.buffer in context.frozen_copies)
+    corner = {level.variable: ZERO for level in summed}
+    at = lambda column: substitute(weights.offset, {**corner, columns.variable: column})
+    block, cache = int(at(columns.length) - at(ZERO)), context.machine.l2_bytes
+    itemsize = weights.buffer.dtype.itemsize
+    if not 0 < block * itemsize <= cache // 4 or weights.buffer.numel * itemsize <= cache // 2:
+        return ()
+    share = math.ceil(block / profile.sizes[rows.variable]) * row_tiles.variable
+    return (Element(weights.buffer, at(columns.start) + block + share),)
 
 
 def _terms(sizes: Mapping[Variable, Expr], walk: Walk) -> tuple[Expr, int, int]:

@@ -108,9 +108,11 @@ SL_INLINE void copy_out(T* to, i64 row_stride, i64 column_stride, Block<S>& sums
 }  // namespace tiles
 
 // to[r, c] = the sum of left[r, k] * weights[k, c], for at most 32 rows. `panels` has the weights.
+// Meanwhile it fetches `ahead` into the cache: so many elements for each row.
 template <class S, class T>
 SL_OUTLINE void multiply_tiles(T* to, i64 row_stride, i64 column_stride, const S* left, i64 stride,
-                               const S* panels, i64 rows, i64 columns, i64 depth) {
+                               const S* panels, i64 rows, i64 columns, i64 depth,
+                               const S* ahead = nullptr, i64 ahead_per_row = 0) {
   using namespace tiles;
   if (rows <= 0) return;
   const i64 panel = kSide * padded<S>(depth);
@@ -123,12 +125,16 @@ SL_OUTLINE void multiply_tiles(T* to, i64 row_stride, i64 column_stride, const S
     for (i64 row = 0; row < rows && whole < depth; ++row)
       for (i64 k = 0; k < unit; ++k)
         last[row][k] = whole + k < depth ? left[row * stride + whole + k] : S{};
+    const i64 per_line = max(whole * columns / (2 * kSide), 1);  // fetched by one in each step
+    const i64 lines = (rows * ahead_per_row + per_line - 1) / per_line;
     configure(rows);
     const bool has_lower = rows > kSide;
     for (; columns > 0; columns -= 2 * kSide, panels += 2 * panel, to += 2 * kSide * column_stride) {
       asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
-      for (i64 k = 0; k < whole; k += unit)
+      for (i64 k = 0; k < whole; k += unit) {
         step(left + k, stride, panels + k * kSide, panel, has_lower);
+        for (i64 line = 0; line < lines; ++line, ahead += unit) prefetch<1>(ahead);
+      }
       if (whole < depth) step(last[0], unit, panels + whole * kSide, panel, has_lower);
       if (kSame<T, typename Sum<S>::Type> && column_stride == 1 && columns >= 2 * kSide) {
         store_sums(to, row_stride, has_lower);
