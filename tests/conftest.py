@@ -17,8 +17,9 @@ os.environ["SUBGRAPH_LOWER_VERIFY"] = "1"  # the verifier runs after every pass
 os.environ["SUBGRAPH_LOWER_CACHE_GRAPHS"] = "0"
 
 
-def _commit():
-    command = "git", "-C", os.path.dirname(__file__), "rev-parse", "--short", "HEAD"
+def _version_of_the_package():
+    """Its hash in git, so that a change to the docs or the tests chooses the same cases."""
+    command = "git", "-C", os.path.dirname(__file__), "rev-parse", "--short", "HEAD:subgraph_lower"
     try:
         return subprocess.run(command, capture_output=True, text=True).stdout.strip()
     except OSError:
@@ -26,14 +27,16 @@ def _commit():
 
 
 # Through the environment, parallel workers get the same one.
-SEED = os.environ.setdefault("SAMPLE_SEED", os.environ.get("SAMPLE_SEED") or _commit() or "0")
+SEED = os.environ.setdefault(
+    "SAMPLE_SEED", os.environ.get("SAMPLE_SEED") or _version_of_the_package() or "0"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Of a test that is `sampled(count, always=[...])`, that many cases stay quick.
 
-    For each word in `always`, one of them has it in its id. The commit chooses the rest.
+    For each word in `always`, one of them has it in its id. The seed chooses the rest.
     """
     cases = collections.defaultdict(list)
     for item in items:

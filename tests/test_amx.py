@@ -1,4 +1,4 @@
-"""Products of frozen bfloat16 and int8 weights on AMX. Elsewhere vectors stand in for the tiles."""
+"""Products with frozen weights on AMX. Elsewhere vectors stand in for the tiles."""
 
 import random
 
@@ -8,6 +8,7 @@ from torch import nn
 
 import subgraph_lower
 from subgraph_lower.machine import Machine
+from subgraph_lower.schedule.cpu import tiles
 
 HALF = torch.bfloat16
 
@@ -94,10 +95,60 @@ def test_drawn_products(kind, seed):
         assert ", dot" in graph.ir() and not graph.fallbacks, graph.ir()
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.int8])
-def test_without_the_instructions_vectors_give_the_same(dtype, monkeypatch):
+@pytest.fixture
+def always_split(monkeypatch):
+    monkeypatch.setattr(tiles, "_split_cycles", lambda *_: 1.0)
+    monkeypatch.setattr(tiles, "_LEAST_SPLIT_ROWS", 0)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["plain", "biased", "batched", "greatest", "transposed", "heads"])
+def test_drawn_products_of_float32(kind, seed, always_split):
+    draw = random.Random(f"{kind} {seed}")
+    depth, columns = (draw.choice([16, 17, 48, 100, 129, 300, 800]) for _ in range(2))
+    function, shapes, shape_for = KINDS[kind](depth, columns)
+    model = Weights(function, *map(torch.randn, shapes))
+    compiled = torch.compile(model, backend="subgraph_lower", options={"freezing": True})
+    with subgraph_lower.capture() as graphs:
+        for _ in range(1 + 2 * (seed % 2)):
+            x = torch.randn(shape_for(draw.choice([4, 16, 17, 33, 49, 225, 500])))
+            got = compiled(in_some_layout(draw, x) if seed % 2 == 0 else x)
+            torch.testing.assert_close(got, model(x), rtol=1e-5, atol=3e-4)
+    assert kind == "transposed" or all(", dot" in graph.ir() for graph in graphs)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("seed", range(16))
+def test_drawn_convolutions(seed, always_split):
+    draw = random.Random(seed)
+    a, b, c = (draw.choice([16, 24, 40, 64]) for _ in range(3))
+    window = lambda: (draw.choice([1, 1, 3]), draw.choice([1, 2]), draw.choice([0, 1]))
+    pool = draw.choice([nn.Identity(), nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d((1, None))])
+    layers = nn.Conv2d(a, b, *window()), nn.SiLU(), nn.Conv2d(b, c, *window()), pool
+    model = nn.Sequential(*layers)
+    x = torch.randn(draw.randint(1, 2), a, draw.randint(9, 20), draw.randint(9, 20))
+    x = x.to(memory_format=draw.choice([torch.contiguous_format, torch.channels_last]))
+    graph = subgraph_lower.lower(model, x, freezing=True)
+    assert ", dot" in graph.ir()
+    torch.testing.assert_close([graph(x), graph.evaluate(x)], [model(x)] * 2)
+
+
+def test_float32_keeps_its_accuracy_and_its_extremes():
+    model, x = Weights(torch.mm, torch.rand(700, 70)), torch.rand(100, 700)
+    graph = subgraph_lower.lower(model, x, freezing=True)
+    error = lambda y: (y - x.double() @ model.weight0.double()).norm()
+    assert ", dot" in graph.ir() and error(graph(x)) < 4 * error(model(x))
+    model.weight0[5, :3] = torch.tensor([torch.inf, torch.nan, torch.finfo().max])
+    x[:, 5] = torch.tensor([0.25, -0.5]).repeat(50)
+    x[7, 699], x[99, 0], x[50, 5] = -torch.inf, torch.nan, 0
+    torch.testing.assert_close(graph(x), model(x), rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.int8, torch.float32])
+def test_without_the_instructions_vectors_give_the_same(dtype, monkeypatch, always_split):
     monkeypatch.setenv("SUBGRAPH_LOWER_CXXFLAGS", "-U__AMX_TILE__ -U__AMXTILE__")
-    multiply = torch.mm if dtype == HALF else torch._int_mm
+    multiply = torch._int_mm if dtype == torch.int8 else torch.mm
     model, x = Weights(multiply, small(70, 45, dtype=dtype)), small(37, 70, dtype=dtype)
     graph = subgraph_lower.lower(model, x, freezing=True)
     assert ", dot" in graph.ir() and torch.equal(graph(x), model(x))

@@ -15,7 +15,7 @@ from ..index import estimate
 from ..ir import Buffer, LibraryCall, Nest, Origin, Program
 from ..machine import Machine
 from ..options import Options
-from .dots import TOTALS, dot_in
+from .dots import NARROW, dot_in
 
 _WORTH_COMPILING = 1 << 20  # multiplications: fewer take about as long as any call does
 _LIBRARY_TILE = 8  # a shorter side leaves a convolution's or a dot instruction's lanes idle
@@ -36,7 +36,7 @@ class LibraryChoice:
         if reason := self._reasons.get(call.origin):
             return reason
         options = self._options
-        may_use_amx = options.machine_for("cpp").has_amx and call.tensors[0].dtype in TOTALS
+        may_use_amx = options.machine_for("cpp").has_amx and call.tensors[0].dtype in NARROW
         uses_amx = may_use_amx and options.freezing and not call.is_convolution
         if not (reason := self._reason(call, call.fusable, options.freezing, uses_amx)):
             self._fused.append(call)
@@ -57,7 +57,7 @@ class LibraryChoice:
             stage.body.origin(found.reduce)
             for nest in nests
             for stage in nest.stages
-            if (found := dot_in(stage, nest, fused, machine))
+            if (found := dot_in(stage, nest, fused, machine)) and not found.is_split
         }
         before = len(self._reasons)
         for call in self._fused:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...index import Expr, product, stride_of, substitute, variables
+from ...index import Expr, product, stride_of, substitute
 from ...ir import Buffer, Element, Leaf, Replay
 from ...ir.dtypes import value_dtype
 from ...ir.products import multiplied
@@ -84,9 +84,7 @@ class LeafPrinter(BodyPrinter):
     def multiply_tiles(self) -> None:
         rows, columns, *summed = levels = [level for level in self.leaf.path if level.is_dot]
         corner = {level.variable: level.start for level in levels}
-        inputs, weights = sorted(
-            self._body.reads, key=lambda each: columns.variable in variables(each.offset)
-        )
+        inputs, weights, *_ = self._body.reads  # and the lesser parts of float32 weights
         args = []
         for element, strided in (self._body.writes[0], levels[:2]), (inputs, [rows]), (weights, []):
             pointer, offset = self.address(element)

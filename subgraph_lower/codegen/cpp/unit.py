@@ -98,7 +98,7 @@ def _kernel_source(
                 out.line(f"if (!faults) faults = {call(child, 'args[0]')};")
         out.line("return faults;")
     headers = headers_for(leaf.loop.body for leaf in kernel.tree.leaves)
-    headers += ["tiles.h"] * any(level.is_dot for level in kernel.tree.all_levels)
+    headers += ["split_tiles.h"] * any(level.is_dot for level in kernel.tree.all_levels)
     return CppSource.of(
         kernel.name, kernel.name, headers, [*definitions, tuple(out.lines)], demands
     )

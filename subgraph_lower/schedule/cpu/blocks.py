@@ -18,6 +18,8 @@ _LONGEST_TILE = 4096
 _TRANSPOSE_TILE = 64, 128  # across the lanes, along them
 _CACHED_TRANSPOSE_TILE = 16, 64  # With no memory to wait for, it should fit the first cache.
 _PRODUCT_TILE = 48, 128  # rows and columns of a product that the next stage finds in the cache
+_NARROW_TILE = 128, 128  # likewise on AMX
+SPLIT_TILE = 224, 384  # and there in float32, where each tile splits its inputs again
 
 
 class Blocking(NamedTuple):
@@ -42,6 +44,8 @@ def panel_columns(profile: Profile, walk: Walk) -> int | None:
     """How much of the lanes' axis a product can walk before an operand leaves the second cache."""
     if not (walk.has_panels and walk.jams):
         return None
+    if walk.dot and walk.dot.is_split:  # It takes a part of the sum at a time.
+        return SPLIT_TILE[1]
     column = sum(
         profile.count(access.moving.intersection(walk.inside)) * access.itemsize
         for access in profile.accesses
@@ -50,6 +54,10 @@ def panel_columns(profile: Profile, walk: Walk) -> int | None:
     return (
         max(profile.context.machine.l2_bytes // 2 // max(column, 1) // walk.lanes, 1) * walk.lanes
     )
+
+
+def _product_tile(walk: Walk) -> tuple[int, int]:
+    return (SPLIT_TILE if walk.dot.is_split else _NARROW_TILE) if walk.dot else _PRODUCT_TILE
 
 
 def fits_the_caches(profile: Profile) -> bool:
@@ -95,12 +103,17 @@ class Blocker:
 
     def _tile_product(self, profile: Profile, walk: Walk) -> None:
         """A large operand is walked once, a block at a time, and the other goes past each block."""
-        sizes, (rows, columns) = profile.sizes, _PRODUCT_TILE
+        is_split = walk.dot and walk.dot.is_split
+        sizes, (rows, columns) = profile.sizes, _product_tile(walk)
         most, leading = panel_columns(profile, walk), None
         if most is None:
             leading = max(dict(walk.jams), key=sizes.__getitem__)
         elif walk.along in self.axes:
             is_long = sizes[walk.along] > most
+            if is_split:  # The threads should share the larger operand.
+                is_long = sizes[walk.along] > profile.count(
+                    sizes.keys() - {walk.along, *walk.inside}
+                )
             leading = walk.along if is_long else None
             if is_long or self.is_fused:
                 self._tile(walk.along, min(most, columns), is_long)
@@ -111,9 +124,9 @@ class Blocker:
             first = min(n for n, a in enumerate(self.shared) if a.variable in {leading, *reused})
             self.shared.remove(self.axes[leading])
             self.shared.insert(first, self.axes[leading])
-        for variable, count in walk.jams if self.is_fused else ():
+        for variable, _ in walk.jams if self.is_fused else ():
             if variable in self.axes:
-                self._tile(variable, max(rows, 4 * count), variable == self.shared[0].variable)
+                self._tile(variable, rows, variable == self.shared[0].variable)
 
     def _tile(self, variable: Variable, most: int, is_leading: bool) -> None:
         """Tiles of about equal length, of which the threads get equally many."""
@@ -213,7 +226,11 @@ class Blocker:
         return min(length, self._longest_tile(axis)) if is_bounded else length
 
     def _longest_tile(self, axis: Axis) -> int:
-        """What the stages keep per lane should stay in the first cache."""
+        """What the stages keep per lane should stay in the first cache, unless AMX needs more."""
+        for _, walk in self.stages:
+            if walk.dot and walk.along == axis.variable:
+                wanted, unit = _product_tile(walk)[1], self._granule(axis.variable)
+                return wanted + -wanted % unit
         inner = self.iterations // max(self.estimate(product(a.size for a in self.shared)), 1)
         unit = self._granule(axis.variable)
         return max(_LONGEST_TILE // max(inner, 1) // unit, 1) * unit

@@ -20,7 +20,7 @@ from .cost import Ranked, ranked
 from .pack import packed, transposed
 from .profile import Profile
 from .stage import StageBuilder, levels_of
-from .tiles import on_tiles, tiled_tree, with_packed_weights
+from .tiles import on_tiles, tiled_tree, with_longer_rows, with_packed_weights
 from .walks import Walk
 
 _LONG_ROW = 96
@@ -42,7 +42,15 @@ def thread_count(tasks: Expr, work: Expr) -> Expr:
 
 def plan_nest(context: Context, nest: Nest, rank: int = 0) -> Planned:
     """`rank` says which of the costliest stage's candidates to take."""
+    if _is_outermost(context) and (joined := with_longer_rows(context, nest)):
+        planned = _Planner(context, joined, rank).planned()
+        if any(level.is_dot for level in planned.tree.all_levels):
+            return planned
     return _Planner(context, nest, rank).planned()
+
+
+def _is_outermost(context: Context) -> bool:
+    return context.has_lanes and context.repeats == 1 and not context.changing
 
 
 class _Planner:
@@ -128,9 +136,14 @@ class _Planner:
 
     def _ranked(self, profile: Profile, fixed: Sequence[Variable], is_minor: bool) -> list[Ranked]:
         context = self.context
-        is_outermost = context.has_lanes and context.repeats == 1 and not context.changing
-        found = is_outermost and dot_in(profile.loop, self.nest, context.program, context.machine)
-        return [on_tiles(profile, found)] if found else ranked(profile, fixed, is_minor)
+        found = _is_outermost(context) and dot_in(
+            profile.loop, self.nest, context.program, context.machine
+        )
+        if found and not found.is_split:
+            return on_tiles(profile, found)
+        ranking = ranked(profile, fixed, is_minor)
+        tiles = on_tiles(profile, found) if found else []
+        return sorted([*ranking, *tiles], key=lambda each: each.cost) if tiles else ranking
 
     def _blocked(self, walks: Sequence[Walk], blocks: Blocking, work: Expr) -> Nest:
         nest = self.nest

@@ -87,6 +87,10 @@ SL_INLINE void step(const S* left, i64 stride, const S* panel, i64 to_next, bool
   SL_TILE_ADD(3, 5, 7);
 }
 
+SL_INLINE void clear_sums() {
+  asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+}
+
 template <class Total> SL_INLINE void store_sums(Total* to, i64 stride, bool has_lower) {
   SL_TILE_STORE(0, to, stride * 4);
   SL_TILE_STORE(1, to + kSide, stride * 4);
@@ -130,7 +134,7 @@ SL_OUTLINE void multiply_tiles(T* to, i64 row_stride, i64 column_stride, const S
     configure(rows);
     const bool has_lower = rows > kSide;
     for (; columns > 0; columns -= 2 * kSide, panels += 2 * panel, to += 2 * kSide * column_stride) {
-      asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+      clear_sums();
       for (i64 k = 0; k < whole; k += unit) {
         step(left + k, stride, panels + k * kSide, panel, has_lower);
         for (i64 line = 0; line < lines; ++line, ahead += unit) prefetch<1>(ahead);
