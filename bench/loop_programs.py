@@ -28,8 +28,19 @@ def python_gru_train(ops, n):
             outputs.append(hidden)
         return torch.stack(outputs)
 
+    def in_jax(jax):
+        def run(x, weight):
+            def step(hidden, now):
+                reset, keep, new = jax.numpy.split(hidden @ weight, 3, -1)
+                candidate = jax.numpy.tanh(now + jax.nn.sigmoid(reset) * new)
+                return (candidate + jax.nn.sigmoid(keep) * (hidden - candidate),) * 2
+
+            return jax.lax.scan(step, jax.numpy.zeros_like(x[0]), x)[1]
+
+        return run
+
     args = normal(UNROLLED_STEPS, n(32) + 1, 64, grad=True), (normal(64, 192) / 8).requires_grad_()
-    return Program(run, args, trains=True, tolerance=1e-3)
+    return Program(run, args, trains=True, in_jax=in_jax, tolerance=1e-3)
 
 
 @program
@@ -41,8 +52,12 @@ def python_discounted_returns(ops, n):
             returns[t] = total
         return returns
 
+    def in_jax(jax):
+        step = lambda total, now: (now[0] + 0.99 * total * ~now[1],) * 2
+        return lambda *xs: jax.lax.scan(step, jax.numpy.zeros_like(xs[0][0]), xs, reverse=True)[1]
+
     shape = UNROLLED_STEPS, n(4096)
-    return Program(run, (normal(*shape), torch.rand(shape) < 0.05))
+    return Program(run, (normal(*shape), torch.rand(shape) < 0.05), in_jax=in_jax)
 
 
 @program
@@ -53,8 +68,18 @@ def step_noise_langevin(ops, n):
         x = x - dt * (x**3 - x) + (2 * dt).sqrt() * torch.randn_like(x)
         return x, x.square()
 
+    def in_jax(jax):
+        def step(x, now):
+            dt, key = now
+            x = x - dt * (x**3 - x) + (2 * dt) ** 0.5 * jax.random.normal(key, x.shape, x.dtype)
+            return x, x * x
+
+        keys = jax.random.split(jax.random.key(0), STEPS)
+        return lambda start, dts: jax.lax.scan(step, start, (dts, keys))[1].mean()
+
     run = lambda start, dts: ops.loop(step, start, dts)[1].mean()
-    return Program(run, (normal(n(8192)), torch.full((STEPS,), 0.01)), tolerance=3e-2)
+    args = normal(n(8192)), torch.full((STEPS,), 0.01)
+    return Program(run, args, in_jax=in_jax, tolerance=3e-2)
 
 
 @program
@@ -70,8 +95,22 @@ def step_solve_kalman(ops, n):
         rows = seen.size(1)
         return ops.loop(step, (seen.new_zeros(rows, 4, 1), seen.new_zeros(rows, 4, 4)), seen)[1]
 
+    def in_jax(jax):
+        def run(seen, motion, sensor, drift, noise):
+            def step(state, now):
+                mean, spread = motion @ state[0], motion @ state[1] @ motion.T + drift
+                shared = sensor @ spread
+                gain = jax.numpy.linalg.solve(shared @ sensor.T + noise, shared).mT
+                mean = mean + gain @ (now - sensor @ mean)
+                return (mean, spread - gain @ shared), mean
+
+            zeros = tuple(jax.numpy.zeros((seen.shape[1], 4, n), "f4") for n in (1, 4))
+            return jax.lax.scan(step, zeros, seen)[1]
+
+        return run
+
     args = normal(STEPS, n(512) + 1, 2, 1), 0.8 * torch.eye(4) + normal(4, 4) / 20, normal(2, 4)
-    return Program(run, (*args, torch.eye(4) / 10, torch.eye(2)), tolerance=1e-3)
+    return Program(run, (*args, torch.eye(4) / 10, torch.eye(2)), in_jax=in_jax, tolerance=1e-3)
 
 
 @program
@@ -83,7 +122,18 @@ def step_complex_oscillators(ops, n):
 
         return ops.loop(step, rates.new_zeros(drive.shape[1:]), drive)[1]
 
-    return Program(run, (normal(STEPS, n(32) + 1, 64), torch.complex(-torch.rand(64), normal(64))))
+    def in_jax(jax):
+        def run(drive, rates):
+            def step(z, now):
+                z = z * jax.numpy.exp(rates) + now
+                return z / (1 + abs(z)), abs(z)
+
+            return jax.lax.scan(step, jax.numpy.zeros(drive.shape[1:], rates.dtype), drive)[1]
+
+        return run
+
+    args = normal(STEPS, n(32) + 1, 64), torch.complex(-torch.rand(64), normal(64))
+    return Program(run, args, in_jax=in_jax)
 
 
 @program
@@ -93,7 +143,8 @@ def step_sort_running_median(ops, n):
         return window, window.sort(1).values[:, 4].clone()
 
     run = lambda x: ops.loop(step, x.new_zeros(x.size(1), 9), x)[1]
-    return Program(run, (normal(STEPS, n(1024)),))
+    # Each of them sorts the rows one by one.
+    return Program(run, (normal(STEPS, n(1024)),), has_slow_peers=True)
 
 
 @program
@@ -109,9 +160,16 @@ def step_cond_skipping_cell(ops, n):
 
         return run
 
+    def in_jax(jax):
+        def step(hidden, now):
+            update = lambda h: jax.numpy.tanh(jax.nn.standardize(h + now[0]))
+            return (jax.lax.cond(now[1], update, lambda h: 0.9 * h, hidden),) * 2
+
+        return lambda *xs: jax.lax.scan(step, jax.numpy.zeros_like(xs[0][0]), xs)[1]
+
     plain = lambda holds, yes, no, operands: (yes if holds else no)(*operands)
     args = normal(STEPS, n(64) + 1, 64), torch.rand(STEPS) < 0.3
-    return Program(with_branch(torch.cond), args, by_hand=lambda: with_branch(plain))
+    return Program(with_branch(torch.cond), args, by_hand=lambda: with_branch(plain), in_jax=in_jax)
 
 
 @program
@@ -119,5 +177,13 @@ def step_while_rows_collatz(ops, n):
     def step(x, count):
         return torch.where(x % 2 == 0, x // 2, 3 * x + 1), count + 1
 
+    def in_jax(jax):
+        def masked(state):
+            (x, count), where = state, jax.numpy.where
+            return where(x > 1, where(x % 2 == 0, x // 2, 3 * x + 1), x), count + (x > 1)
+
+        goes_on = lambda state: (state[0] > 1).any()
+        return lambda x: jax.lax.while_loop(goes_on, masked, (x, 0 * x))[1].astype("f4")
+
     run = lambda x: ops.repeat(lambda x, count: x > 1, step, (x, torch.zeros_like(x)))[1].float()
-    return Program(run, (torch.randint(1, 10_000, (n(32768),)),))
+    return Program(run, (torch.randint(1, 10_000, (n(32768),)),), in_jax=in_jax)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
+from subgraph_lower import host_machine
+
 PROGRAMS = {}
 
 
@@ -25,6 +27,7 @@ class Program:
     network: torch.nn.Module | None = None  # In inference, compilers may freeze its weights.
     flops: int | None = 0  # Of the matrix products that cannot be avoided. None: count eager's.
     extra_bytes: int = 0  # What must be moved beside one pass over arguments and results.
+    has_slow_peers: bool = False  # It only shows their slow path, and stays out of the means.
     tolerance: float = 1e-4
     norm: float = torch.inf  # In which errors are measured.
 
@@ -216,7 +219,8 @@ def attention_capped_odd(ops, n):
 def attention_window_train(ops, n):
     near = lambda b, h, i, j: (i - j).abs() <= 96
     by_hand = lambda keep: lambda q, k, v: F.scaled_dot_product_attention(q, k, v, keep)
-    return attention(ops, (1, n(4), 1536, 64), near, by_hand, trains=True)
+    program = attention(ops, (1, n(4), 1536, 64), near, by_hand, trains=True)
+    return dataclasses.replace(program, has_slow_peers=True)  # They compute every score.
 
 
 @program
@@ -306,7 +310,8 @@ def product_gated_mlp_bf16(ops, n):
 
     weights = (normal(*shape) / 16 for shape in [(256, 768), (256, 768), (768, 256)])
     args = tuple(each.bfloat16() for each in (normal(n(1024), 256), *weights))
-    return Program(layer, args, flops=None, tolerance=3e-2)
+    is_emulated = not host_machine.cpu().has_bf16_dot
+    return Program(layer, args, flops=None, has_slow_peers=is_emulated, tolerance=3e-2)
 
 
 @program
@@ -322,6 +327,14 @@ def product_narrow_layers(ops, n):
 def product_vocabulary_loss(ops, n):
     args = normal(n(512), 128), normal(8000, 128) / 11, torch.randint(8000, (n(512),))
     return Program(lambda x, table, y: F.cross_entropy(x @ table.T, y), args, flops=None)
+
+
+@program
+def product_vocabulary_loss_train(ops, n):
+    x, table = normal(n(2048), 128, grad=True), (normal(8000, 128) / 11).requires_grad_()
+    words = torch.randint(8000, x.shape[:1])
+    loss = lambda x, table: F.cross_entropy(x @ table.T, words)
+    return Program(loss, (x, table), trains=True, flops=None)
 
 
 def optimizer(step, shapes, states):

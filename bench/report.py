@@ -12,6 +12,12 @@ from pathlib import Path
 OURS = "subgraph_lower"
 NAMES = {OURS: OURS, "eager": "eager", "inductor": "Inductor", "jax": "JAX"}
 NAMES["onnxruntime"] = "ONNX Runtime"
+KINDS = {  # by the first word of a program's name
+    "Pointwise work and reductions": ("pointwise", "reduce", "optimizer"),
+    "Attention and products": ("attention", "product"),
+    "Scans and loops with state": ("scan", "loop", "step", "python"),
+    "Whole models": ("model",),
+}
 WIN, LOSS = "#2166ac", "#d6401d"
 
 
@@ -55,7 +61,7 @@ def markdown(results):
             [
                 row["name"],
                 *(_cell(row, "seconds", who, _ms) for who in ran),
-                _verdict(speedup(row)),
+                _verdict(speedup(row)) + ", in no mean" * bool(row.get("has_slow_peers")),
                 _share(row, machine),
             ]
             for row in rows
@@ -90,13 +96,29 @@ def markdown(results):
         for row in rows
         for who, why in row["errors"].items()
     )
-    parts = _caption(machine), summary(rows), speed, legend, costs, failures
+    parts = _caption(machine), summary(rows), headlines(rows), speed, legend, costs, failures
     return "\n\n".join(filter(None, parts))
 
 
+def fair_ratios(rows):
+    return [speedup(row) for row in rows if speedup(row) and not row.get("has_slow_peers")]
+
+
+def headlines(rows):
+    """The README's table."""
+    lines = []
+    for kind, words in KINDS.items():
+        own = [row for row in rows if row["name"].startswith(words)]
+        if ratios := fair_ratios(own):
+            peers = [NAMES[x] for x in NAMES if x != OURS and any(x in r["seconds"] for r in own)]
+            figures = statistics.geometric_mean(ratios), min(ratios)
+            lines.append([kind, str(len(ratios)), ", ".join(peers), *map(_times, figures)])
+    return _table(["Kind", "Programs", "Peers", "Geometric mean", "Worst"], lines) if lines else ""
+
+
 def summary(rows):
-    ratios = list(filter(None, map(speedup, rows)))
-    failures = f" {OURS} failed on {len(rows) - len(ratios)}." * (len(ratios) < len(rows))
+    ratios, failed = fair_ratios(rows), sum(speedup(row) is None for row in rows)
+    failures = f" {OURS} failed on {failed}." * bool(failed)
     if not ratios:
         return failures.strip()
     return (

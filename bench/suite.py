@@ -79,6 +79,7 @@ def run_program(name, build, args, show):
     torch.compiler.reset()
     row = {"name": name, "first_result_seconds": {}, "errors": {}}
     runs, results = prepare(build, row, args, show)
+    row["has_slow_peers"] = runs["eager"].program.has_slow_peers
     show("timing")
     row |= least_work(runs["eager"], results)
     del results

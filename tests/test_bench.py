@@ -64,6 +64,14 @@ def recorded(threads=2, **times):
     return {"machine": machine | {"flops": 1e9, "bandwidth": 1e9}, "scale": 1, "programs": rows}
 
 
+def test_a_peers_slow_path_is_in_no_mean(suite):
+    results = recorded(product_a=2, product_b=8, attention_c=9)
+    results["programs"][2]["has_slow_peers"] = True
+    text = suite.report.markdown(results)
+    assert "| Attention and products | 2 | eager, Inductor | 4.0× | 2.0× |" in text
+    assert "4.0× the fastest peer over 2 programs" in text and "9.0×, in no mean" in text
+
+
 def test_runs_merge_and_a_loss_is_stated(suite):
     text = suite.report.markdown(suite.report.merge([recorded(a=3, b=4.5), recorded(a=0.5)]))
     assert "Geometric mean 1.50× the fastest peer over 2 programs; slower on 1" in text
