@@ -120,6 +120,14 @@ def test_the_verifier_refuses_a_race(tree):
         verify(program([X], Y, tree))
 
 
+def test_a_distributed_level_of_one_trip_is_no_race():
+    team = over(Variable("chunk"), 2, Mark.THREADS)
+    levels = team, over(i, 8, Mark.DISTRIBUTED), over(j, 1, Mark.DISTRIBUTED)
+    verify(program([X], Y, Nest(levels, (copy(Y, i),))))
+    with pytest.raises(InternalError, match="run in parallel, may write one element"):
+        verify(program([X], Y, Nest(levels, (copy(Y, j),))))
+
+
 def test_the_verifier_refuses_a_tile_that_outgrows_its_scratch():
     tiles, rows = over(i, 8).tiled("tile", 3)
 

@@ -190,6 +190,7 @@ def _with_threads(path: tuple[Level, ...], known: set[sympy.Symbol]) -> set[symp
     """The distributed trips settle the thread, and within one thread they are not parallel."""
     distributed = {level.variable for level in path if level.mark is Mark.DISTRIBUTED}
     threads = {level.variable for level in path if level.mark is Mark.THREADS}
+    known = known | {x.variable for x in path if x.mark is Mark.DISTRIBUTED and x.trips == 1}
     return (
         known | distributed | threads
         if distributed and (distributed <= known or threads <= known)
