@@ -110,7 +110,9 @@ def step_solve_kalman(ops, n):
         return run
 
     args = normal(STEPS, n(512) + 1, 2, 1), 0.8 * torch.eye(4) + normal(4, 4) / 20, normal(2, 4)
-    return Program(run, (*args, torch.eye(4) / 10, torch.eye(2)), in_jax=in_jax, tolerance=1e-3)
+    args += torch.eye(4) / 10, torch.eye(2)
+    # The peers call LAPACK for each matrix.
+    return Program(run, args, in_jax=in_jax, has_slow_peers=True, tolerance=1e-3)
 
 
 @program
