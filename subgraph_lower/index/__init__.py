@@ -37,6 +37,7 @@ from .expr import (
     operations,
     power_of_two,
     product,
+    round_up,
     size_symbol,
     stride_of,
     substitute,

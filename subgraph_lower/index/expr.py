@@ -123,6 +123,10 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def round_up(number: int, unit: int) -> int:
+    return number + -number % unit
+
+
 def ceil_div(size: Expr, block: Expr | int) -> Expr:
     return size if block == 1 else FloorDiv(size + block - 1, block)
 

@@ -156,6 +156,12 @@ class Replay:
         if instruction.op == "as_index":
             self.indices[IndirectIndex.of(number)] = self.values[number]
 
+    def compute(self, number: int) -> Any:
+        """Runs just what this value needs, and gives the value."""
+        for each in self.body.needed_by([number]):
+            self.run(each)
+        return self.values[number]
+
     def element(self, element: Element) -> Element:
         return Element(element.buffer, substitute(element.offset, self.indices))
 

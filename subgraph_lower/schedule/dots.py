@@ -45,8 +45,10 @@ class Dot(NamedTuple):
 
 def dot_in(stage: Loop, nest: Nest, program: Program, machine: Machine) -> Dot | None:
     """For a stage of one product and nothing else, whose sum no other stage waits within."""
+    if not (machine.has_amx and program.frozen) or nest.is_sequential:
+        return None
     effects = stage.body.having("store", "reduce", "scan", "check", "as_index")
-    if not machine.has_amx or nest.is_sequential or not len(effects) == len(stage.products) == 1:
+    if not len(effects) == len(stage.products) == 1:
         return None
     (product,) = stage.products
     if len(nest.stages) > 1 and product.summed & {axis.variable for axis in nest.shared}:

@@ -36,8 +36,8 @@ class LibraryChoice:
         if reason := self._reasons.get(call.origin):
             return reason
         options = self._options
-        may_use_amx = options.machine_for("cpp").has_amx and call.tensors[0].dtype in NARROW
-        uses_amx = may_use_amx and options.freezing and not call.is_convolution
+        suits_amx = options.freezing and call.tensors[0].dtype in NARROW and not call.is_convolution
+        uses_amx = suits_amx and options.machine_for("cpp").has_amx
         if not (reason := self._reason(call, call.fusable, options.freezing, uses_amx)):
             self._fused.append(call)
         return reason

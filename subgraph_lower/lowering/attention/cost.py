@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...index import round_up
 from ...machine import Machine
 
 _LEAST_SAVING = 15e-6  # less in each call would not repay a second of compiling
@@ -42,9 +43,9 @@ def our_seconds(work: Work, machine: Machine) -> float:
     panel = 2 * machine.lanes
     padded = work._replace(
         heads=work.heads // work.group,
-        queries=_round_up(work.queries * work.group, _FEWEST_ROWS),
-        keys=(work.keys + _round_up(work.keys, panel)) // 2,  # only the first product pads them
-        width=(work.width + _round_up(work.width, panel)) // 2,  # and only the second pads this
+        queries=round_up(work.queries * work.group, _FEWEST_ROWS),
+        keys=(work.keys + round_up(work.keys, panel)) // 2,  # only the first product pads them
+        width=(work.width + round_up(work.width, panel)) // 2,  # and only the second pads this
     )
     pairs = work.dtype == torch.bfloat16 and machine.has_bf16_dot and not machine.has_tuned_library
     return _seconds(padded, panel, Rates(1.1 if pairs else 0.75, 0.5e-6), machine)
@@ -58,7 +59,7 @@ def aten_seconds(work: Work, machine: Machine) -> float:
     else:
         of_peak = 0.3
     padded = work._replace(
-        queries=max(work.queries, _FEWEST_ROWS), width=_round_up(work.width, machine.lanes), group=1
+        queries=max(work.queries, _FEWEST_ROWS), width=round_up(work.width, machine.lanes), group=1
     )
     return _seconds(padded, 512, Rates(of_peak, 1e-6), machine)
 
@@ -70,7 +71,3 @@ def _seconds(work: Work, keys_at_once: int, rates: Rates, machine: Machine) -> f
     peak = machine.flops / machine.threads
     products = 4 * work.queries * keys * work.width / (peak * rates.of_peak)
     return work.heads * (products + rates.seconds_per_head)
-
-
-def _round_up(number: int, step: int) -> int:
-    return -(-number // step) * step

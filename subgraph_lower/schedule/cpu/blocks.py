@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...index import Expr, Variable, product
+from ...index import Expr, Variable, product, round_up
 from ...ir import Axis, Nest
 from ..context import Context
 from .profile import Profile
@@ -174,7 +174,7 @@ class Blocker:
         rigid = [walk for walk in walks if walk.jams] or [walk for walk in walks if walk.has_panels]
         for variable, length in self.tiles.items():
             unit = math.lcm(*(walk.granule(variable) for walk in rigid))
-            self.tiles[variable] = length + -length % unit
+            self.tiles[variable] = round_up(length, unit)
 
     def _parallel_axes(self) -> list[Axis]:
         """The outermost axes that give enough tasks. Those that need large partials come last."""
@@ -229,8 +229,7 @@ class Blocker:
         """What the stages keep per lane should stay in the first cache, unless AMX needs more."""
         for _, walk in self.stages:
             if walk.dot and walk.along == axis.variable:
-                wanted, unit = _product_tile(walk)[1], self._granule(axis.variable)
-                return wanted + -wanted % unit
+                return round_up(_product_tile(walk)[1], self._granule(axis.variable))
         inner = self.iterations // max(self.estimate(product(a.size for a in self.shared)), 1)
         unit = self._granule(axis.variable)
         return max(_LONGEST_TILE // max(inner, 1) // unit, 1) * unit

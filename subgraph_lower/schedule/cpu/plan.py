@@ -141,9 +141,8 @@ class _Planner:
         )
         if found and not found.is_split:
             return on_tiles(profile, found)
-        ranking = ranked(profile, fixed, is_minor)
         tiles = on_tiles(profile, found) if found else []
-        return sorted([*ranking, *tiles], key=lambda each: each.cost) if tiles else ranking
+        return sorted([*ranked(profile, fixed, is_minor), *tiles], key=lambda each: each.cost)
 
     def _blocked(self, walks: Sequence[Walk], blocks: Blocking, work: Expr) -> Nest:
         nest = self.nest

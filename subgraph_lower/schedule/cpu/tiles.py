@@ -19,6 +19,7 @@ from ...index import (
     Variable,
     as_expr,
     dot,
+    round_up,
     simplify,
     stride_of,
     substitute,
@@ -75,16 +76,12 @@ def _joined(nest: Nest, outer: Axis, inner: Axis) -> Nest | None:
     if not (height.is_Integer and width.is_Integer and {outer, inner} <= set(nest.shared)):
         return None
     for stage in nest.stages:
+        if stage.ordered or stage.overwrites:
+            return None
         own = [each for each in stage.body.reads if each.buffer in nest.writes + nest.locals]
         for _, offset in (*stage.body.writes, *own):
             far, near = stride_of(offset, major), stride_of(offset, minor)
-            if (
-                stage.ordered
-                or stage.overwrites
-                or far is None
-                or near is None
-                or far != near * width
-            ):
+            if far is None or near is None or far != near * width:
                 return None
     longer = Axis(minor, height * width)
     axes = lambda old: tuple(longer if each == inner else each for each in old if each != outer)
@@ -123,7 +120,7 @@ def _split_cycles(
     depth, run = profile.count(summed), profile.sizes[summed[-1]]
     copying = 0.0 if len(summed) == 1 else _COPYING * math.ceil(run / _PANEL) / run
     copying = copying if strides.get(summed[-1]) == 1 else _COPYING / 2
-    padded = _round_up(rows, _PANEL) * _round_up(columns, _BLOCK) * _round_up(depth, _BLOCK)
+    padded = round_up(rows, _PANEL) * round_up(columns, _BLOCK) * round_up(depth, _BLOCK)
     splits = rows * depth * math.ceil(columns / SPLIT_TILE[1])
     each = (
         padded * _MULTIPLYING
@@ -132,10 +129,6 @@ def _split_cycles(
         + _CALLING
     )
     return each * profile.iterations / (rows * columns * depth)
-
-
-def _round_up(number: int, unit: int) -> int:
-    return number + -number % unit
 
 
 def with_packed_weights(context: Context, stage: Loop, walk: Walk) -> tuple[list[Loop], Loop]:
@@ -152,7 +145,7 @@ def with_packed_weights(context: Context, stage: Loop, walk: Walk) -> tuple[list
     dtype, parts = (torch.bfloat16, _PARTS) if found.is_split else (found.dtype, 1)
     group, unit = 4 // dtype.itemsize, _ROW_BYTES // dtype.itemsize
     batch = [a for a in stage.axes if a.variable in variables(source.offset) - walk.walked]
-    panels = _round_up(int(sizes[column]), _BLOCK) // _PANEL
+    panels = round_up(int(sizes[column]), _BLOCK) // _PANEL
     counts = {"panel": panels, "step": padded // unit, "row": _PANEL, "lane": _PANEL, "term": group}
     inner = [Axis(Variable(f"{column}_{name}"), as_expr(n)) for name, n in counts.items()]
     shape = [size for _, size in (*batch, *inner)]
@@ -170,7 +163,7 @@ def with_packed_weights(context: Context, stage: Loop, walk: Walk) -> tuple[list
     for variable, stride in zip(walk.inside, contiguous_strides(lengths)):
         position[variable] = digit(at, stride, sizes[variable])
     ops = FoldingTracer([*batch, *inner])
-    value = _computed(ops, stage, found.weights, position)
+    value = Replay(body, ops, indices=position).compute(found.weights)
     value = ops.where(ops.nonnegative(depth - 1 - at), value, 0)
     for element, part in zip(elements(*place), _split(ops, value) if found.is_split else [value]):
         ops.store(*element, part)
@@ -213,7 +206,7 @@ def tiled_tree(profile: Profile, walk: Walk, stage: Loop, levels: Sequence[Level
     if not is_in_rows:  # Their copy should leave half of the cache.
         room = math.ceil(context.machine.l2_bytes / 2 / found.dtype.itemsize / padded)
         at_once = min(
-            at_once, _round_up(min(room, context.estimate(by_axis[found.rows].length)), _BLOCK)
+            at_once, round_up(min(room, context.estimate(by_axis[found.rows].length)), _BLOCK)
         )
     row_tiles, rows = by_axis[found.rows].tiled("jam", at_once)
     summed = [by_axis[variable] for variable in walk.inside]
@@ -226,7 +219,7 @@ def tiled_tree(profile: Profile, walk: Walk, stage: Loop, levels: Sequence[Level
     staged = context.allocate("rows", found.dtype, [as_expr(at_once), as_expr(padded)])
     element = staged.whole.at([found.rows - row_tiles.variable, term])
     ops = FoldingTracer(stage.axes)
-    ops.store(*element, _computed(ops, stage, inputs, {}))
+    ops.store(*element, Replay(stage.body, ops).compute(inputs))
     lanes = summed[-1].but(mark=Mark.LANES, lanes=as_expr(context.machine.lanes))
     copy = Nest((rows, *summed[:-1], lanes), (Loop((), ops.finish()),))
     from_copy = _reading(stage, found._replace(weights=weights), inputs=[element])
@@ -254,7 +247,7 @@ def _terms(sizes: Mapping[Variable, Expr], walk: Walk) -> tuple[Expr, int, int]:
     assert walk.dot
     lengths, unit = [sizes[v] for v in walk.inside], _ROW_BYTES // min(walk.dot.dtype.itemsize, 2)
     depth = int(math.prod(lengths))
-    return dot(walk.inside, contiguous_strides(lengths)), depth, _round_up(depth, unit)
+    return dot(walk.inside, contiguous_strides(lengths)), depth, round_up(depth, unit)
 
 
 def _is_in_rows(stage: Loop, number: int, found: Dot, term: Expr) -> bool:
@@ -266,15 +259,6 @@ def _is_in_rows(stage: Loop, number: int, found: Dot, term: Expr) -> bool:
     return variables(rest).isdisjoint(variables(term)) and stride_of(rest, found.rows) is not None
 
 
-def _computed(
-    ops: FoldingTracer, stage: Loop, number: int, position: Mapping[Variable, Expr]
-) -> Value:
-    replay = Replay(stage.body, ops, indices=position)
-    for each in stage.body.needed_by([number]):
-        replay.run(each)
-    return replay.values[number]
-
-
 def _reading(
     stage: Loop, found: Dot, inputs: Sequence[Element] = (), weights: Sequence[Element] = ()
 ) -> Loop:
@@ -284,7 +268,7 @@ def _reading(
 
     def factor(value: int, parts: Sequence[Element]) -> Value:
         ops.locate(stage.body.origin(value))
-        terms = [ops.load(*each) for each in parts] or [_computed(ops, stage, value, {})]
+        terms = [ops.load(*each) for each in parts] or [Replay(stage.body, ops).compute(value)]
         return ops.cast(functools.reduce(operator.add, terms), fold.attrs[0].dtypes[0])
 
     left, right = factor(found.inputs, inputs), factor(found.weights, weights)

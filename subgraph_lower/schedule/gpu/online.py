@@ -49,17 +49,9 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
     if shifted.op != "sub" or code[shifted.args[1]].elements != peak.elements or not is_same_row:
         return None
     ops = TracingOpsHandler()
-    value = _value(first, peak.args[0], ops)
-    if value is not _value(second, shifted.args[0], ops):
+    value = Replay(first.body, ops).compute(peak.args[0])
+    if value is not Replay(second.body, ops).compute(shifted.args[0]):
         return None
     one = value - value + 1  # NaN for an infinity, which counts only if that is the maximum
     ops.reduce(_running_softmax(dtype), [value, one], [*peak.elements, *total.elements])
     return Loop(first.axes, ops.finish())
-
-
-def _value(loop: Loop, number: int, ops: TracingOpsHandler) -> Value:
-    replay = Replay(loop.body, ops)
-    for each in loop.body.needed_by([number]):
-        replay.run(each)
-    value: Value = replay.values[number]
-    return value

@@ -129,7 +129,4 @@ class _Recomputer(TracingOpsHandler):
         if Element(buffer, index) not in self._formulas:
             return super().load(buffer, index, mask)
         body, result = self._formulas[Element(buffer, index)]
-        replay = Replay(body, self)
-        for number in body.needed_by([result]):
-            replay.run(number)
-        return self.cast(replay.values[result], buffer.dtype)
+        return self.cast(Replay(body, self).compute(result), buffer.dtype)
