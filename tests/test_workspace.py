@@ -94,6 +94,7 @@ def test_calls_from_many_threads_have_a_workspace_each():
         assert all(pool.map(repeats, inputs, alone))
 
 
-def test_large_buffers_are_freed_between_kernels():
-    graph = subgraph_lower.lower(attending, torch.randn(8, 8, 512, 16), torch.arange(512))
-    assert not any(len(run.steps) == 3 for run in program_of(graph).runs)
+@pytest.mark.parametrize(("batch", "is_one_call"), [(4, True), (32, False)])
+def test_only_very_large_buffers_are_freed_between_kernels(batch, is_one_call):
+    graph = subgraph_lower.lower(attending, torch.randn(batch, 8, 512, 16), torch.arange(512))
+    assert any(len(run.steps) == 3 for run in program_of(graph).runs) == is_one_call

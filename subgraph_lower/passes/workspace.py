@@ -15,21 +15,33 @@ from ..ir import Buffer, Call, Program, unique
 from ..ir.runs import KernelRun, lifetimes, room_for
 from .bundle import LARGE_BYTES
 
+_MOST_HELD_BYTES = 16 << 20
+
 
 def plan_workspaces(program: Program, is_native: Callable[[Any], bool]) -> Program:
-    """Large temporaries stay tensors, whose memory the pool also lends to other graphs."""
     program = _without_unused_allocations(program)
     uses = _Uses(program)
     is_kernel = lambda n: not isinstance(program.steps[n], Call) and is_native(program.steps[n])
     runs = []
     for are_kernels, group in itertools.groupby(range(len(program.steps)), is_kernel):
         numbers = list(group)
-        for steps in uses.cut(range(numbers[0], numbers[-1] + 1)) if are_kernels else ():
-            written = unique(buffer for n in steps for buffer in program.steps[n].writes)
-            placed = [buffer for buffer in written if uses.is_temporary(buffer, steps)]
-            if placed or len(steps) > 1:
-                runs.append(place(program, steps, placed))
-    return dataclasses.replace(program, runs=tuple(runs))
+        runs += _runs(uses, range(numbers[0], numbers[-1] + 1)) if are_kernels else ()
+    worthwhile = (run for run in runs if run.offsets or len(run.steps) > 1)
+    return dataclasses.replace(program, runs=tuple(worthwhile))
+
+
+def _runs(uses: _Uses, steps: range) -> list[KernelRun]:
+    """One run with all the temporaries, if that takes little memory.
+
+    Otherwise the large ones stay tensors, whose memory the pool also lends to other graphs.
+    """
+    program, parts = uses.program, list(uses.cut(steps))
+    if len(parts) > 1:
+        whole = place(program, steps, uses.made_and_used_in(steps))
+        if uses.can_afford(whole):
+            return [whole]
+    small = lambda part: [b for b in uses.made_and_used_in(part) if uses.is_temporary(b, part)]
+    return [place(program, part, small(part)) for part in parts]
 
 
 def _without_unused_allocations(program: Program) -> Program:
@@ -82,9 +94,24 @@ class _Uses:
     def nbytes(self, buffer: Buffer) -> int:
         return self.program.estimate(buffer.span) * buffer.dtype.itemsize
 
-    def is_temporary(self, buffer: Buffer, steps: range) -> bool:
+    def is_inside(self, buffer: Buffer, steps: range) -> bool:
         is_inside = self.first[buffer] in steps and self.last[buffer] in steps
-        return is_inside and buffer not in self.kept and self.nbytes(buffer) < LARGE_BYTES
+        return is_inside and buffer not in self.kept
+
+    def is_temporary(self, buffer: Buffer, steps: range) -> bool:
+        return self.is_inside(buffer, steps) and self.nbytes(buffer) < LARGE_BYTES
+
+    def made_and_used_in(self, steps: range) -> list[Buffer]:
+        written = unique(buffer for n in steps for buffer in self.program.steps[n].writes)
+        return [buffer for buffer in written if self.is_inside(buffer, steps)]
+
+    def can_afford(self, run: KernelRun) -> bool:
+        """The tensors that a run makes all exist from its start, and those it frees to its end."""
+        lasting = self.kept | self.program.frozen
+        made = {b for b, first in self.first.items() if first in run.steps}
+        freed = {b for b, last in self.last.items() if last in run.steps} - lasting
+        held = sum(map(self.nbytes, (made | freed) - run.offsets.keys()))
+        return self.program.estimate(run.nbytes) + held <= _MOST_HELD_BYTES
 
     def cut(self, steps: range) -> Iterator[range]:
         """A run's tensors all exist at once, so it ends where that would raise the peak."""
