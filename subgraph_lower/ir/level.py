@@ -35,8 +35,8 @@ class Mark(enum.Enum):
     UNROLLED = "unrolled"
     LANES = "lanes"  # `lanes` consecutive trips at a time
     SQUARES = "transposed in registers"  # both levels of a map of one operand, by squares
-    THREADS = "threads"
-    DISTRIBUTED = "distributed"  # all such levels' trips, in an equal run for each thread
+    THREADS = "threads"  # Each trip is a chunk, which any one thread may take.
+    DISTRIBUTED = "distributed"  # all such levels' trips, in an equal run for each chunk
     GRID = "grid"  # a program of a GPU for each trip
 
 

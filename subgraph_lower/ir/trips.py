@@ -83,7 +83,7 @@ class Trips:
                 self.counts[self._distributed[0] - 1],
                 self.shape[self._distributed[0] - 1],
             )
-            first = lambda n: tasks // threads * n + n.clamp(max=tasks % threads)
+            first = lambda n: tasks * n // threads
             task = self.number(self._distributed)
             masks.append((first(thread) <= task) & (task < first(thread + 1)))
         partial = (mask for mask in masks if not mask.all())

@@ -91,7 +91,7 @@ class Frame:
         name = level.variable if level.start == 0 else "chunk"
         out.origin = None
         with out.block(f"if (const i64 chunks = {count}; chunks > 0) {{", "}"):  # noqa: SIM117
-            with out.block(f"faults |= {function}(chunks, [=](i64 {name}) {{", "});"):
+            with out.block(f"faults |= {function}(chunks, threads, [=](i64 {name}) {{", "});"):
                 out.line("int faults = 0;")
                 if level.start != 0:
                     out.line(f"const i64 {level.variable} = {self.spell(level.start)} + chunk;")

@@ -37,7 +37,8 @@ class LeafPrinter(BodyPrinter):
         for element, at in zip(loop.hints.prefetches, loop.placement.prefetch_depths):
             if at == depth:
                 count = self.lanes if self._varies(element.offset) else 1
-                self.out.line(f"sl::prefetch<{count}>({self._at(*self.address(element))});")
+                function = "prefetch_weights" if self.leaf.whole.is_product else "prefetch"
+                self.out.line(f"sl::{function}<{count}>({self._at(*self.address(element))});")
 
     def run(self, depth: int) -> None:
         for number, at in enumerate(self.leaf.loop.placement.depths):

@@ -120,7 +120,7 @@ def _side_by_side(out: Writer, calls: Sequence[tuple[int, str]]) -> None:
     ends = list(itertools.accumulate(work for work, _ in calls))
     count = f"sl::min(args[0], {max(min(len(calls), ends[-1] // WORK_PER_THREAD), 1)})"
     with out.block(f"if (const i64 chunks = {count}; !faults) {{", "}"):  # noqa: SIM117
-        with out.block("faults = sl::parallel(chunks, [=](i64 chunk) {", "});"):
+        with out.block("faults = sl::parallel(chunks, args[0], [=](i64 chunk) {", "});"):
             out.line("int faults = 0;")
             for (work, call), end in zip(calls, ends):
                 owns = f"sl::owns(chunk, chunks, {end - work // 2}, {ends[-1] + 1})"

@@ -22,7 +22,6 @@ from ..site import Formula, Position, Site
 from .products import contract
 
 _FEWEST_CHANNELS = 32  # With fewer, the transforms take as long as the products save.
-_FEWEST_TILES = 40  # Each weight is read from memory, and is 16/9 as large.
 _GAP = 64  # elements
 _OF_TAPS = (1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)
 _PLACES = as_expr(16)
@@ -35,7 +34,11 @@ def pays(site: Site, weight: View, result: View) -> bool:
     rows, columns = ((n + 1) // 2 for n in pixels)
     is_full = 4 * rows * columns <= 1.35 * pixels[0] * pixels[1]
     is_wide = min(map(guess, weight.sizes[:2])) >= _FEWEST_CHANNELS
-    return is_full and is_wide and batch * rows * columns >= _FEWEST_TILES
+    # For a pair of channels: the plain sum's time, and that of reading the larger weight.
+    machine = site.program.options.machine_for("cpp")
+    summing = batch * rows * columns * 2 * 36 / machine.flops
+    reading = int(_PLACES) * torch.float32.itemsize / machine.bytes_per_second
+    return is_full and is_wide and summing >= reading
 
 
 def tiles_of(pixels: Sequence[Expr]) -> list[Expr]:

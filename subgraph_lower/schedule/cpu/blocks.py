@@ -13,6 +13,7 @@ from .profile import Profile
 from .walks import STRIP, Walk
 
 _TASKS_PER_THREAD = 16
+_FAIR = 1.04
 _TILE_UNIT = 64  # a multiple of every number of lanes
 _LONGEST_TILE = 4096
 _TRANSPOSE_TILE = 64, 128  # across the lanes, along them
@@ -60,6 +61,14 @@ def _product_tile(walk: Walk) -> tuple[int, int]:
     return (SPLIT_TILE if walk.dot.is_split else _NARROW_TILE) if walk.dot else _PRODUCT_TILE
 
 
+def _even_length(size: int, unit: int, most: int, threads: int) -> int:
+    """The longest tile that leaves the busiest thread about as little work as any does."""
+    rounds = lambda length: math.ceil(size / length / threads)
+    busiest = {n: min(rounds(n) * n, size) for n in range(unit, most + 1, unit)}
+    fair = max(n for n, work in busiest.items() if work <= _FAIR * min(busiest.values()))
+    return round_up(math.ceil(size / max(rounds(fair) * threads, 1)), unit)
+
+
 def fits_the_caches(profile: Profile) -> bool:
     machine, itemsize = profile.context.machine, max(x.itemsize for x in profile.accesses)
     return profile.iterations * itemsize <= 2 * machine.threads * machine.l2_bytes
@@ -79,6 +88,8 @@ class Blocker:
         self.lanes = {walk.along for walk in walks}
         self.inside = {v for walk in walks if not walk.strip for v in walk.inside}
         self.inside |= {v for p, walk in self.stages if walk.jams for f in p.folds for v in f.along}
+        self.slab_rows = {v for walk in walks if walk.slab for v in walk.slab.rows}
+        self.inside |= self.slab_rows
         self.iterations = max(profile.iterations for profile in profiles)
         self.is_fused = len(nest.stages) > 1
         self.tiles: dict[Variable, int] = {}
@@ -103,17 +114,15 @@ class Blocker:
 
     def _tile_product(self, profile: Profile, walk: Walk) -> None:
         """A large operand is walked once, a block at a time, and the other goes past each block."""
-        is_split = walk.dot and walk.dot.is_split
         sizes, (rows, columns) = profile.sizes, _product_tile(walk)
         most, leading = panel_columns(profile, walk), None
         if most is None:
             leading = max(dict(walk.jams), key=sizes.__getitem__)
         elif walk.along in self.axes:
-            is_long = sizes[walk.along] > most
-            if is_split:  # The threads should share the larger operand.
-                is_long = sizes[walk.along] > profile.count(
-                    sizes.keys() - {walk.along, *walk.inside}
-                )
+            is_long = sizes[walk.along] > most or profile.shares_columns(walk.along)
+            if walk.dot and walk.dot.is_split:  # The threads should share the larger operand.
+                others = sizes.keys() - {walk.along, *walk.inside}
+                is_long = sizes[walk.along] > profile.count(others)
             leading = walk.along if is_long else None
             if is_long or self.is_fused:
                 self._tile(walk.along, min(most, columns), is_long)
@@ -124,7 +133,7 @@ class Blocker:
             first = min(n for n, a in enumerate(self.shared) if a.variable in {leading, *reused})
             self.shared.remove(self.axes[leading])
             self.shared.insert(first, self.axes[leading])
-        for variable, _ in walk.jams if self.is_fused else ():
+        for variable, _ in walk.jams if self.is_fused and not walk.slab else ():
             if variable in self.axes:
                 self._tile(variable, rows, variable == self.shared[0].variable)
 
@@ -133,9 +142,7 @@ class Blocker:
         unit, size = self._granule(variable), self.axes[variable].size
         length = max(most // unit, 1) * unit
         if size.is_Integer:
-            count = math.ceil(int(size) / length)
-            count += -count % self.threads * is_leading
-            length = math.ceil(int(size) / max(count, 1) / unit) * unit
+            length = _even_length(int(size), unit, length, self.threads if is_leading else 1)
         if not size.is_Integer or 0 < length < size:
             self.tiles[variable] = min(length, self.tiles.get(variable, length))
 
@@ -223,6 +230,7 @@ class Blocker:
         count, unit = math.ceil(self.threads * per_thread / tasks), self._granule(axis.variable)
         length = max(math.ceil(self.estimate(axis.size) / count / unit), 1) * unit
         is_bounded = axis.variable in self.lanes or self.is_fused
+        is_bounded &= axis.variable not in self.slab_rows
         return min(length, self._longest_tile(axis)) if is_bounded else length
 
     def _longest_tile(self, axis: Axis) -> int:

@@ -23,12 +23,13 @@ from ...ir import Buffer, Element, Leaf, Level, Loop, Mark, Nest, contiguous_str
 from ...ir.loops import Hints
 from ...machine import LINE_BYTES
 from ..context import Context
+from .profile import STREAMED_WEIGHT_BYTES
 
 _BEYOND_CACHE_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 128 << 10  # the next row must fit in the second cache beside this one
 _AHEAD_BYTES = 2048
 _LONG_RUN = 256
-_STREAMED_WEIGHT_BYTES = 256 << 10
+_WEIGHTS_AHEAD_BYTES = 8 << 10
 _MOST_USES = 64  # with more, waiting for the first is a small share
 
 
@@ -67,14 +68,18 @@ def next_weights(context: Context, leaf: Leaf) -> list[Element]:
     lanes = next(level for level in path if level.mark is Mark.LANES)
     found = []
     for buffer, offset in leaf.loop.body.reads:
-        is_large = context.estimate(buffer.numel) * buffer.dtype.itemsize >= _STREAMED_WEIGHT_BYTES
+        is_large = context.estimate(buffer.numel) * buffer.dtype.itemsize >= STREAMED_WEIGHT_BYTES
         if is_large and buffer in context.frozen_copies and stride_of(offset, lanes.variable) == 1:
             row, width = expand(substitute(offset, {lanes.variable: lanes.start})), int(lanes.lanes)
             moving = leaf.settled_by(variables(offset))
             inner = path[min(n for n, level in enumerate(path) if level.variable in moving) :]
             uses = [level for level in inner if level.variable not in moving]
             counts = [max(context.estimate(level.trips), 1) for level in uses]
-            if uses and math.prod(counts) <= _MOST_USES:
+            if math.prod(counts) == 1:  # There is no block, only a stream.
+                found.append(
+                    Element(buffer, offset + _WEIGHTS_AHEAD_BYTES // buffer.dtype.itemsize)
+                )
+            elif math.prod(counts) <= _MOST_USES:
                 share = math.ceil(width / math.prod(counts))  # of a row, for each use of that row
                 trips = [FloorDiv(level.variable - level.start, level.step) for level in uses]
                 use = Min(dot(trips, contiguous_strides(counts)), math.prod(counts) - 1)
@@ -89,6 +94,7 @@ def _in_next_block(
 ) -> Expr | None:
     """`levels` walk a block row by row. Each use walks a part of the next, more slowly."""
     walked = [(x, stride_of(row, x.variable)) for x in levels if x.variable in variables(row)]
+    walked = [(level, step) for level, step in walked if level.trips != 1]
     if not walked or not all(step and (step * x.length).is_Integer for x, step in walked):
         return None
     size = max(step * level.length for level, step in walked)

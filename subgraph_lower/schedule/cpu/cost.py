@@ -18,7 +18,9 @@ _LOOP_ENTRY = 3
 _OVERLAPPED_CHAIN = 48  # the processor runs the next chain beside one this short
 _SECOND_CACHE_LINE, _MEMORY_LINE = 2.5, 25  # to fetch one that the processor did not foresee
 _FETCHED_PER_LANE = 2.5  # bytes in a cycle, from the second cache; wider cores have wider paths
-_CROWDING_BYTES = 1024
+_STREAMED_PER_CYCLE = 5.5  # bytes, from memory
+_CROWDING_BYTES, _PAGE_BYTES = 1024, 4096
+_ROWS_IN_A_SET = 6
 _PACKING_CALL = 600
 _COMPILING = 12  # for each instruction, so that work which takes no time gets little code
 
@@ -78,6 +80,7 @@ class _Estimate:
         )
         self.latency, self.once = 0.0, 0.0
         self.fetched, self.tile_bytes = 0.0, 0.0  # what a register tile reads in a trip, and in all
+        self.streamed = 0  # bytes of weights from memory
         self.packed: set[Element] = set()
 
     def result(self) -> Ranked:
@@ -94,8 +97,7 @@ class _Estimate:
         for fold in profile.folds:
             self._fold(fold)
         total, code = 0.0, 0.0
-        is_cached = self.tile_bytes <= self.machine.l1_bytes
-        fetching = 0 if is_cached else self.fetched / self.machine.lanes / _FETCHED_PER_LANE
+        fetching = self._fetching()
         for depth, runs in enumerate(self.runs):
             arithmetic, loads, stores = (
                 self.arithmetic[depth],
@@ -116,7 +118,28 @@ class _Estimate:
             total += runs * (self.waits[depth] + (arithmetic + 3 * loads + stores + 2) / 32)
             total += runs * _LOOP_ENTRY * (not is_last and self.loops[depth][1] > 1)
         once = (self.once + code * _COMPILING) / profile.context.repeats
-        return Ranked(total + once, self.walk._replace(packed=frozenset(self.packed)), total)
+        return Ranked(
+            total * self._imbalance() + once,
+            self.walk._replace(packed=frozenset(self.packed)),
+            total,
+        )
+
+    def _imbalance(self) -> float:
+        """The busiest thread's work over the mean, where threads divide a weight's panels."""
+        walk, threads = self.walk, self.machine.threads
+        if not (self.streamed and walk.along and self.profile.shares_columns(walk.along)):
+            return 1
+        weight = max(self.profile.accesses, key=lambda x: self.profile.count(x.moving))
+        panels = self.profile.count(weight.moving - self.profile.folded) / walk.lanes
+        return math.ceil(panels / threads) * threads / panels if panels > threads else 1
+
+    def _fetching(self) -> float:
+        """The cycles that one trip of a register tile needs to get its operands."""
+        machine, slab = self.machine, self.walk.slab
+        is_near = slab or self.tile_bytes <= machine.l1_bytes
+        cached = 0 if is_near else self.fetched / machine.lanes / _FETCHED_PER_LANE
+        streamed = self.streamed / self.runs[-1] / _STREAMED_PER_CYCLE
+        return cached + streamed  # Both wait in the same few buffers.
 
     def _depth(self, moving: Collection[Variable]) -> int:
         return max([self.depths.get(v, 0) for v in moving], default=0)
@@ -148,6 +171,11 @@ class _Estimate:
             self.fetched += fetched
             terms = math.prod(n for v, n in self.loops if v in self.profile.folded)
             self.tile_bytes += fetched * terms
+        if self.profile.is_streamed(access):  # Only what the lanes walk is fetched ahead.
+            size = self.profile.count(access.moving) * access.itemsize
+            self.streamed += size * (1 if self.walk.along in access.moving else 2)
+        if access.element not in self.packed and self._is_crowded(access):
+            waits += 1
         self.arithmetic[depth] += copies * cost[0]
         (self.stores if access.is_store else self.loads)[depth] += copies * cost[1]
         self.waits[depth] += copies * waits
@@ -203,6 +231,15 @@ class _Estimate:
         together = self._copies([v for v in access.moving if abs(access.strides[v] or 2) == 1])
         return line * max(run / LINE_BYTES, 1) / together
 
+    def _is_crowded(self, access: Access) -> bool:
+        """Whether too many of the jammed rows fall into one set of the first cache."""
+        pitches = ((access.strides.get(v), count) for v, count in self.walk.jams)
+        return any(
+            count * math.gcd(pitch * access.itemsize, _PAGE_BYTES) > _ROWS_IN_A_SET * _PAGE_BYTES
+            for pitch, count in pitches
+            if pitch
+        )
+
     def _packing(self, access: Access) -> float:
         if access.is_frozen:
             return 0.0
@@ -243,6 +280,8 @@ class _Estimate:
         if any(v in fold.along for v, _ in self.loops[:inner]):  # an array of accumulators
             self.loads[inner] += states * fold.words
             self.stores[inner] += states * fold.words
+        if walk.slab:
+            self.waits[last] += states * fold.words / walk.slab.terms
         assert fold.target is not None
         stride = fold.target.strides.get(walk.along, 0)
         arithmetic, stores = self._moves(fold.target, stride)

@@ -23,6 +23,7 @@ from .stage import StageBuilder, levels_of
 from .tiles import on_tiles, tiled_tree, with_longer_rows, with_packed_weights
 from .walks import Walk
 
+_CHUNK_CYCLES, _CHUNKING_SHARE, _MOST_CHUNKS_PER_THREAD = 200, 0.01, 16
 _LONG_ROW = 96
 _LONG_SCAN = 4096
 _SCAN_UNIT = 64  # a multiple of every number of lanes
@@ -35,9 +36,17 @@ class Planned(NamedTuple):
     choices: tuple[Choice, ...]
 
 
-def thread_count(tasks: Expr, work: Expr) -> Expr:
+def chunk_count(tasks: Expr, work: Expr, per_thread: int = 1) -> Expr:
     worthwhile = simplify(Min(tasks, FloorDiv(work, WORK_PER_THREAD)))
-    return Min(THREAD_COUNT, simplify(Max(worthwhile, 1)))
+    return Min(THREAD_COUNT * per_thread, simplify(Max(worthwhile, 1)))
+
+
+def chunks_per_thread(context: Context, work: Expr, partials: int = 0) -> int:
+    """As many as cost next to nothing. Each has `partials` elements, which one thread folds."""
+    threads = max(context.machine.threads, 2)
+    cycles = context.estimate(work) / WORK_PER_CYCLE / threads
+    affordable = cycles * _CHUNKING_SHARE / (_CHUNK_CYCLES + threads * partials / 2)
+    return min(max(int(affordable), 1), _MOST_CHUNKS_PER_THREAD)
 
 
 def plan_nest(context: Context, nest: Nest, rank: int = 0) -> Planned:
@@ -161,11 +170,13 @@ class _Planner:
         shared = [buffer for buffer in nest.locals if buffer not in smaller]
         if blocks.parallel:
             tasks = product(level.trips for level in outer[: len(blocks.parallel)])
-            outer.insert(
-                0, Level.over(Axis(Variable("chunk"), thread_count(tasks, work)), Mark.THREADS)
-            )
+            kept = [_kept_apart(stage, blocks) for stage in nest.stages]
+            sizes = (product(a.size for a in axes) for each in kept for axes in each.values())
+            several = chunks_per_thread(self.context, work, sum(map(self.context.estimate, sizes)))
+            count = chunk_count(tasks, work, several)
+            outer.insert(0, Level.over(Axis(Variable("chunk"), count), Mark.THREADS))
             for number, stage in enumerate(stages):
-                apart = _partials(nest.stages[number], outer[0], blocks)
+                apart = {n: [outer[0], *map(Level.over, axes)] for n, axes in kept[number].items()}
                 stages[number] = self._with_partials(stage, apart, finishes, shared)
         children = self._children(stages, walks, outer, windows, list(smaller.values()))
         tree = Nest(tuple(outer), children, tuple(smaller.values()))
@@ -198,7 +209,7 @@ class _Planner:
     def _with_partials(
         self, stage: Loop, apart: dict[int, list[Level]], finishes: list[Nest], local: list[Buffer]
     ) -> Loop:
-        """Each thread folds its own share of a reduction, and one then folds the shares."""
+        """Each chunk folds its own share of a reduction, and one thread then folds the shares."""
         body, made = split_reductions(stage.body, apart, self.context.allocate)
         for number, finish in made.items():
             local += finish.partials
@@ -223,7 +234,7 @@ class _Planner:
         """There is one more part than threads: the first needs no prefix, the last no total."""
         (stage,), index = self.nest.stages, Variable("part")
         (axis,) = [each for each in stage.axes if each.variable in stage.scanned]
-        wanted = thread_count(axis.size, work) + 1
+        wanted = chunk_count(axis.size, work) + 1
         length = _SCAN_UNIT * Max(ceil_div(axis.size, wanted * _SCAN_UNIT), 1)
         part = Axis(index, ceil_div(axis.size, length))
         others = [each for each in stage.axes if each != axis]
@@ -241,14 +252,12 @@ class _Planner:
         )
 
 
-def _partials(stage: Loop, chunk: Level, blocks: Blocking) -> dict[int, list[Level]]:
+def _kept_apart(stage: Loop, blocks: Blocking) -> dict[int, list[Axis]]:
+    """For each reduction over a distributed axis, the axes of its result."""
     distributed, apart = {axis.variable for axis in blocks.parallel}, {}
     for number, fold in stage.body.numbered():
         if fold.op == "reduce" and distributed & (reduced := stage.reduced_by(fold)):
-            apart[number] = [
-                chunk,
-                *(Level.over(a) for a in stage.axes if a.variable not in reduced),
-            ]
+            apart[number] = [axis for axis in stage.axes if axis.variable not in reduced]
     return apart
 
 

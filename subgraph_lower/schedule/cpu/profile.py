@@ -15,6 +15,7 @@ from ...ir.products import Axes, axes_of_values, multiplied
 from ..context import Context
 
 _MANY_TAPS = 16  # with fewer, a window is bound by memory, which is best walked in order
+STREAMED_WEIGHT_BYTES = 256 << 10
 
 
 class Access(NamedTuple):
@@ -112,7 +113,7 @@ class Profile:
             (*self.sizes.items(), self.static, self.words, frozenset(self.arithmetic.items())),
             (*map(plain, self.accesses), *((*f[:-1], plain(f.target)) for f in self.folds)),
             (frozenset(loop.ordered), bool(loop.accumulates), loop.overwrites, bool(loop.products)),
-            (context.repeats, bool(context.changing), context.has_lanes),
+            (context.repeats, bool(context.changing), context.has_lanes, context.has_threads),
         )
 
     def count(self, axes: Collection[Variable]) -> int:
@@ -121,6 +122,18 @@ class Profile:
     def reuse(self, access: Access) -> int:
         """How many iterations touch each element."""
         return self.iterations // self.count(access.moving)
+
+    def is_streamed(self, access: Access) -> bool:
+        """Whether it reads a frozen weight that a model's other layers will have evicted."""
+        size = self.count(access.moving) * access.itemsize
+        return access.is_frozen and self.context.repeats == 1 and size >= STREAMED_WEIGHT_BYTES
+
+    def shares_columns(self, columns: Variable) -> bool:
+        """Whether a product's streamed weight is its largest operand, for threads to divide."""
+        largest = max(self.accesses, key=lambda access: self.count(access.moving))
+        results = self.count(self.sizes.keys() - self.folded)
+        is_weight = columns in largest.moving and self.is_streamed(largest)
+        return is_weight and self.count(largest.moving) > results
 
     def _add(self, number: int, instruction: Instruction) -> None:
         op, dtype, args, attrs = instruction

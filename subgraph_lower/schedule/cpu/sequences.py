@@ -13,7 +13,7 @@ from ..context import Context
 from ..independence import Analysis, Slicing
 from .bands import in_bands
 from .cost import ranked
-from .plan import Planned, plan_nest, thread_count
+from .plan import Planned, chunk_count, chunks_per_thread, plan_nest
 from .profile import Profile
 from .rotation import with_carries
 
@@ -196,7 +196,10 @@ def plan_sequence(context: Context, nest: Nest) -> Planned:
         distributed = [
             level.but(mark=Mark.DISTRIBUTED) for level in (*outer, *(rest[:1] or [last]))
         ]
-        count = thread_count(product(level.trips for level in distributed), work)
+        # A chunk that may never end has a thread of its own, so that one is left to hear Ctrl-C.
+        may_never_end = any(level.condition for level in nest.all_levels)
+        several = 1 if may_never_end else chunks_per_thread(context, work)
+        count = chunk_count(product(level.trips for level in distributed), work, several)
         slices = Level.over(Axis(Variable("chunk"), count), Mark.THREADS), *distributed, *rest[1:]
     choices = max(planner.choices, key=lambda each: each[0].cost, default=())
     return Planned(tree.but(levels=tuple(slices)), planner.copies, work, choices)

@@ -27,7 +27,7 @@ from ..split import split_reductions
 from .blocks import panel_columns, transposed_axis
 from .caching import next_weights
 from .profile import Profile
-from .walks import STRIP, Walk
+from .walks import STRIP, Slab, Walk
 
 _LONGEST_FLOAT32_SUM = 4096  # terms per accumulator; past that its rounding errors would show
 _WORTH_DRAINING = 8  # terms
@@ -39,7 +39,7 @@ Branch = tuple[Levels, Levels]  # levels for here, and levels that go innermost
 def levels_of(profile: Profile, walk: Walk, windows: Mapping[Variable, Level]) -> list[Level]:
     """In the walk's order, before any is cut. `windows` has the axes that are left to the stage."""
     across = walk.across or (not walk.packed and transposed_axis(profile, walk.along))
-    others = [v for v in windows if v not in walk.walked or v == walk.across]
+    others = [v for v in windows if v not in (*dict(walk.jams), walk.along, *walk.inside)]
     others.sort(key=lambda variable: variable == across)
     jammed = sorted(dict(walk.jams), key=lambda variable: -profile.sizes[variable])
     order = [*others, *jammed, walk.along, *walk.inside]
@@ -74,6 +74,8 @@ class StageBuilder:
         leading: list[Level] = []
         branches: list[list[Branch]] = []
         trailing: list[Level] = []
+        if walk.slab:
+            leading, levels = _around_slabs(walk, walk.slab, levels)
         for level in levels:
             if level.variable in jams:
                 branches.append(_jammed(level, jams[level.variable]))
@@ -88,7 +90,9 @@ class StageBuilder:
                 leading.append(strips)
                 trailing.append(level)
             else:
-                (trailing if level.variable in walk.walked else leading).append(level)
+                is_row = walk.slab and level.variable in walk.slab.rows
+                is_inner = level.variable in walk.walked and not is_row
+                (trailing if is_inner else leading).append(level)
         if not branches:
             return self._chain(outer, (*leading, *trailing))
         return Nest(tuple(leading), self._branches((*outer, *leading), branches, tuple(trailing)))
@@ -113,11 +117,10 @@ class StageBuilder:
         for fold in filter(_is_float32_sum, folds.values()):
             levels = self._with_short_runs(Leaf(loop, path + levels, self.depths), fold, len(path))
         leaf = Leaf(loop, path + levels, self.depths)
-        if (
-            self.walk.has_panels
-            and self.walk.jams
-            and (ahead := next_weights(self.profile.context, leaf))
-        ):
+        jams = dict(self.walk.jams)
+        is_rest = any(x.length < jams[x.variable] for x in levels if x.variable in jams)
+        if self.walk.has_panels and not is_rest:  # Earlier rows have fetched what the rest would.
+            ahead = next_weights(self.profile.context, leaf)
             loop = dataclasses.replace(loop, hints=loop.hints._replace(prefetches=tuple(ahead)))
         starts = {n: self._drain_depth(leaf, fold, len(path)) for n, fold in folds.items()}
         apart = {
@@ -185,6 +188,26 @@ class StageBuilder:
             ):
                 return short[0]
         return run[0] if any(depth not in folded for depth in range(scope, run[0])) else None
+
+
+def _around_slabs(walk: Walk, slab: Slab, levels: Sequence[Level]) -> tuple[list[Level], Levels]:
+    """The levels that go from one slab to the next, and those within one."""
+    own = {level.variable: level for level in levels}
+    outer = [own.pop(v) for v in list(own) if v not in walk.walked]
+    assert walk.along
+    if own[walk.along].length > walk.lanes:
+        block, own[walk.along] = own[walk.along].tiled("block", walk.lanes)
+        outer.append(block)
+    for number, variable in enumerate(walk.inside):
+        each = math.prod(int(own[v].length) for v in walk.inside[number + 1 :])
+        if variable in walk.unrolled or each * own[variable].length <= slab.terms:
+            break
+        if each < slab.terms:
+            slabs, own[variable] = own[variable].tiled("slab", slab.terms // each)
+            outer.append(slabs)
+            break
+        outer.append(own.pop(variable))
+    return outer, tuple(own.values())
 
 
 def _split(level: Level, count: int) -> tuple[Level | None, Level | None]:

@@ -15,7 +15,18 @@ from .profile import Access, Profile
 STRIP = 8  # rows that are folded in registers before an array of accumulators is touched
 _MOST_UNROLLED_TRIPS = 16
 _JAMS = 2, 3, 4, 6, 8, 12
+_LONGEST_JAM = 14  # worth its many rows only if a weight then passes once
 _LEAST_REUSE = 4
+_SLAB_BYTES = 16 << 10  # so that two fit the first cache
+_FEWEST_SLABS = 3
+_MOST_SLAB_ROWS = 112  # With more, the wait for a weight is hidden anyway.
+
+
+class Slab(NamedTuple):
+    """Some terms of a panel, which all `rows` take while its weights are in the first cache."""
+
+    terms: int
+    rows: frozenset[Variable]
 
 
 class Walk(NamedTuple):
@@ -29,13 +40,15 @@ class Walk(NamedTuple):
     unrolled: frozenset[Variable] = frozenset()  # innermost axes with no loop left
     packed: frozenset[Element] = frozenset()  # read from copies that are laid out for this walk
     has_panels: bool = False  # the lanes' axis is cut into whole registers and a narrower rest
+    slab: Slab | None = None
     across: Variable | None = None  # the loop only copies, from this axis's order into the lanes'
     dot: Dot | None = None  # the matrix unit takes the lanes' axis, the jammed one and `inside`
 
     @property
     def walked(self) -> frozenset[Variable]:
         """The axes that it needs more than one position of."""
-        return frozenset(filter(None, [*self.inside, *dict(self.jams), self.along, self.across]))
+        rows = self.slab.rows if self.slab else dict(self.jams)
+        return frozenset(filter(None, [*self.inside, *rows, self.along, self.across]))
 
     def granule(self, variable: Variable) -> int:
         """A block of this axis must be a multiple of this."""
@@ -49,6 +62,7 @@ class Walk(NamedTuple):
         if self.inside:
             rows = f"{STRIP} rows of " * bool(self.strip)
             words.append(f"{rows}{', '.join(map(str, self.inside))} in registers")
+        words += [f"slabs of {self.slab.terms}"] if self.slab else []
         words += [f"{name} packed" for name in sorted(each.buffer.name for each in self.packed)]
         return ", ".join(words)
 
@@ -87,7 +101,7 @@ def candidates(profile: Profile, fixed: Collection[Variable], is_minor: bool) ->
                 walk = Walk(along, lanes, inside, strip)
                 walk = walk._replace(has_panels=bool(along and inside and not strip and is_kept))
                 for jams in _jams(profile, walk) if may_jam else [()]:
-                    yield _unrolled(profile, walk._replace(jams=jams), fixed)
+                    yield _in_slabs(profile, _unrolled(profile, walk._replace(jams=jams), fixed))
 
 
 def _insides(
@@ -127,7 +141,9 @@ def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], 
     machine = profile.context.machine
     vectors = max(walk.lanes // machine.lanes, 1) * profile.words
     each = vectors * sum(fold.words for fold in profile.folds) // profile.words
-    counts = lambda v: sorted({_evened(profile, v, n) for n in _JAMS})
+    is_streaming = any(map(profile.is_streamed, profile.accesses))
+    whole = lambda v: [_LONGEST_JAM] * (is_streaming and profile.sizes[v] <= _LONGEST_JAM)
+    counts = lambda v: sorted({_evened(profile, v, n) for n in (*_JAMS, *whole(v))})
     pairs = itertools.combinations(kept, 2) if is_across else ()
     for chosen in [*itertools.combinations(kept, 1), *pairs]:
         for numbers in itertools.product(*map(counts, chosen)):
@@ -170,6 +186,21 @@ def _unrolled(profile: Profile, walk: Walk, fixed: Collection[Variable]) -> Walk
             break
         unrolled.add(variable)
     return walk._replace(unrolled=frozenset(unrolled))
+
+
+def _in_slabs(profile: Profile, walk: Walk) -> Walk:
+    """For a product of few rows with a weight from memory, which is then one steady stream."""
+    streamed = (x for x in profile.accesses if walk.along in x.moving and profile.is_streamed(x))
+    weight = max(streamed, key=lambda x: profile.count(x.moving), default=None)
+    is_static = len(profile.static) == len(profile.sizes)
+    if not (weight and is_static and walk.has_panels and walk.jams and profile.loop.is_product):
+        return walk
+    terms = _SLAB_BYTES // (walk.lanes * weight.itemsize)
+    rows, jams = frozenset(profile.sizes) - weight.moving, dict(walk.jams)
+    is_few = math.prod(jams.values()) < profile.count(rows) <= _MOST_SLAB_ROWS
+    is_long = profile.count(walk.inside) >= _FEWEST_SLABS * terms
+    is_plain = jams.keys() <= rows and rows.isdisjoint(profile.folded)
+    return walk._replace(slab=Slab(terms, rows)) if is_few and is_long and is_plain else walk
 
 
 def could_pack(profile: Profile, walk: Walk, access: Access) -> bool:

@@ -1,15 +1,16 @@
 // Lets Python handle its signals, such as Ctrl-C, while a loop with state runs.
 #pragma once
 
-#include "memory.h"
+#include "threads.h"
 
 #ifdef SL_LIBRARY  // There is no Python to listen for.
 namespace sl {
-template <class Work> SL_INLINE int parallel(i64 chunks, Work work);  // in kernel.h
 struct Alarm {
   static constexpr i64 kPatience = 0;
   SL_INLINE bool allows(i64, i64&, int&) { return true; }
-  template <class Work> int parallel(i64 chunks, Work work) { return sl::parallel(chunks, work); }
+  template <class Work> int parallel(i64 chunks, i64 threads, Work work) {
+    return sl::parallel(chunks, threads, work);
+  }
 };
 }  // namespace sl
 #else
@@ -38,8 +39,6 @@ __attribute__((weak, visibility("default"))) sl::Python* sl_python;  // null wit
 
 namespace sl {
 
-template <class Work> SL_INLINE int parallel(i64 chunks, Work work);  // in kernel.h
-
 // The threads of one call share an alarm. Once it has gone off they all stop.
 class Alarm {
  public:
@@ -52,10 +51,10 @@ class Alarm {
     return !(faults |= look());
   }
 
-  // For chunks that may never end.
-  template <class Work> int parallel(i64 chunks, Work work) {
+  // For chunks that may never end, one for each thread.
+  template <class Work> int parallel(i64 chunks, i64 threads, Work work) {
     finished_ = 0;
-    return sl::parallel(chunks, [=](i64 chunk) { return finish(chunks, work(chunk)); });
+    return sl::parallel(chunks, threads, [=](i64 chunk) { return finish(chunks, work(chunk)); });
   }
 
  private:

@@ -1,9 +1,10 @@
-// What generated loop nests need beside vectors: threads and index arithmetic.
+// What generated loop nests need beside vectors: threads, prefetching and index arithmetic.
 #pragma once
 
 #include "alarm.h"
 #include "memory.h"
 #include "scratch.h"
+#include "threads.h"
 
 using sl::bf16, sl::f16, sl::f32, sl::f64, sl::i16, sl::i32, sl::i64, sl::i8, sl::u8, sl::Vec;
 
@@ -63,9 +64,18 @@ SL_INLINE void finish_streaming() {
 }
 
 // Asks for the cache lines of N elements. Any address is safe.
-template <int N, class S> SL_INLINE void prefetch(const S* p) {
+template <int N, int kLocality = 2, class S> SL_INLINE void prefetch(const S* p) {
   SL_UNROLL for (u64 byte = 0; byte < N * sizeof(S); byte += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(p) + byte, 0, 2);
+    __builtin_prefetch(reinterpret_cast<const char*>(p) + byte, 0, kLocality);
+}
+
+// AMD's processors stream faster into the first cache than into the second.
+template <int N, class S> SL_INLINE void prefetch_weights(const S* p) {
+#ifdef __SSE4A__
+  prefetch<N, 3>(p);
+#else
+  prefetch<N>(p);
+#endif
 }
 
 struct Unchanged {
@@ -109,30 +119,6 @@ template <int N, int D = 1, class Step> SL_INLINE void doubling(Step step) {
   }
 }
 #define SL_STEP(distance) [&](auto distance) __attribute__((always_inline))
-
-// The first task of a chunk.
-SL_INLINE i64 share(i64 tasks, i64 chunk, i64 chunks) {
-  return tasks / chunks * chunk + min(chunk, tasks % chunks);
-}
-
-// Whether the work at this position, out of a total, falls to the chunk.
-SL_INLINE bool owns(i64 chunk, i64 chunks, i64 position, i64 total) {
-  return position * chunks / total == chunk;
-}
-
-// A copy of the closure lets the compiler keep its captures in registers across stores.
-template <class Work> __attribute__((noinline)) int run_chunk(Work work, i64 chunk) {
-  return work(chunk);
-}
-
-// Runs every chunk, however many threads OpenMP grants, and joins their faults.
-template <class Work> SL_INLINE int parallel(i64 chunks, Work work) {
-  if (chunks == 1) return run_chunk(work, 0);  // A forked child must not touch the thread pool.
-  int faults = 0;
-  SL_OPENMP(omp parallel for schedule(static) reduction(| : faults))
-  for (i64 chunk = 0; chunk < chunks; ++chunk) faults |= run_chunk(work, chunk);
-  return faults;
-}
 
 }  // namespace sl
 
