@@ -128,6 +128,7 @@ class _Planner:
         for number, stage in enumerate(nest.stages):
             # Lanes across long rows would make each row leave the cache before the next stage.
             is_minor = self.context.estimate(stage.iterations) * _LONG_ROW <= longest
+            is_minor &= not any(each[0].walk.along in fixed for each in rankings)
             is_settled = earlier and earlier[number][0].walk.jams
             profile = Profile(
                 self.context, stage, written, dict(inner), {} if is_settled else lengths
