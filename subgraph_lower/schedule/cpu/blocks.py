@@ -64,7 +64,8 @@ def _product_tile(walk: Walk) -> tuple[int, int]:
 def _even_length(size: int, unit: int, most: int, threads: int) -> int:
     """The longest tile that leaves the busiest thread about as little work as any does."""
     rounds = lambda length: math.ceil(size / length / threads)
-    busiest = {n: min(rounds(n) * n, size) for n in range(unit, most + 1, unit)}
+    shortest = round_up(max(min(most, size // threads) // 3, 1), unit)
+    busiest = {n: min(rounds(n) * n, size) for n in range(shortest, most + 1, unit)}
     fair = max(n for n, work in busiest.items() if work <= _FAIR * min(busiest.values()))
     return round_up(math.ceil(size / max(rounds(fair) * threads, 1)), unit)
 
@@ -133,8 +134,10 @@ class Blocker:
             first = min(n for n, a in enumerate(self.shared) if a.variable in {leading, *reused})
             self.shared.remove(self.axes[leading])
             self.shared.insert(first, self.axes[leading])
-        for variable, _ in walk.jams if self.is_fused and not walk.slab else ():
-            if variable in self.axes:
+        for variable, _ in walk.jams:
+            # Slabs keep the sums of all their rows, which must stay few.
+            needs_tiles = variable not in profile.static if walk.slab else self.is_fused
+            if needs_tiles and variable in self.axes:
                 self._tile(variable, rows, variable == self.shared[0].variable)
 
     def _tile(self, variable: Variable, most: int, is_leading: bool) -> None:

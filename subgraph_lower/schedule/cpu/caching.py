@@ -74,7 +74,7 @@ def next_weights(context: Context, leaf: Leaf) -> list[Element]:
             moving = leaf.settled_by(variables(offset))
             inner = path[min(n for n, level in enumerate(path) if level.variable in moving) :]
             uses = [level for level in inner if level.variable not in moving]
-            counts = [max(context.estimate(level.trips), 1) for level in uses]
+            counts = [_likely_trips(context, level) for level in uses]
             if math.prod(counts) == 1:  # There is no block, only a stream.
                 found.append(
                     Element(buffer, offset + _WEIGHTS_AHEAD_BYTES // buffer.dtype.itemsize)
@@ -87,6 +87,11 @@ def next_weights(context: Context, leaf: Leaf) -> list[Element]:
                 lines = range(0, share, LINE_BYTES // buffer.dtype.itemsize)
                 found += [Element(buffer, start + line) for line in lines if start is not None]
     return found
+
+
+def _likely_trips(context: Context, level: Level) -> int:
+    """A window over an axis of a dynamic size may be mostly empty."""
+    return max(context.estimate(Min(level.trips, FloorDiv(level.size, level.step))), 1)
 
 
 def _in_next_block(

@@ -142,7 +142,8 @@ def _jams(profile: Profile, walk: Walk) -> Iterator[tuple[tuple[Variable, int], 
     vectors = max(walk.lanes // machine.lanes, 1) * profile.words
     each = vectors * sum(fold.words for fold in profile.folds) // profile.words
     is_streaming = any(map(profile.is_streamed, profile.accesses))
-    whole = lambda v: [_LONGEST_JAM] * (is_streaming and profile.sizes[v] <= _LONGEST_JAM)
+    is_short = lambda v: v in profile.static and profile.sizes[v] <= _LONGEST_JAM
+    whole = lambda v: [_LONGEST_JAM] * (is_streaming and is_short(v))
     counts = lambda v: sorted({_evened(profile, v, n) for n in (*_JAMS, *whole(v))})
     pairs = itertools.combinations(kept, 2) if is_across else ()
     for chosen in [*itertools.combinations(kept, 1), *pairs]:
@@ -192,7 +193,7 @@ def _in_slabs(profile: Profile, walk: Walk) -> Walk:
     """For a product of few rows with a weight from memory, which is then one steady stream."""
     streamed = (x for x in profile.accesses if walk.along in x.moving and profile.is_streamed(x))
     weight = max(streamed, key=lambda x: profile.count(x.moving), default=None)
-    is_static = len(profile.static) == len(profile.sizes)
+    is_static = profile.sizes.keys() - dict(walk.jams) <= profile.static
     if not (weight and is_static and walk.has_panels and walk.jams and profile.loop.is_product):
         return walk
     terms = _SLAB_BYTES // (walk.lanes * weight.itemsize)
