@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from attention_support import block_mask, causal, compiled, dense
+from header_support import INCLUDE
 from process_support import in_new_process
-from random_programs import affine
+from random_programs import LARGE, RandomProgram, affine
 
 import subgraph_lower
 from subgraph_lower.runtime.library import load_library
+from subgraph_lower.schedule.cpu import plan
 
 
 def every_way_of_sharing(x):
-    """Rows on their own, partial sums for each thread, and one scan that threads split."""
+    """Rows on their own, partial sums for each chunk, and one scan that threads split."""
     flat = x.flatten()
     scanned = subgraph_lower.associative_scan(affine, (flat.sigmoid(), flat), 0)[1]
     return x.softmax(1), x.sin().sum(0), x.t().argmax(), scanned
@@ -128,6 +131,47 @@ def test_a_region_inside_another_runs_all_of_its_loop(cxx, monkeypatch, tmp_path
         counts = (ctypes.c_int * 2)()
         load_library(NESTED, tmp_path).nested(counts, enabled)
         assert list(counts) == [8, 8]
+
+
+HELD_UP = """
+#include "chunks.h"
+extern "C" int sched_yield();
+// The first chunk waits for all the others, and counts how many it saw end.
+extern "C" int held_up(int* runs, int chunks, int threads, int* seen) {
+  int ended = 0;
+  return sl::parallel(chunks, threads, [&](sl::i64 chunk) {
+    for (int turn = 0; chunk == 0 && *seen < chunks - 1 && turn < 20000000; ++turn)
+      *seen = __atomic_load_n(&ended, __ATOMIC_ACQUIRE), sched_yield();
+    __atomic_add_fetch(runs + chunk, 1, __ATOMIC_RELAXED);
+    __atomic_add_fetch(&ended, 1, __ATOMIC_RELEASE);
+    return 1 << chunk % 3;
+  });
+}
+"""
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_other_threads_take_the_chunks_of_one_that_is_held_up(threads, set_threads):
+    set_threads(threads)
+    held_up = load_library(HELD_UP, INCLUDE).held_up
+    for chunks in (threads, threads + 1, 37):
+        runs, seen = (ctypes.c_int * chunks)(), ctypes.c_int()
+        assert held_up(runs, chunks, threads, ctypes.byref(seen)) == (7 if chunks > 2 else 3)
+        assert list(runs) == [1] * chunks and seen.value == chunks - 1
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("seed", range(24))
+def test_random_programs_in_many_chunks_repeat_exactly(seed, set_threads, monkeypatch):
+    monkeypatch.setattr(plan, "_CHUNKING_SHARE", 1e6)
+    monkeypatch.setattr(plan, "WORK_PER_THREAD", 64)
+    set_threads(random.Random(seed).choice([2, 3, 5]))
+    program = RandomProgram(seed, LARGE)
+    graph = subgraph_lower.lower(program.function(), *program.inputs(), dynamic=seed % 4 == 0)
+    first, want = graph(*program.inputs()), program.function()(*program.inputs())
+    torch.testing.assert_close(first, want, msg=lambda text: f"{text}\n{program.source}")
+    for _ in range(10):
+        torch.testing.assert_close(graph(*program.inputs()), first, rtol=0, atol=0)
 
 
 class Rows(torch.utils.data.Dataset):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from random_programs import LARGE, RandomProgram
 from torch.testing import assert_close
 
 import subgraph_lower
@@ -98,3 +100,14 @@ def test_calls_from_many_threads_have_a_workspace_each():
 def test_only_very_large_buffers_are_freed_between_kernels(batch, is_one_call):
     graph = subgraph_lower.lower(attending, torch.randn(batch, 8, 512, 16), torch.arange(512))
     assert any(len(run.steps) == 3 for run in program_of(graph).runs) == is_one_call
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("seed", range(100, 124))
+def test_random_programs_whose_buffers_all_count_as_large(seed, monkeypatch):
+    for module in "bundle", "workspace":
+        monkeypatch.setattr(sys.modules[f"subgraph_lower.passes.{module}"], "LARGE_BYTES", 8)
+    program = RandomProgram(seed, LARGE, length=14)
+    got, want = program.inputs(), program.inputs()
+    graph = subgraph_lower.lower(program.function(), *got)
+    assert_close((graph(*got), got), (program.function()(*want), want))

@@ -22,7 +22,7 @@ def plan_workspaces(program: Program, is_native: Callable[[Any], bool]) -> Progr
     program = _without_unused_allocations(program)
     uses = _Uses(program)
     is_kernel = lambda n: not isinstance(program.steps[n], Call) and is_native(program.steps[n])
-    runs = []
+    runs: list[KernelRun] = []
     for are_kernels, group in itertools.groupby(range(len(program.steps)), is_kernel):
         numbers = list(group)
         runs += _runs(uses, range(numbers[0], numbers[-1] + 1)) if are_kernels else ()
@@ -31,7 +31,7 @@ def plan_workspaces(program: Program, is_native: Callable[[Any], bool]) -> Progr
 
 
 def _runs(uses: _Uses, steps: range) -> list[KernelRun]:
-    """One run with all the temporaries, if that takes little memory.
+    """One run with all the temporaries, if that takes little memory at fixed sizes.
 
     Otherwise the large ones stay tensors, whose memory the pool also lends to other graphs.
     """
@@ -107,11 +107,12 @@ class _Uses:
 
     def can_afford(self, run: KernelRun) -> bool:
         """The tensors that a run makes all exist from its start, and those it frees to its end."""
-        lasting = self.kept | self.program.frozen
-        made = {b for b, first in self.first.items() if first in run.steps}
-        freed = {b for b, last in self.last.items() if last in run.steps} - lasting
-        held = sum(map(self.nbytes, (made | freed) - run.offsets.keys()))
-        return self.program.estimate(run.nbytes) + held <= _MOST_HELD_BYTES
+        steps = [self.program.steps[number] for number in run.steps]
+        tensors = {b for step in steps for b in step.reads + step.writes} - run.offsets.keys()
+        made = {b for b in tensors if self.first[b] in run.steps}
+        freed = {b for b in tensors - self.kept - self.program.frozen if self.last[b] in run.steps}
+        held = run.nbytes + sum(b.span * b.dtype.itemsize for b in made | freed)
+        return bool(held.is_Integer and held <= _MOST_HELD_BYTES)
 
     def cut(self, steps: range) -> Iterator[range]:
         """A run's tensors all exist at once, so it ends where that would raise the peak."""

@@ -13,7 +13,7 @@ from .profile import Profile
 from .walks import STRIP, Walk
 
 _TASKS_PER_THREAD = 16
-_FAIR = 1.04
+_FAIR = 1.04  # what the busiest thread may lose, for the sake of longer tiles
 _TILE_UNIT = 64  # a multiple of every number of lanes
 _LONGEST_TILE = 4096
 _TRANSPOSE_TILE = 64, 128  # across the lanes, along them

@@ -124,7 +124,7 @@ class _Planner:
             (self.context.estimate(s.iterations) for s in nest.stages if not s.is_product),
             default=0,
         )
-        profiles, rankings = [], []
+        profiles, rankings = list[Profile](), list[list[Ranked]]()
         for number, stage in enumerate(nest.stages):
             # Lanes across long rows would make each row leave the cache before the next stage.
             is_minor = self.context.estimate(stage.iterations) * _LONG_ROW <= longest

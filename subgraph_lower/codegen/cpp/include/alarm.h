@@ -1,7 +1,7 @@
 // Lets Python handle its signals, such as Ctrl-C, while a loop with state runs.
 #pragma once
 
-#include "threads.h"
+#include "chunks.h"
 
 #ifdef SL_LIBRARY  // There is no Python to listen for.
 namespace sl {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "alarm.h"
+#include "chunks.h"
 #include "memory.h"
 #include "scratch.h"
-#include "threads.h"
 
 using sl::bf16, sl::f16, sl::f32, sl::f64, sl::i16, sl::i32, sl::i64, sl::i8, sl::u8, sl::Vec;
 
