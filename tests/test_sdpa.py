@@ -1,5 +1,7 @@
 """`scaled_dot_product_attention`, which runs on the kernels of flex attention where they win."""
 
+import random
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -83,3 +85,48 @@ def test_a_long_mask_becomes_lists_of_blocks():
     args = qkv(300, 2100, heads=1, key_heads=1, batch=1)
     check(lambda q, k, v, keep: sdpa(q, k, v, keep), *args, keep, fallbacks=0)
     assert "blocks 128 x 128" in str(lower(lambda *xs: sdpa(*xs), *args, keep).ir())
+
+
+def in_groups(x, copies):
+    batch, heads, *rest = x.shape
+    return x[:, :, None].expand(batch, heads, copies, *rest).reshape(batch, heads * copies, *rest)
+
+
+REPEATS = [
+    in_groups,
+    lambda x, copies: x.repeat_interleave(copies, 1),
+    lambda x, copies: x[:, None].expand(-1, copies, -1, -1, -1).flatten(1, 2),  # in turns
+    lambda x, copies: (
+        x[:, :, :, None].expand(-1, -1, -1, copies, -1).reshape_as(in_groups(x, copies))
+    ),
+    lambda x, copies: in_groups(x.mT.contiguous().mT, copies),
+    lambda x, copies: in_groups(x[:, :, :1].expand_as(x), copies),
+    lambda x, copies: in_groups(x, copies).contiguous().mul_(0.5),
+]
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("seed", range(40))
+def test_drawn_ways_of_repeating_heads(seed):
+    choose = random.Random(seed).choice
+    heads, copies, groups = choose([1, 2, 3]), choose([2, 3]), choose([1, 1, 2])
+    q, k, v = qkv(choose([1, 40]), choose([3, 300]), heads * copies * groups, heads, grad=False)
+    is_grouped = groups > 1
+    for_keys, for_values = (choose(REPEATS[:2] * 4 + REPEATS) for _ in range(2))
+    mask, overwrites = choose([None, torch.randn(q.size(1), 1, k.size(2))]), choose([False, True])
+
+    def attend(q, k, v):
+        keys, values = for_keys(k, copies), for_values(v, copies)
+        if overwrites:
+            k.add_(1)
+        return sdpa(q, keys, values, mask, enable_gqa=is_grouped), values.sum()
+
+    for each in (k, v) * (seed % 3 == 0 and mask is None):
+        torch._dynamo.mark_dynamic(each, 2)
+    check(attend, q, k, v, dynamic=seed % 8 == 0, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("repeat", REPEATS[:2])
+def test_repeated_heads_are_not_copied(repeat):
+    attend = lambda q, k, v: sdpa(q, repeat(k, 3), repeat(v, 3))
+    check(attend, *qkv(1, 3000, key_heads=2, grad=False), kernels=1, fallbacks=0)

@@ -67,6 +67,13 @@ def example(argument: Any) -> Any:
     return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
 
 
+def new_node(origin: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A call with its example and the user's line of `origin`, at the insertion point."""
+    node = origin.graph.call_function(op, args, kwargs)
+    node.meta.update(val=op(*example(args), **kwargs), stack_trace=origin.meta.get("stack_trace"))
+    return node
+
+
 def size_hint(number: Any, unknown: int = 8) -> Any:
     """A symbolic number's value in this call, or `unknown` if data decide. It sets no guard."""
     if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):

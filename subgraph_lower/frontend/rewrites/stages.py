@@ -22,6 +22,7 @@ from .composites import replace_composites
 from .context import Context
 from .factorisations import check_in_factorisations, fix_matrix_sizes
 from .names import name_inputs
+from .repeated_heads import share_repeated_heads
 from .tied_embeddings import add_rows_directly
 from .torch_loops import reroute_loops
 from .verify import check_when_traced, verified
@@ -59,6 +60,7 @@ REWRITES = (
     Rewrite(save_old_values, ("forward",)),
     Rewrite(switch_streams, _LOWERED),
     Rewrite(outline_attention, ("inference", "joint")),  # the partitioner would save the scores
+    Rewrite(share_repeated_heads, ("inference",)),
     Rewrite(mark_weights, ("inference",)),
     Rewrite(check_in_factorisations, _LOWERED),
     Rewrite(simplify_loops, _LOWERED),  # only now is it known which of a loop's results are used

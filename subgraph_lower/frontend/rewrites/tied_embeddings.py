@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...lowering.nodes import aten, by_schema, example, is_plain
+from ...lowering.nodes import aten, by_schema, example, is_plain, new_node
 from .context import Context
 
 _SPREAD = aten.embedding_dense_backward.default
@@ -30,7 +30,7 @@ def add_rows_directly(module: fx.GraphModule, context: Context) -> None:
         is_alike = _layout(example(table)) == _layout(example(spread)) is not None
         if table is spread or not is_alike or not isinstance(padding, int):
             continue
-        call = functools.partial(_new_node, spread)
+        call = functools.partial(new_node, spread)
         dense = functools.partial(call, aten.clone.default, memory_format=torch.contiguous_format)
         with graph.inserting_before(total), example(table).fake_mode:
             ids = call(aten.view.default, dense(ids), [-1])
@@ -50,9 +50,3 @@ def _layout(table: Any) -> Any:
     numbers = *table.shape, *table.stride()
     is_static = all(isinstance(each, int) for each in numbers)
     return (table.dtype, numbers) if is_static and table.numel() else None
-
-
-def _new_node(origin: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = origin.graph.call_function(op, args, kwargs)
-    node.meta.update(val=op(*example(args), **kwargs), stack_trace=origin.meta.get("stack_trace"))
-    return node
