@@ -6,7 +6,19 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...index import ONE, Expr, FloorDiv, Max, Min, Variable, ceil_div, product, simplify, stride_of
+from ...index import (
+    ONE,
+    ZERO,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Variable,
+    ceil_div,
+    product,
+    simplify,
+    stride_of,
+)
 from ...ir import Axis, Buffer, Level, Loop, Mark, Nest
 from ...ir.level import THREAD_COUNT
 from ...ir.tree import WORK_PER_CYCLE, WORK_PER_THREAD, Choice
@@ -41,11 +53,13 @@ def chunk_count(tasks: Expr, work: Expr, per_thread: int = 1) -> Expr:
     return Min(THREAD_COUNT * per_thread, simplify(Max(worthwhile, 1)))
 
 
-def chunks_per_thread(context: Context, work: Expr, partials: int = 0) -> int:
+def chunks_per_thread(context: Context, work: Expr, partials: Expr = ZERO) -> int:
     """As many as cost next to nothing. Each has `partials` elements, which one thread folds."""
+    if not partials.is_Integer:  # A later call may have far more.
+        return 1
     threads = max(context.machine.threads, 2)
     cycles = context.estimate(work) / WORK_PER_CYCLE / threads
-    affordable = cycles * _CHUNKING_SHARE / (_CHUNK_CYCLES + threads * partials / 2)
+    affordable = cycles * _CHUNKING_SHARE / (_CHUNK_CYCLES + threads * int(partials) / 2)
     return min(max(int(affordable), 1), _MOST_CHUNKS_PER_THREAD)
 
 
@@ -173,7 +187,7 @@ class _Planner:
             tasks = product(level.trips for level in outer[: len(blocks.parallel)])
             kept = [_kept_apart(stage, blocks) for stage in nest.stages]
             sizes = (product(a.size for a in axes) for each in kept for axes in each.values())
-            several = chunks_per_thread(self.context, work, sum(map(self.context.estimate, sizes)))
+            several = chunks_per_thread(self.context, work, sum(sizes, ZERO))
             count = chunk_count(tasks, work, several)
             outer.insert(0, Level.over(Axis(Variable("chunk"), count), Mark.THREADS))
             for number, stage in enumerate(stages):
