@@ -130,6 +130,29 @@ class RandomProgram:
         return choose(choose(kinds))
 
 
+class ImageProgram(RandomProgram):
+    """Reads the neighbours of each pixel, in images of few channels that lie side by side."""
+
+    def shape(self, sizes):
+        choose = self.random.choice
+        return [choose([1, 3]), choose([2, 3, 4, 7, 15, 16]), choose([5, 31]), choose([23, 24, 65])]
+
+    def layout(self, shape):
+        batch, channels, height, width = shape
+        return [batch, height, width, channels], 1, [0, 3, 1, 2]
+
+    def expression(self, a, b):
+        choose, (height, width) = self.random.choice, self.env[a].shape[2:]
+        left, right, top, bottom = self.random.choices([0, 1, 2, 4], k=4)
+        mode = choose(["constant", "reflect", "replicate", "circular"])
+        y, x = self.random.randint(0, top + bottom), self.random.randint(0, left + right)
+        border = f"F.pad({a}, {left, right, top, bottom}, {mode!r})"
+        shifted = f"{border}[..., {y}:{y + height}, {x}:{x + width}]"
+        return choose(
+            [f"{b} - {shifted}", f"{shifted}.sin()", f"{b} * {a}.roll({left - right}, 3)"]
+        )
+
+
 class IndexingProgram(RandomProgram):
     """Also has indices that are formulas and collide, views with gaps, and chains of writes."""
 

@@ -1,6 +1,7 @@
 """Each way of running a nest on the CPU, at sizes that call for it."""
 
 import platform
+import re
 
 import pytest
 import torch
@@ -103,6 +104,17 @@ def test_a_transposed_operand_is_transposed_in_registers(threads, dynamic, dtype
 def test_borders_are_cut_off_so_that_rows_need_no_gather(mode):
     program = lambda x: (torch.nn.functional.pad(x, (2, 3, 1, 1), mode), x.roll(5, -1))
     assert "gather" not in check(program, randn(4, 30, 61)).kernels[0].source
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
+def test_an_image_of_few_channels_is_read_in_whole_rows_between_its_borders(mode):
+    def difference(x):
+        x = torch.nn.functional.pad(x, (1, 1, 0, 0), mode)
+        return x[..., 2:] - x[..., :-2]
+
+    image = randn(2, 3, 20, 61).contiguous(memory_format=torch.channels_last)
+    lengths = re.findall(r"< (\d+), \d+ lanes", plan_of(check(difference, image)))
+    assert max(map(int, lengths)) >= 58 * 3
 
 
 def test_a_last_step_is_not_repeated_where_that_would_update_twice():

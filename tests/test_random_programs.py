@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from random_programs import EDGES, LARGE, SMALL, AlgebraProgram, IndexingProgram, RandomProgram
+from random_programs import (
+    EDGES,
+    LARGE,
+    SMALL,
+    AlgebraProgram,
+    ImageProgram,
+    IndexingProgram,
+    RandomProgram,
+)
 
 import subgraph_lower
 
@@ -63,6 +71,16 @@ def test_a_random_program_that_indexes_and_writes(seed):
 @pytest.mark.sampled(3)
 def test_a_random_program_of_complex_numbers_matrices_and_sorts(seed):
     program = AlgebraProgram(seed, SMALL, length=4)
+    function = program.function()
+    graph = subgraph_lower.lower(function, *program.inputs(), dynamic=seed % 5 == 0)
+    message = lambda text: f"{text}\n{program.source}"
+    torch.testing.assert_close(outcome(graph, program), outcome(function, program), msg=message)
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled(4)
+def test_a_random_program_on_images_of_few_channels(seed):
+    program = ImageProgram(seed, length=1 + seed % 4)
     function = program.function()
     graph = subgraph_lower.lower(function, *program.inputs(), dynamic=seed % 5 == 0)
     message = lambda text: f"{text}\n{program.source}"

@@ -20,6 +20,8 @@ from .buffer import Element
 from .fold import FoldingTracer
 from .loops import Axis, Loop, axis_variable
 
+_SHORT_SIZES = range(2, 16)
+
 
 def retraced(loop: Loop, axes: Sequence[Axis], mapping: Mapping[Variable, Expr]) -> Loop:
     """`loop` over other axes. `mapping` gives the old variables in terms of the new."""
@@ -52,6 +54,12 @@ def strides_in(index: Expr, axes: Iterable[Axis]) -> list[tuple[Axis, Expr]]:
     """The axes that `index` moves along evenly, each with its stride."""
     found = ((axis, stride_of(index, axis.variable)) for axis in axes)
     return [(axis, stride) for axis, stride in found if stride is not None and stride != 0]
+
+
+def short_last_axis(loop: Loop) -> Axis | None:
+    """The axis along which `loop` writes neighbours, if that is too short to fill the lanes."""
+    strides = strides_in(loop.body.writes[0].offset, loop.axes)
+    return next((a for a, stride in strides if stride == 1 and a.size in _SHORT_SIZES), None)
 
 
 def digit(index: Expr, stride: Expr, size: Expr) -> Expr:

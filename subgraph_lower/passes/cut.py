@@ -25,6 +25,7 @@ from ..index import (
     substitute,
 )
 from ..ir import Axis, FoldingTracer, Loop, Program, Step, Value
+from ..ir.axes import short_last_axis
 from ..machine import Machine
 
 _SMALLEST_LOOP = 2048
@@ -51,8 +52,7 @@ def cut_at_conditions(program: Program, machine: Machine) -> Program:
             # Without its border, an image between two convolutions can follow the first by tiles.
             is_between = not (sums.isdisjoint(masked) or factors.isdisjoint(step.writes))
             always |= is_between and 4 * size >= machine.own_cache_bytes // 2
-            is_lone = fusable.isdisjoint(step.writes) and _only_moves(step)
-            pieces = _pieces(program, step, always, is_lone)
+            pieces = _pieces(program, step, always, is_last=fusable.isdisjoint(step.writes))
             steps += sorted(pieces, key=lambda piece: is_between and not piece.reads)
         else:
             steps.append(step)
@@ -63,13 +63,13 @@ def _only_moves(loop: Loop) -> bool:
     return all(each.op in _MOVES for each in loop.body.instructions)
 
 
-def _pieces(program: Program, loop: Loop, always: bool, is_lone: bool) -> list[Loop]:
+def _pieces(program: Program, loop: Loop, always: bool, is_last: bool) -> list[Loop]:
     done: list[Loop] = []
     pending = [loop]
     while pending:
         piece = pending.pop()
         roomy = len(done) + len(pending) + 2 <= _MOST_PIECES
-        if roomy and (cut := next(_cuts(program, piece, always, is_lone, loop), None)):
+        if roomy and (cut := next(_cuts(program, piece, always, is_last, loop), None)):
             pending += reversed(_cut(piece, *cut))
         else:
             done.append(piece)
@@ -77,7 +77,7 @@ def _pieces(program: Program, loop: Loop, always: bool, is_lone: bool) -> list[L
 
 
 def _cuts(
-    program: Program, piece: Loop, always: bool, is_lone: bool, whole: Loop
+    program: Program, piece: Loop, always: bool, is_last: bool, whole: Loop
 ) -> Iterator[tuple[Axis, Expr, Expr]]:
     """Each axis, with a condition on it and the first position at which that has flipped."""
     if not always and program.estimate(whole.iterations) < _SMALLEST_LOOP:
@@ -86,7 +86,8 @@ def _cuts(
     for axis in piece.axes:
         # Along the lanes, a kink turns a plain load into a gather, so even a thin border goes.
         is_inner = stride_of(piece.body.writes[0].offset, axis.variable) == 1
-        for condition in masks + (_kinks(piece) if is_inner else []):
+        is_around_short = is_last and _is_around_short_axis(program, piece, axis)
+        for condition in masks + (_kinks(piece) if is_inner or is_around_short else []):
             terms = dict(linear(condition))
             constant = terms.pop(ONE, ZERO)
             if terms not in ({axis.variable: 1}, {axis.variable: -1}):
@@ -101,10 +102,19 @@ def _cuts(
             if (
                 always
                 or is_kink
-                or (is_lone and is_inner and is_long)
+                or is_around_short
+                or (is_last and is_inner and is_long and _only_moves(whole))
                 or _THINNEST_SHARE <= share <= 1 - _THINNEST_SHARE
             ):
                 yield axis, condition, simplify(Min(Max(flip, 0), axis.size))
+
+
+def _is_around_short_axis(program: Program, loop: Loop, axis: Axis) -> bool:
+    """Whether `axis`, once nothing tests it, merges with a short last axis into a long row."""
+    last = short_last_axis(loop)
+    if last is None or stride_of(loop.body.writes[0].offset, axis.variable) != last.size:
+        return False
+    return program.estimate(axis.size * last.size) >= _LONG_ROW
 
 
 def _kinks(loop: Loop) -> list[Expr]:

@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from typing import Any
 
-from ..index import ZERO, stride_of
+from ..index import ZERO, Variable, stride_of
 from ..ir import (
     Axis,
     Buffer,
@@ -19,7 +19,7 @@ from ..ir import (
     Replay,
     axis_variable,
 )
-from ..ir.axes import merge_axes, retraced
+from ..ir.axes import merge_axes, retraced, short_last_axis, unused_variable
 from ..machine import Machine
 from .handover import handovers
 from .join import Group, Limits, join
@@ -176,7 +176,7 @@ def _as_nest(program: Program, group: Group, private: set[Buffer]) -> Nest | Non
     if not stages:
         return None
     shared = group.shared if len(stages) > 1 else Group.of(stages[0]).shared
-    stages = merge_axes(stages, shared)
+    stages, shared = _with_short_axis_merged(program, merge_axes(stages, shared), shared)
 
     writes = [element.buffer for stage in stages for element in stage.body.writes]
     local = tuple(buffer for buffer in writes if buffer in private and writes.count(buffer) == 1)
@@ -189,6 +189,26 @@ def _as_nest(program: Program, group: Group, private: set[Buffer]) -> Nest | Non
         tuple(retraced(stage, renamed(stage.axes), names) for stage in stages),
         local,
     )
+
+
+def _with_short_axis_merged(
+    program: Program, stages: list[Loop], shared: frozenset[Variable]
+) -> tuple[list[Loop], frozenset[Variable]]:
+    """Pointwise stages stop sharing a short last axis, if the largest can merge it with its own."""
+    largest = max(stages, key=lambda stage: program.estimate(stage.iterations))
+    last = short_last_axis(largest)
+    is_pointwise = not any(stage.body.having("reduce", "scan") for stage in stages)
+    if not (is_pointwise and len(stages) > 1 and last and last.variable in shared):
+        return stages, shared
+    apart: list[Loop] = []
+    for stage in stages:
+        own = Axis(unused_variable([*stages, *apart], also=shared), last.size)
+        axes = [own if axis == last else axis for axis in stage.axes]
+        apart.append(retraced(stage, axes, {last.variable: own.variable}))
+    rest = shared - {last.variable}
+    merged = merge_axes(apart, rest)
+    is_longer = len(merged[stages.index(largest)].axes) < len(largest.axes)
+    return (merged, rest) if is_longer else (stages, shared)
 
 
 def _depth(program: Program, stages: list[Loop], axis: Axis) -> tuple[int, str]:
