@@ -81,7 +81,13 @@ def test_a_random_program_of_complex_numbers_matrices_and_sorts(seed):
 @pytest.mark.sampled(4)
 def test_a_random_program_on_images_of_few_channels(seed):
     program = ImageProgram(seed, length=1 + seed % 4)
-    function = program.function()
+    drawn, channels = program.function(), program.inputs()[0].size(1)
+
+    def function(*images):
+        for image in images:
+            torch._check(image.size(1) == channels)  # an axis of dynamic size is not short
+        return drawn(*images)
+
     graph = subgraph_lower.lower(function, *program.inputs(), dynamic=seed % 5 == 0)
     message = lambda text: f"{text}\n{program.source}"
     torch.testing.assert_close(outcome(graph, program), outcome(function, program), msg=message)
